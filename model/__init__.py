@@ -1,0 +1,1 @@
+from sharedparts.model.corpus import Corpus

@@ -1,0 +1,79 @@
+"""Checks on what goes into a corpus. Each error names the image and the cause."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+def checked_image(
+    name: str, words: ArrayLike, positions: ArrayLike, num_words: int | None
+) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+    """One image's words and positions as arrays."""
+    try:
+        words, positions = np.asarray(words, float), np.asarray(positions, float)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Image {name}: words and positions must be numbers ({error}).") from None
+    if positions.size == 0:
+        positions = positions.reshape(0, 2)
+    if words.ndim != 1:
+        raise ValueError(f"Image {name}: words must be a flat list, not of shape {words.shape}.")
+    if positions.ndim != 2 or positions.shape[1] != 2:
+        raise ValueError(f"Image {name}: positions must have shape (n, 2), not {positions.shape}.")
+    if len(words) != len(positions):
+        raise ValueError(
+            f"Image {name}: lengths differ, with {len(words)} words and {len(positions)} positions."
+        )
+
+    limit = np.iinfo(np.int32).max if num_words is None else num_words
+    faults = {
+        "has a word that is not a whole number": words != np.round(words),
+        f"has a word out of the range 0 to {limit - 1}": (words < 0) | (words >= limit),
+        "has a NaN or infinite position": ~np.isfinite(positions).all(axis=1),
+    }
+    for fault, where in faults.items():
+        if where.any():
+            first = where.argmax()
+            raise ValueError(
+                f"Image {name}: feature {first} {fault} "
+                f"(word {words[first]:g} at {positions[first].tolist()})."
+            )
+    return words.astype(np.int32), positions
+
+
+def distinct_labels(
+    names: Sequence[str], labels: Sequence[Hashable], categories: Iterable[Hashable] | None
+) -> tuple[Any, ...]:
+    """The stated categories, or else the sorted distinct labels."""
+    for name, label in zip(names, map(_plain, labels), strict=True):
+        if not isinstance(label, str | Real) or label != label:
+            raise ValueError(f"Image {name}: its label must be text or a number, not {label!r}.")
+        if isinstance(label, str) != isinstance(labels[0], str):
+            raise ValueError(f"Image {name}: its label {label!r} mixes text with numbers.")
+    if categories is None:
+        return tuple(sorted(set(map(_plain, labels))))
+    stated = tuple(map(_plain, categories))
+    if len(set(stated)) < len(stated):
+        raise ValueError(f"The categories {list(stated)} hold a name twice.")
+    return stated
+
+
+def label_indices(
+    names: Sequence[str], labels: Sequence[Hashable], categories: Sequence[Hashable]
+) -> NDArray[np.int32]:
+    """Each label's place among the categories."""
+    place = {category: index for index, category in enumerate(categories)}
+    for name, label in zip(names, labels, strict=True):
+        if label not in place:
+            raise ValueError(
+                f"Image {name}: unknown label {_plain(label)!r}. "
+                f"The categories are {list(categories)}."
+            )
+    return np.array([place[label] for label in labels], np.int32)
+
+
+def _plain(label: Any) -> Any:
+    """NumPy's and JAX's scalars as Python's, which hash, print and save predictably."""
+    return label.item() if getattr(label, "shape", None) == () else label
