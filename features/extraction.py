@@ -1,0 +1,95 @@
+"""Describe many photos in parallel, and account for those that cannot be used."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import joblib
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from sharedparts.features.arrays import Described, resized
+from sharedparts.features.listing import PhotoList
+from sharedparts.features.photos import (
+    SkippedPhotoWarning,
+    UnusablePhotoError,
+    check_sizes,
+    read_photo,
+)
+
+Result = TypeVar("Result")
+
+
+def resize_factor(features: Any, width: float, height: float) -> float:
+    return min(math.sqrt(features.area / (width * height)), features.max_enlargement)
+
+
+def describe_photo(
+    path: str, features: Any, mirror: bool = False
+) -> tuple[tuple[int, int], list[Described]]:
+    """The photo's upright size, and the positions and descriptors of it and perhaps its mirror.
+
+    Positions are relative to the centre, in units of the square root of the area.
+    """
+    photo = read_photo(path)
+    height, width = photo.shape[:2]
+    image = resized(photo, resize_factor(features, width, height))
+    sides = np.array(image.shape[1::-1])
+    views = []
+    for view in [image, image[:, ::-1].copy()] if mirror else [image]:
+        points, descriptors = features(view)
+        views.append(((points - (sides - 1) / 2) / np.sqrt(sides.prod()), descriptors))
+    if len(views[0][0]) == 0:
+        raise UnusablePhotoError(f"{path}: it has no features. It is too plain or too small.")
+    return (width, height), views
+
+
+def for_each_photo(
+    task: Callable[[str], Result], photos: PhotoList, *, strict: bool, progress: str | None
+) -> Iterator[tuple[int, Result]]:
+    """The index and `task(path)` of each usable photo, in order. `progress` titles the bar."""
+    check_sizes(photos.paths)
+    faults: dict[int, str] = {}
+    # Threads are only a preference, so a user's `joblib.parallel_config` overrides them.
+    backend, jobs = joblib.parallel.get_active_backend(prefer="threads")
+    parallel = joblib.Parallel(jobs or -1, backend, return_as="generator")
+    bar = tqdm(desc=progress, total=len(photos), unit="photo", disable=progress is None)
+    with threadpool_limits(1, "blas"), bar:  # The photos already fill the cores.
+        # In strict mode, joblib stops the other tasks and raises the photo's error.
+        results = parallel(joblib.delayed(_attempt)(task, path, strict) for path in photos.paths)
+        for index, result in enumerate(results):
+            bar.update()
+            if isinstance(result, UnusablePhotoError):
+                faults[index] = str(result)
+            else:
+                yield index, result
+    _report(photos, faults)
+
+
+def _attempt(task: Callable[[str], Result], path: str, strict: bool) -> Result | UnusablePhotoError:
+    try:
+        return task(path)
+    except UnusablePhotoError as error:
+        if strict:
+            raise
+        return UnusablePhotoError(str(error))  # Without the traceback, which holds the pixels.
+
+
+def _report(photos: PhotoList, faults: dict[int, str]) -> None:
+    def listed(indices: Any) -> str:
+        return "".join(f"\n  {faults[index]}" for index in indices)
+
+    if len(faults) == len(photos):
+        raise ValueError(f"There is no usable photo.{listed(faults)}")
+    labels = photos.labels or []
+    usable = {label for index, label in enumerate(labels) if index not in faults}
+    if emptied := sorted(set(labels) - usable):
+        raise ValueError(
+            f"No usable photo is left in the category {', '.join(map(repr, emptied))}. Replace "
+            f"these, or remove the category:{listed(i for i in faults if labels[i] in emptied)}"
+        )
+    if faults:
+        message = f"Skipped {len(faults)} of {len(photos)} photos:{listed(faults)}"
+        warnings.warn(message, SkippedPhotoWarning, stacklevel=4)

@@ -1,0 +1,40 @@
+"""Upright SIFT at interest points."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from sharedparts.features.arrays import Described, Pixels, check_settings, grey, square_rooted
+
+
+@dataclass(frozen=True)
+class KeypointSift:
+    """Square-rooted upright SIFT at difference-of-Gaussian extrema: `"keypoint-sift"`.
+
+    Attributes:
+        min_contrast: OpenCV's `contrastThreshold`. A lower one finds more points.
+        area: Photos are resized to so many pixels,
+        max_enlargement: but their sides grow by at most this factor.
+    """
+
+    min_contrast: float = 0.02
+    area: int = 200**2
+    max_enlargement: float = 2.0
+
+    def __post_init__(self) -> None:
+        check_settings(0, min_contrast=self.min_contrast)
+        check_settings(1, area=self.area, max_enlargement=self.max_enlargement)
+
+    def __call__(self, image: Pixels) -> Described:
+        pixels = grey(image)
+        sift = cv2.SIFT.create(contrastThreshold=self.min_contrast)
+        # The detector repeats a point for each dominant orientation; upright, those are one.
+        found = {(point.pt, point.size): point for point in sift.detect(pixels)}
+        if not found:
+            return np.empty((0, 2)), np.empty((0, 128), np.float32)
+        keypoints = [found[key] for key in sorted(found)]
+        for point in keypoints:
+            point.angle = 0
+        described, histograms = sift.compute(pixels, keypoints)
+        return np.array([point.pt for point in described]), square_rooted(histograms)

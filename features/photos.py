@@ -1,0 +1,102 @@
+"""Read a photo file as the upright picture that a viewer shows."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from sharedparts.features.arrays import Pixels
+
+MAX_PIXELS = 80_000_000  # Just under the size at which Pillow starts to object.
+
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .mpo .png .webp .tif .tiff .bmp .gif .pgm .ppm .pbm .pnm".split()  # noqa: SIM905
+)
+# Listed like any photo, so that their owner hears why they were left out.
+UNREAD_SUFFIXES = frozenset(
+    ".heic .heif .hif .avif .jxl .jp2 .j2k .psd .xcf .svg .tga .pcx .exr .hdr .dcm .raw .dng .cr2 "  # noqa: SIM905
+    ".cr3 .crw .nef .nrw .arw .orf .raf .rw2 .pef .srw".split()
+)
+
+
+class SkippedPhotoWarning(UserWarning):
+    """Some photos were left out. The message counts them, and names each with its cause."""
+
+
+class UnusablePhotoError(ValueError):
+    """One photo cannot be used, though others may be. The message is its path and the cause."""
+
+
+def read_photo(path: str | os.PathLike[str]) -> Pixels:
+    """The photo as an upright uint8 RGB array, height × width × 3, with transparency on white."""
+    suffix = Path(path).suffix.lower()
+    # A camera's raw file would open as a TIFF, and give its thumbnail.
+    if suffix in UNREAD_SUFFIXES:
+        raise UnusablePhotoError(
+            f"{path}: the {suffix[1:].upper()} format is not read. Convert it to JPEG or PNG."
+        )
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            ImageOps.exif_transpose(image, in_place=True)
+            return _rgb(image)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise _too_large(path) from None
+    except UnidentifiedImageError:
+        raise UnusablePhotoError(
+            f"{path}: it is empty, damaged or not a photo in a format that is read "
+            f"({', '.join(FORMATS)})."
+        ) from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Pillow's decoders fail on damaged data with many types.
+        cause = getattr(error, "strerror", None) or error
+        raise UnusablePhotoError(f"{path}: it cannot be read ({cause}).") from error
+
+
+def check_sizes(paths: Iterable[str]) -> None:
+    """Refuse any photo over the pixel limit, reading only headers."""
+    with warnings.catch_warnings(action="ignore"):
+        for path in paths:
+            try:
+                with Image.open(path, formats=FORMATS) as image:
+                    too_large = image.width * image.height > MAX_PIXELS
+            except Exception as error:  # Any other fault is reported when the photo is read.
+                too_large = isinstance(error, Image.DecompressionBombError)
+            if too_large:
+                raise _too_large(path)
+
+
+def _too_large(path: str | os.PathLike[str]) -> ValueError:
+    return ValueError(
+        f"{path} is over the limit of {MAX_PIXELS / 1e6:g} megapixels a photo. Scale it down."
+    )
+
+
+def _rgb(image: Image.Image) -> Pixels:
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _eight_bit(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Deep grey levels scaled to 0-255, where Pillow would clip them."""
+    levels = np.asarray(image)
+    hidden = levels == image.info.get("transparency", np.nan)
+    levels = np.where(hidden, 0, np.nan_to_num(levels, posinf=0).clip(min=0))
+    brightest = levels.max()
+    if image.mode == "F" and brightest <= 1:
+        levels = np.round(levels * 255)
+    elif not (levels % 257).any() and brightest < 2**16:  # Eight bits, each byte written twice.
+        levels = levels // 257
+    else:  # Cameras store 10, 12 or 14 bits in 16, which would come out nearly black.
+        depth = int(brightest).bit_length()
+        levels = levels // 2 ** max(depth + depth % 2 - 8, 0)
+    return Image.fromarray(np.where(hidden, 255, levels).astype(np.uint8))

@@ -1,0 +1,84 @@
+"""Descriptors to words: k-means on a bounded sample, and the nearest centre."""
+
+import zlib
+from collections.abc import Iterable
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
+
+from sharedparts.features.arrays import Pixels, Tiling
+
+Descriptors = NDArray[np.float32]
+
+
+def sample_descriptors(batches: Iterable[Descriptors], size: int, seed: int) -> Descriptors:
+    """A uniform sample of at most `size` rows from a stream, holding at most about twice that.
+
+    Each row gets a random key, and the smallest keys win. Keys are seeded by a batch's content,
+    so the order and names of photos, and any that were skipped, do not change the sample.
+    """
+
+    def smallest(held: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+        keys, rows = (np.concatenate(column) for column in zip(*held, strict=True))
+        winners = np.argsort(keys)[:size]
+        return keys[winners], rows[winners]
+
+    held, count, cutoff = [], 0, 1.0
+    for batch in batches:
+        keys = np.random.default_rng([seed, zlib.crc32(batch.tobytes())]).random(len(batch))
+        held.append((keys[keys < cutoff], batch[keys < cutoff]))
+        count += len(held[-1][0])
+        if count > 1.25 * size:
+            held, count = [smallest(held)], size
+            cutoff = held[0][0][-1]
+    return smallest(held)[1]
+
+
+def learn_centres(sample: Descriptors, num_words: int, seed: int) -> Descriptors:
+    from sklearn.cluster import MiniBatchKMeans  # Slow to import, and only fitting needs it.
+
+    if len(sample) < num_words:
+        raise ValueError(
+            f"The photos have {len(sample)} features, too few to learn {num_words} words. "
+            "Ask for fewer words, or add photos."
+        )
+    kmeans = MiniBatchKMeans(
+        num_words, batch_size=4096, max_iter=15, n_init=1, compute_labels=False, random_state=seed
+    )
+    with threadpool_limits(1):  # Sums split over threads would depend on the number of cores.
+        return kmeans.fit(sample).cluster_centers_
+
+
+def nearest_words(descriptors: Descriptors, centres: Descriptors) -> NDArray[np.int32]:
+    words = np.empty(len(descriptors), np.int32)
+    if len(words) and descriptors.shape[1] != centres.shape[1]:
+        raise ValueError(
+            f"These features have descriptors of length {descriptors.shape[1]}, but the vocabulary "
+            f"has {centres.shape[1]}. Use the features that it was made with."
+        )
+    half_norms = 0.5 * (centres**2).sum(axis=1)
+    for start in range(0, len(words), 1024):
+        closeness = descriptors[start : start + 1024] @ centres.T
+        closeness -= half_norms
+        words[start : start + 1024] = closeness.argmax(axis=1)
+    return words
+
+
+def words_by_tile(
+    image: Pixels, features: Any, centres: Descriptors
+) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+    """The words and points of an image of any size, holding one tile's descriptors at a time."""
+    core, margin = getattr(features, "tiling", Tiling())
+    words, points = [], []
+    for top, left in product(*(range(0, side, core) for side in image.shape[:2])):
+        x, y = max(left - margin, 0), max(top - margin, 0)
+        tile = image[y : top + core + margin, x : left + core + margin]
+        found, descriptors = features(np.ascontiguousarray(tile))
+        found = found + np.array([x, y])
+        own = ((found + 0.5) // core == (left // core, top // core)).all(axis=1)
+        words.append(nearest_words(descriptors[own], centres))
+        points.append(found[own])
+    return np.concatenate(words), np.concatenate(points)
