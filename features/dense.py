@@ -41,10 +41,10 @@ class DenseSift:
     """
 
     step: int = 6
-    sizes: tuple[float, ...] = (4,)
+    sizes: tuple[float, ...] = (5,)
     blur: float = 0.25
-    min_contrast: float = 1.0
-    border: int = 8
+    min_contrast: float = 1.5
+    border: int = 14
     area: int = 200**2
     max_enlargement: float = 2.0
 

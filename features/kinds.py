@@ -6,13 +6,17 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from sharedparts.features.affine import AffineSift
 from sharedparts.features.arrays import Described, Pixels, Tiling
 from sharedparts.features.dense import DenseSift
+from sharedparts.features.dinov2 import Dinov2
 from sharedparts.features.keypoints import KeypointSift
 
 BUILT_IN: dict[str, Any] = {
     "dense-sift": DenseSift,
     "keypoint-sift": KeypointSift,
+    "affine-sift": AffineSift,
+    "dinov2": Dinov2,
 }
 
 
