@@ -1,0 +1,85 @@
+"""A model together with its arguments, as one value that can pass through `jit`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro import handlers
+from numpyro.distributions import biject_to
+
+from sharedparts.model import Corpus
+
+Model = Callable[..., Any]
+Site = dict[str, Any]
+Draw = dict[str, Any]
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False)
+class ModelCall:
+    """Arrays and floats are traced, so new prior values reuse compiled code. The rest is static."""
+
+    model: Model
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def corpus(self) -> Corpus:
+        for argument in (*self.args, *self.kwargs.values()):
+            if isinstance(argument, Corpus):
+                return argument
+        raise TypeError("Pass the Corpus to the model as an argument: mcmc.run(key, corpus, ...).")
+
+    def with_corpus(self, corpus: Corpus) -> ModelCall:
+        def swapped(argument: Any) -> Any:
+            return corpus if isinstance(argument, Corpus) else argument
+
+        kwargs = {name: swapped(argument) for name, argument in self.kwargs.items()}
+        return ModelCall(self.model, tuple(map(swapped, self.args)), kwargs)
+
+    def trace(self, values: Draw | None = None) -> dict[str, Site]:
+        """The model's sites. Those not in `values` sit at the centre of their support.
+
+        Call this under `jit`, where the likelihood costs nothing unless it is used.
+        """
+
+        def value_of(site: Site) -> Any:
+            if site["type"] != "sample" or site["is_observed"]:
+                return None
+            if site["name"] in (values or {}):
+                return values[site["name"]]  # type: ignore[index]
+            if site["fn"].support.is_discrete:
+                return None
+            transform = biject_to(site["fn"].support)
+            shape = site["fn"].shape(site["kwargs"]["sample_shape"])
+            return transform(jnp.zeros(transform.inverse_shape(shape)))
+
+        model = handlers.substitute(handlers.seed(self.model, 0), substitute_fn=value_of)
+        sites = handlers.trace(model).get_trace(*self.args, **self.kwargs)
+        return {name: site for name, site in sites.items() if site["type"] != "plate"}
+
+    def tree_flatten(self) -> tuple[list[Any], Any]:
+        leaves, structure = jax.tree.flatten((self.args, self.kwargs))
+        traced = [isinstance(leaf, float | np.floating | np.ndarray | jax.Array) for leaf in leaves]
+        static = tuple((place, leaf) for place, leaf in enumerate(leaves) if not traced[place])
+        dynamic = [leaf if traced[place] else None for place, leaf in enumerate(leaves)]
+        return dynamic, (self.model, structure, static)
+
+    @classmethod
+    def tree_unflatten(cls, layout: Any, dynamic: list[Any]) -> ModelCall:
+        model, structure, static = layout
+        leaves = (dict(enumerate(dynamic)) | dict(static)).values()
+        return cls(model, *jax.tree.unflatten(structure, leaves))
+
+
+def latent_sites(sites: dict[str, Site]) -> dict[str, Site]:
+    return {
+        name: site
+        for name, site in sites.items()
+        if site["type"] == "sample" and not site["is_observed"]
+    }

@@ -1,0 +1,82 @@
+"""The adapter that makes a pure `step` into an `MCMCKernel`."""
+
+from abc import abstractmethod
+from functools import partial
+from typing import Any
+
+import jax
+from jaxtyping import PRNGKeyArray
+from numpyro.infer.mcmc import MCMCKernel
+
+from sharedparts.inference import start
+from sharedparts.inference.call import Draw, Model, ModelCall
+from sharedparts.inference.conformity import check_model
+from sharedparts.inference.problem import Problem, read_problem
+from sharedparts.inference.state import GibbsState
+from sharedparts.model.precision import warn_if_too_coarse
+
+
+class GibbsKernel(MCMCKernel):
+    """What the three Gibbs kernels have in common.
+
+    `init_params`, if given, is `{"assignments": z}`, optionally with `"reference": r`.
+    """
+
+    sample_field = "draw"
+    default_fields = ("draw", "log_joint", "occupied_parts")
+    approximate = False
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def start(self, key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
+        """The first state, as a pure function."""
+        return start.init(key, problem, given)
+
+    @abstractmethod
+    def step(self, problem: Problem, state: GibbsState) -> GibbsState:
+        """One sweep, as a pure function."""
+
+    def init(
+        self,
+        rng_key: PRNGKeyArray,
+        num_warmup: int,
+        init_params: Draw | None,
+        model_args: tuple[Any, ...],
+        model_kwargs: dict[str, Any],
+    ) -> GibbsState:
+        call = ModelCall(self.model, model_args, model_kwargs)
+        check_model(call)
+        warn_if_too_coarse(call.corpus)
+        if unknown := set(init_params or {}) - {"assignments", "reference"}:
+            raise ValueError(f"init_params takes 'assignments' and 'reference', not {unknown}.")
+        return _init(self, call, rng_key, init_params or {})
+
+    def sample(
+        self, state: GibbsState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
+    ) -> GibbsState:
+        step = partial(self.step, read_problem(ModelCall(self.model, model_args, model_kwargs)))
+        return jax.lax.map(step, state) if state.log_joint.ndim else step(state)
+
+    def get_diagnostics_str(self, state: GibbsState) -> str:
+        return f"log joint {state.log_joint:.1f}, {state.occupied_parts} parts occupied"
+
+    # Kernels with equal settings share compiled code.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.model))
+
+
+@partial(jax.jit, static_argnums=0)
+def _init(kernel: GibbsKernel, call: ModelCall, key: PRNGKeyArray, given: Draw) -> GibbsState:
+    problem = read_problem(call)
+    if is_batched(key):
+        return jax.lax.map(lambda pair: kernel.start(pair[0], problem, pair[1]), (key, given))
+    return kernel.start(key, problem, given)
+
+
+def is_batched(key: PRNGKeyArray) -> bool:
+    """Whether this is a key for each chain, as `chain_method="vectorized"` passes."""
+    return jax.random.key_data(key).ndim > 1

@@ -1,0 +1,54 @@
+"""Making XLA run a loop of small steps at the speed of compiled code."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+Result = TypeVar("Result")
+
+
+def as_one_kernel(function: Callable[[], Result]) -> Result:
+    """Call `function`, and ask XLA's CPU backend to compile all of it into one native function.
+
+    Otherwise the runtime dispatches every operation of a loop body by itself, which costs
+    several times the arithmetic. The request is only a hint, and results do not depend on it.
+    The function must not scatter, sort, draw random numbers or reduce thousands of values at
+    once: XLA hands those to library code, which it cannot call from there.
+    """
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+
+    # vmap would turn each slice update into a scatter, so chains take turns instead.
+    @jax.custom_batching.sequential_vmap
+    def call(inputs: list[Any]) -> Any:
+        outputs = jax.jit(lambda inputs: jax.core.eval_jaxpr(traced.jaxpr, inputs))(inputs)
+        return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
+
+    return jax.tree.unflatten(jax.tree.structure(shapes), call(traced.consts))
+
+
+def read(tree: Any, index: Any) -> Any:
+    """`leaf[index]` of every leaf, without the cost of allowing for a negative index."""
+    return jax.tree.map(
+        lambda leaf: jax.lax.dynamic_index_in_dim(
+            leaf, index, keepdims=False, allow_negative_indices=False
+        ),
+        tree,
+    )
+
+
+def write(tree: Any, index: Any, values: Any) -> Any:
+    """`leaf.at[index].set(value)` of every leaf, as a slice update rather than a scatter."""
+    return jax.tree.map(
+        lambda leaf, value: jax.lax.dynamic_update_index_in_dim(
+            leaf, value, index, 0, allow_negative_indices=False
+        ),
+        tree,
+        values,
+    )
+
+
+def increment(array: Any, index: Any, amount: Any) -> Any:
+    """`array.at[index].add(amount)`, likewise."""
+    return write(array, index, read(array, index) + amount)

@@ -1,0 +1,112 @@
+"""The hyperparameters that a user can state."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution
+
+from sharedparts.model.corpus import Corpus
+
+# An unstated scale matrix is this multiple of the variance of the corpus's positions.
+PART_SCALE = 0.36
+REFERENCE_SCALE = 0.1
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Priors:
+    """Hyperparameters, in the units of the corpus's positions. A JAX pytree.
+
+    >>> Priors(alpha=0.5, part_cov_scale=[[4.0, 0.0], [0.0, 1.0]]).alpha
+    0.5
+
+    Attributes:
+        alpha: α, the Dirichlet concentration of each category's part weights: a number, one
+            number a part, or a NumPyro distribution over a positive number, to learn it.
+        beta: β, the same for each part's word probabilities.
+        part_cov_dof: ν_p of the inverse-Wishart prior on part covariances, as in SciPy.
+        part_cov_scale: Δ_p, a 2 × 2 matrix or a multiple of the identity. None follows the
+            spread of the positions.
+        part_mean_strength: κ_p. A part's mean has the part's covariance divided by this.
+        reference_cov_dof: ν_o, as above for the covariance of reference positions.
+        reference_cov_scale: Δ_o.
+        reference_mean_strength: κ_o.
+        origin: Where positions are expected: the prior mean of `reference_mean`, or of
+            `part_mean` in an aligned model. None means (0, 0), except that the estimator puts
+            the mean of the training positions in its place.
+    """
+
+    alpha: Any = 1.0
+    beta: Any = 0.2
+    part_cov_dof: Any = 6.0
+    part_cov_scale: Any = None
+    part_mean_strength: Any = 0.01
+    reference_cov_dof: Any = 6.0
+    reference_cov_scale: Any = None
+    reference_mean_strength: Any = 0.01
+    origin: Any = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is None and name.endswith(("scale", "origin")):
+                continue
+            if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+                object.__setattr__(self, name, _checked(name, value))
+
+    def for_corpus(self, corpus: Corpus) -> Priors:
+        """These priors with nothing left unstated, and with scales as 2 × 2 matrices."""
+
+        def matrix(scale: Any, share: float) -> Any:
+            scale = share * corpus.spread**2 if scale is None else scale
+            return scale * np.eye(2) if jnp.ndim(scale) == 0 else (scale + scale.T) / 2
+
+        return dataclasses.replace(
+            self,
+            part_cov_scale=matrix(self.part_cov_scale, PART_SCALE),
+            reference_cov_scale=matrix(self.reference_cov_scale, REFERENCE_SCALE),
+            origin=np.zeros(2) if self.origin is None else self.origin,
+        )
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        return tuple(getattr(self, field.name) for field in dataclasses.fields(self)), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, values: tuple[Any, ...]) -> Priors:
+        priors = object.__new__(cls)  # JAX passes placeholders, which would fail the checks.
+        for field, value in zip(dataclasses.fields(cls), values, strict=True):
+            object.__setattr__(priors, field.name, value)
+        return priors
+
+
+def _checked(name: str, stated: Any) -> Any:
+    def require(condition: Any, what: str) -> None:
+        if not np.all(condition):
+            raise ValueError(f"The prior's {name} must be {what}, not {stated!r}.")
+
+    if name in ("alpha", "beta") and isinstance(stated, Distribution):
+        lowest = getattr(stated.support, "lower_bound", -1)
+        require(stated.shape() == () and lowest >= 0, "a distribution over one positive number")
+        return stated
+    try:
+        value = np.asarray(stated, float)
+    except (TypeError, ValueError):
+        value = np.asarray(np.nan)
+    require(np.isfinite(value), "finite and numeric")
+    if name == "origin":
+        require(value.shape in [(), (2,)], "a point (x, y)")
+        return np.broadcast_to(value, 2).copy()
+    if name.endswith("scale") and value.ndim > 0:
+        require(value.shape == (2, 2), "a number or a 2 × 2 matrix")
+        require(np.allclose(value, value.T, atol=0), "symmetric")
+        require(np.linalg.eigvalsh(value) > 0, "positive definite")
+    elif name in ("alpha", "beta"):
+        require(value.ndim <= 1 and (value > 0).all(), "a positive number or a vector of them")
+    else:
+        lowest = 1 if name.endswith("dof") else 0
+        require(value.ndim == 0 and value > lowest, f"a number above {lowest}")
+    return value if value.ndim else float(value)
