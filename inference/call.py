@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -22,7 +23,7 @@ Draw = dict[str, Any]
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False)
 class ModelCall:
-    """Arrays and floats are traced, so new prior values reuse compiled code. The rest is static."""
+    """Whole numbers and flags are static. The rest is traced, so new priors reuse compiled code."""
 
     model: Model
     args: tuple[Any, ...]
@@ -65,7 +66,7 @@ class ModelCall:
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         leaves, structure = jax.tree.flatten((self.args, self.kwargs))
-        traced = [isinstance(leaf, float | np.floating | np.ndarray | jax.Array) for leaf in leaves]
+        traced = [not (isinstance(leaf, Integral | np.bool_ | str) or callable(leaf)) for leaf in leaves]
         static = tuple((place, leaf) for place, leaf in enumerate(leaves) if not traced[place])
         dynamic = [leaf if traced[place] else None for place, leaf in enumerate(leaves)]
         return dynamic, (self.model, structure, static)

@@ -1,6 +1,7 @@
 """Does a model, perhaps copied and edited, say what the samplers and the scoring assume?"""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,6 +14,9 @@ from sharedparts.inference.call import Draw, ModelCall, latent_sites
 from sharedparts.inference.problem import UnsupportedModelError, read_problem
 from sharedparts.model.mixture import feature_log_joints
 from sharedparts.model.plane import Gaussian, Symmetric, Vector
+
+# Optimising a function that runs twice would take longer than running it.
+_run_once = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 _PROBED_FEATURES = 1000
 _FORMS = {
@@ -89,7 +93,7 @@ def _probe(rng: Any, name: str, shape: tuple[int, ...], corpus: Any, tightness: 
     return noise
 
 
-@jax.jit
+@_run_once
 def _all_densities(call: ModelCall, values: Draw, noise: Array) -> tuple[Draw, Draw]:
     problem = read_problem(call)
     assumed = {}
@@ -114,7 +118,7 @@ def _all_densities(call: ModelCall, values: Draw, noise: Array) -> tuple[Draw, D
     return jax.tree.map(jnp.sum, (stated, assumed))
 
 
-@jax.jit
+@_run_once
 def _likelihood_densities(call: ModelCall, values: Draw, _: Array) -> tuple[Draw, Draw]:
     corpus, sites = call.corpus, call.trace(values)
     plates = [frame.name for frame in sites["part_weights"]["cond_indep_stack"]]

@@ -90,6 +90,7 @@ class Problem:
         return self.alpha.base * draw.get("alpha", 1), self.beta.base * draw.get("beta", 1)
 
 
+@jax.jit
 def read_problem(call: ModelCall) -> Problem:
     """Read the hyperparameters. `conformity.check_model` tells whether they are the whole story."""
     corpus = jax.tree.map(jnp.asarray, call.corpus)

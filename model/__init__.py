@@ -1,5 +1,18 @@
 """The NumPyro models, their priors, the corpus, and likelihoods of new images."""
 
 from sharedparts.model.corpus import Corpus
+from sharedparts.model.likelihood import log_likelihood
 from sharedparts.model.models import author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.priors import Priors
+from sharedparts.model.simulation import simulate
+
+__all__ = [
+    "Corpus",
+    "Priors",
+    "author_topic",
+    "lda",
+    "log_likelihood",
+    "shared_parts",
+    "simulate",
+    "unshared_parts",
+]
