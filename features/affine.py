@@ -9,9 +9,9 @@ import numpy as np
 from sharedparts.features.arrays import Described, Pixels, check_settings, grey
 from sharedparts.features.dense import DenseSift
 
-PATCH = 31  # Holds one descriptor of size 4, at the centre.
-PATCH_SIFT = DenseSift(step=PATCH, sizes=(4,), min_contrast=0, border=PATCH // 2)
-DESCRIPTOR_RADIUS = 12
+# Patches are stacked in a column, with one grid point of dense SIFT at the centre of each.
+PATCH, DESCRIPTOR_RADIUS, BATCH = 21, 8, 128
+PATCH_SIFT = DenseSift(PATCH, sizes=(DESCRIPTOR_RADIUS / 3,), min_contrast=0, border=PATCH // 2)
 MAX_ELONGATION = 6  # A thinner region is an edge, with no definite position along it.
 
 
@@ -47,29 +47,33 @@ class AffineSift:
         pixels = grey(image)
         points, descriptors = [np.empty((0, 2))], [np.empty((0, 128), np.float32)]
         blurred = _blurred_by_octave(pixels)
-        for centre, shape in self._ellipses(pixels):
-            patch = _normalised(blurred, centre, shape * self.magnification / DESCRIPTOR_RADIUS)
-            _, found = PATCH_SIFT(patch)
-            points.append(np.tile(centre, (len(found), 1)))
+        centres, shapes = self._ellipses(pixels)
+        shapes = shapes * self.magnification / DESCRIPTOR_RADIUS
+        for start in range(0, len(centres), BATCH):
+            batch = range(len(centres))[start : start + BATCH]
+            column = np.vstack([_normalised(blurred, centres[n], shapes[n]) for n in batch])
+            places, found = PATCH_SIFT(column)
+            points.append(centres[start + places[:, 1].astype(int) // PATCH])
             descriptors.append(found)
         return np.concatenate(points), np.concatenate(descriptors)
 
-    def _ellipses(self, pixels: Pixels) -> list[tuple[Any, Any]]:
-        """Each region's centre, and a matrix that maps the unit circle to its ellipse."""
-        if min(pixels.shape) < 3:  # OpenCV refuses these.
-            return []
+    def _ellipses(self, pixels: Pixels) -> tuple[Any, Any]:
+        """The regions' centres, and matrices that map the unit circle to their ellipses."""
         detector = cv2.MSER.create(
             self.delta, self.min_pixels, self.max_pixels, max_variation=0.5, min_diversity=0.2
         )
-        ellipses = []
-        for region in detector.detectRegions(pixels)[0]:
-            # A pixel is a unit square, which adds 1/12 to each variance.
-            covariance = np.cov(region, rowvar=False, bias=True) + np.eye(2) / 12
-            narrow, wide = np.linalg.eigvalsh(covariance)
-            if wide <= MAX_ELONGATION**2 * narrow:
-                # Of all square roots, the lower triangular one keeps vertical lines vertical.
-                ellipses.append((np.mean(region, axis=0), 2 * np.linalg.cholesky(covariance)))
-        return ellipses
+        # OpenCV refuses an image under three pixels a side.
+        regions = detector.detectRegions(pixels)[0] if min(pixels.shape) >= 3 else []
+        centres, covariances = np.empty((len(regions), 2)), np.empty((len(regions), 2, 2))
+        for n, region in enumerate(regions):
+            centres[n] = np.mean(region, axis=0)
+            offsets = region - centres[n]
+            covariances[n] = offsets.T @ offsets / len(region)
+        covariances += np.eye(2) / 12  # The variance within one pixel.
+        narrow, wide = np.linalg.eigvalsh(covariances).T
+        compact = wide <= MAX_ELONGATION**2 * narrow
+        # Of all square roots, the lower triangular one keeps vertical lines vertical.
+        return centres[compact], 2 * np.linalg.cholesky(covariances[compact])
 
 
 def _blurred_by_octave(pixels: Pixels) -> list[Any]:

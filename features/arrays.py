@@ -38,6 +38,7 @@ def square_rooted(histograms: Any) -> NDArray[np.float32]:
 def check_settings(minimum: float, *, whole: bool = False, **settings: Any) -> None:
     """Refuse any setting that is not a finite number of at least `minimum`."""
     for name, value in settings.items():
-        if not isinstance(value, Integral if whole else Real) or not minimum <= value < np.inf:
+        is_number = isinstance(value, Integral if whole else Real)
+        if not (is_number and minimum <= value < np.inf):
             kind = "a whole number" if whole else "a number"
             raise ValueError(f"{name} must be {kind} of at least {minimum}, not {value!r}.")

@@ -80,8 +80,9 @@ def _read_photos(archive: PathName) -> dict[str, dict[str, bytes]]:
     ):
         for member in inner:
             match = PHOTO.fullmatch(member.name)
-            wanted = match and match[1] in (*CATEGORIES, BACKGROUND) and member.isfile()
-            if match and wanted and (file := inner.extractfile(member)):
+            if not (match and match[1] in (*CATEGORIES, BACKGROUND) and member.isfile()):
+                continue
+            if file := inner.extractfile(member):
                 photos[match[1]][match[2]] = file.read()
     if missing := sorted({*CATEGORIES, BACKGROUND} - set(photos)):
         raise ValueError(f"{archive} lacks the categories {missing}.")

@@ -26,21 +26,25 @@ _loading = threading.Lock()  # Photos are described in threads, and one copy ser
 
 @dataclass(frozen=True)
 class Dinov2:
-    """One unit-length token for each 14 × 14 patch: `"dinov2"`. Needs `sharedparts[dinov2]`.
+    """One unit-length descriptor for each 14 × 14 patch: `"dinov2"`. Needs `sharedparts[dinov2]`.
 
     Attributes:
         source: A model's name on the Hugging Face hub, or a folder that holds its `config.json`
             and `model.safetensors`.
+        context: The weight of the whole image's class token in each descriptor. It makes words
+            far more telling when photos are few, and less local. With 0, a patch stands alone.
         area: Photos are resized to so many pixels,
         max_enlargement: but their sides grow by at most this factor.
     """
 
     source: str = "facebook/dinov2-small"
+    context: float = 1.0
     area: int = 224**2
     max_enlargement: float = 4.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "source", os.fspath(self.source))
+        check_settings(0, context=self.context)
         check_settings(1, area=self.area, max_enlargement=self.max_enlargement)
 
     @property
@@ -57,10 +61,10 @@ class Dinov2:
         if rows * columns == 0:
             return np.empty((0, 2)), np.empty((0, network.config["hidden_size"]), np.float32)
         pixels = np.atleast_3d(image)[top : top + rows * PATCH, left : left + columns * PATCH]
-        tokens = _patch_tokens(network, (pixels - MEAN) / DEVIATION)
+        tokens = _unit(_tokens(network, (pixels - MEAN) / DEVIATION))
         cells = np.stack(np.meshgrid(range(columns), range(rows)), axis=-1).reshape(-1, 2)
         points = cells * PATCH + (PATCH - 1) / 2 + (left, top)
-        return points, tokens / np.linalg.norm(tokens, axis=1, keepdims=True)
+        return points, _unit(tokens[1:] + float(self.context) * tokens[0])
 
 
 class _Network(NamedTuple):
@@ -70,7 +74,12 @@ class _Network(NamedTuple):
     final: Weights
 
 
-def _patch_tokens(network: _Network, pixels: Any) -> Any:
+def _unit(rows: Any) -> Any:
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+def _tokens(network: _Network, pixels: Any) -> Any:
+    """The network's output: the class token, and then the patches row by row."""
     rows, columns = pixels.shape[0] // PATCH, pixels.shape[1] // PATCH
     weights = network.embeddings
     kernel = weights["patch_embeddings.projection.weight"]
@@ -92,7 +101,7 @@ def _patch_tokens(network: _Network, pixels: Any) -> Any:
         num_heads=network.config["num_attention_heads"],
         epsilon=network.config["layer_norm_eps"],
     )
-    return np.asarray(encoded)[1 : len(tokens)]
+    return np.asarray(encoded)[: len(tokens)]
 
 
 def _bicubic(rows: int, columns: int, side: int) -> Any:

@@ -53,8 +53,8 @@ def for_each_photo(
     check_sizes(photos.paths)
     faults: dict[int, str] = {}
     # Threads are only a preference, so a user's `joblib.parallel_config` overrides them.
-    backend, jobs = joblib.parallel.get_active_backend(prefer="threads")
-    parallel = joblib.Parallel(jobs or -1, backend, return_as="generator")
+    _, jobs = joblib.parallel.get_active_backend()
+    parallel = joblib.Parallel(jobs or -1, prefer="threads", return_as="generator")
     bar = tqdm(desc=progress, total=len(photos), unit="photo", disable=progress is None)
     with threadpool_limits(1, "blas"), bar:  # The photos already fill the cores.
         # In strict mode, joblib stops the other tasks and raises the photo's error.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from sharedparts.features.photos import SUFFIXES, UNREAD_SUFFIXES, SkippedPhotoWarning
+from sharedparts.features.photos import SkippedPhotoWarning, is_photo
 from sharedparts.features.tables import TABLE_SUFFIXES, read_table
 
 PathName = str | os.PathLike[str]
@@ -42,7 +42,7 @@ def labelled_photos(data: PathName, *, strict: bool = False) -> PhotoList:
     source = _existing(data)
     if source.is_dir():
         return _by_category(source, strict)
-    if _is_photo(source):
+    if is_photo(source):
         raise ValueError(
             f"{source} is one photo with no label. Give a folder with one subfolder a category, "
             "or a CSV of paths and labels."
@@ -101,14 +101,14 @@ def _by_category(folder: Path, strict: bool) -> PhotoList:
         paths += photos
         # macOS spells accents in file names differently from a keyboard.
         labels += [unicodedata.normalize("NFC", category.name)] * len(photos)
-    if loose := [str(entry) for entry in entries if _is_photo(entry)]:
-        message = (
-            f"{len(loose)} of {len(loose) + len(paths)} photos lie beside the category folders and "
-            "have no label. To use them, move each into its category's folder:\n  "
-        ) + "\n  ".join(loose)
+    if loose := [str(entry) for entry in entries if is_photo(entry)]:
+        share = f"{len(loose)} of {len(loose) + len(paths)} photos"
+        causes = "".join(
+            f"\n  {path}: it lies beside the category folders. Move it into one." for path in loose
+        )
         if strict:
-            raise ValueError(message)
-        warnings.warn(f"Skipped: {message}", SkippedPhotoWarning, stacklevel=3)
+            raise ValueError(f"There is no label for {share}:{causes}")
+        warnings.warn(f"Skipped {share}:{causes}", SkippedPhotoWarning, stacklevel=3)
     return PhotoList(paths, labels)
 
 
@@ -118,7 +118,7 @@ def _photos_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[st
     for entry in _entries(folder):
         if entry.is_dir():
             yield from _photos_under(entry, (*ancestors, folder.resolve()))
-        elif _is_photo(entry):
+        elif is_photo(entry):
             yield str(entry)
 
 
@@ -128,11 +128,6 @@ def _entries(folder: Path) -> list[Path]:
         for entry in folder.iterdir()
         if not entry.name.startswith(".") and entry.name not in STRAY_FOLDERS
     )
-
-
-def _is_photo(path: Path) -> bool:
-    suffix = path.suffix.lower()
-    return (suffix in SUFFIXES or suffix in UNREAD_SUFFIXES) and not path.is_dir()
 
 
 def _existing(name: PathName) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from sharedparts.features.arrays import Pixels
 
@@ -43,6 +43,7 @@ def read_photo(path: str | os.PathLike[str]) -> Pixels:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
+            _scale_colour_key(image)
             ImageOps.exif_transpose(image, in_place=True)
             return _rgb(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -59,23 +60,45 @@ def read_photo(path: str | os.PathLike[str]) -> Pixels:
         raise UnusablePhotoError(f"{path}: it cannot be read ({cause}).") from error
 
 
+def is_photo(path: Path) -> bool:
+    """Whether a file is named like a photo or, as some downloads are not, opens as one."""
+    if path.suffix.lower() in SUFFIXES | UNREAD_SUFFIXES:
+        return not path.is_dir()
+    return path.is_file() and _num_pixels(path) > 0
+
+
 def check_sizes(paths: Iterable[str]) -> None:
     """Refuse any photo over the pixel limit, reading only headers."""
-    with warnings.catch_warnings(action="ignore"):
-        for path in paths:
-            try:
-                with Image.open(path, formats=FORMATS) as image:
-                    too_large = image.width * image.height > MAX_PIXELS
-            except Exception as error:  # Any other fault is reported when the photo is read.
-                too_large = isinstance(error, Image.DecompressionBombError)
-            if too_large:
-                raise _too_large(path)
+    for path in paths:
+        if _num_pixels(path) > MAX_PIXELS:
+            raise _too_large(path)
+
+
+def _num_pixels(path: str | Path) -> float:
+    """The size that the file's header states, or 0. Faults are reported when a photo is read."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
+            return image.width * image.height
+    except Image.DecompressionBombError:
+        return np.inf
+    except Exception:
+        return 0
 
 
 def _too_large(path: str | os.PathLike[str]) -> ValueError:
     return ValueError(
         f"{path} is over the limit of {MAX_PIXELS / 1e6:g} megapixels a photo. Scale it down."
     )
+
+
+def _scale_colour_key(image: ImageFile.ImageFile) -> None:
+    """Pillow brings a PNG's pixels to eight bits, but not the colour that means transparent."""
+    if image.format == "PNG" and (key := image.info.get("transparency")) is not None:
+        stored_as = image.tile[0].args
+        if stored_as == "RGB;16B":
+            image.info["transparency"] = tuple(level >> 8 for level in key)
+        elif stored_as in ("L;2", "L;4"):
+            image.info["transparency"] = key * (85 if stored_as == "L;2" else 17)
 
 
 def _rgb(image: Image.Image) -> Pixels:

@@ -29,7 +29,7 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
 
     label_of: dict[str, str] = {}
     for line, cells in rows:
-        if cells and [cell.lower() for cell in cells] == header:  # Tables pasted together.
+        if [cell.lower() for cell in cells] == header:  # Tables pasted together.
             continue
         where = f"{table}, line {line}"
         if len(cells) > len(header):
@@ -42,6 +42,12 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
             raise ValueError(f"{where} has no path. Fill it in, or remove the row.")
         if labelled and not row.get("label"):
             raise ValueError(f"{where} has no label for {row['path']}. Add one, or remove the row.")
+        for name in ("path", "label") if labelled else ("path",):
+            if min(row[name]) < " ":  # An unclosed quote swallows the rows after it.
+                raise ValueError(
+                    f"{where}: the {name} {row[name][:60]!r} holds a line break or control "
+                    "character. Look for a missing quotation mark."
+                )
         path = str(table.parent / os.path.expanduser(row["path"].replace("\\", "/")))
         label = unicodedata.normalize("NFC", row["label"]) if labelled else ""
         if label_of.setdefault(path, label) != label:
