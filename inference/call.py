@@ -64,9 +64,24 @@ class ModelCall:
         sites = handlers.trace(model).get_trace(*self.args, **self.kwargs)
         return {name: site for name, site in sites.items() if site["type"] != "plate"}
 
+    def plates(self) -> dict[str, dict[int, str]]:
+        """For each site, the name of the plate at each of its axes."""
+        found = {}
+
+        def record(call: ModelCall) -> None:
+            for name, site in call.trace().items():
+                axes = len(site["fn"].batch_shape) if site["type"] == "sample" else None
+                frames = site["cond_indep_stack"] if axes else ()
+                found[name] = {axes + frame.dim: frame.name for frame in frames}
+
+        jax.eval_shape(record, self)
+        return found
+
     def tree_flatten(self) -> tuple[list[Any], Any]:
         leaves, structure = jax.tree.flatten((self.args, self.kwargs))
-        traced = [not (isinstance(leaf, Integral | np.bool_ | str) or callable(leaf)) for leaf in leaves]
+        traced = [
+            not (isinstance(leaf, Integral | np.bool_ | str) or callable(leaf)) for leaf in leaves
+        ]
         static = tuple((place, leaf) for place, leaf in enumerate(leaves) if not traced[place])
         dynamic = [leaf if traced[place] else None for place, leaf in enumerate(leaves)]
         return dynamic, (self.model, structure, static)
@@ -76,6 +91,12 @@ class ModelCall:
         model, structure, static = layout
         leaves = (dict(enumerate(dynamic)) | dict(static)).values()
         return cls(model, *jax.tree.unflatten(structure, leaves))
+
+
+@jax.jit
+def latent_values(call: ModelCall) -> Draw:
+    """A feasible value for each latent site. `latent_values.eval_shape` gives just the shapes."""
+    return {name: site["value"] for name, site in latent_sites(call.trace()).items()}
 
 
 def latent_sites(sites: dict[str, Site]) -> dict[str, Site]:

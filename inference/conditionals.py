@@ -18,7 +18,7 @@ from sharedparts.inference.statistics import (
     sampled_references,
     weight_counts,
 )
-from sharedparts.inference.variates import log_gammas, normals
+from sharedparts.inference.variates import log_gammas
 from sharedparts.model.plane import Symmetric, Vector, take
 
 MeanAndCov = tuple[Vector, Symmetric]
@@ -55,7 +55,9 @@ def all_reference_conditionals(
 
 
 def draw_point(key: PRNGKeyArray, belief: Belief) -> Vector:
-    return belief.mean + belief.cov.root_times(Vector(*normals(key, (2, *belief.mean.x.shape))))
+    return belief.mean + belief.cov.root_times(
+        Vector(*jax.random.normal(key, (2, *belief.mean.x.shape)))
+    )
 
 
 def point_estimate(problem: Problem, statistics: Statistics, belief: Belief, draw: Draw) -> Draw:
@@ -80,7 +82,7 @@ def draw_parameters(
         gamma_key, (*_pseudo_counts(problem, statistics, draw), shapes)
     )
     gaussians = {
-        owner: posterior.draw(gammas[owner], normals(subkey, (3, *posterior.dof.shape)))
+        owner: posterior.draw(gammas[owner], jax.random.normal(subkey, (3, *posterior.dof.shape)))
         for (owner, posterior), subkey in zip(
             posteriors.items(), jax.random.split(normal_key), strict=False
         )

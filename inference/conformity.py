@@ -10,9 +10,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array
 
-from sharedparts.inference.call import Draw, ModelCall, latent_sites
+from sharedparts.inference.call import Draw, ModelCall, latent_values
 from sharedparts.inference.problem import UnsupportedModelError, read_problem
 from sharedparts.model.mixture import feature_log_joints
+from sharedparts.model.models import MODELS
 from sharedparts.model.plane import Gaussian, Symmetric, Vector
 
 # Optimising a function that runs twice would take longer than running it.
@@ -41,6 +42,8 @@ def check_model(call: ModelCall) -> None:
 
 def changed_likelihood(call: ModelCall) -> str | None:
     """The site, if any, at which the model would score a new image otherwise than eq. (14)."""
+    if call.model in MODELS.values():
+        return None
     try:
         return _first_mismatch(call, _likelihood_densities)
     except KeyError as missing:
@@ -50,7 +53,9 @@ def changed_likelihood(call: ModelCall) -> str | None:
 def _first_mismatch(call: ModelCall, densities: Any) -> str | None:
     """Compare densities at random parameters, in float64 and on a few features of each image."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(call)):
-        raise TypeError("The model is checked at the start of a run, so do not jit or vmap the run.")
+        raise TypeError(
+            "The model is checked at the start of a run, so do not jit or vmap the run."
+        )
     # Chains may be starting under pmap or vmap, whose tracing this steps out of.
     with jax.core.eval_context(), jax.enable_x64():
         whole = jax.device_get(call.corpus)
@@ -59,7 +64,7 @@ def _first_mismatch(call: ModelCall, densities: Any) -> str | None:
         corpus = whole.subsample(features_per_image=_PROBED_FEATURES // len(whole) + 1)
         call = call.with_corpus(dataclasses.replace(corpus, spread=whole.spread))
         call = jax.tree.map(lambda leaf: _widened(np.asarray(leaf)), call)
-        shapes = _latent_values.eval_shape(call)
+        shapes = latent_values.eval_shape(call)
         rng = np.random.default_rng(0)
         # Tight covariances expose a small jitter, but drown the other terms: so try both.
         for tightness in (1.0, 1e-5):
@@ -79,11 +84,6 @@ def _widened(array: np.ndarray) -> np.ndarray:
     return array.astype(float) if array.dtype.kind == "f" else array
 
 
-@jax.jit
-def _latent_values(call: ModelCall) -> Draw:
-    return {name: site["value"] for name, site in latent_sites(call.trace()).items()}
-
-
 def _probe(rng: Any, name: str, shape: tuple[int, ...], corpus: Any, tightness: float) -> Any:
     if name in ("part_weights", "word_probs"):
         return rng.dirichlet(np.ones(shape[-1]), shape[:-1])
@@ -97,10 +97,9 @@ def _probe(rng: Any, name: str, shape: tuple[int, ...], corpus: Any, tightness: 
 def _all_densities(call: ModelCall, values: Draw, noise: Array) -> tuple[Draw, Draw]:
     problem = read_problem(call)
     assumed = {}
-    for name, concentration, value in zip(("alpha", "beta"), (problem.alpha, problem.beta), noise):  # noqa: B905
-        if concentration.prior is not None:
-            values = values | {name: dist.biject_to(concentration.prior.support)(value)}
-            assumed[name] = concentration.prior.log_prob(values[name])
+    for index, (name, prior) in enumerate(problem.learned.items()):
+        values = values | {name: dist.biject_to(prior.support)(noise[index])}
+        assumed[name] = prior.log_prob(values[name])
     alpha, beta = problem.concentrations(values)
     assumed["part_weights"] = dist.Dirichlet(alpha).log_prob(values["part_weights"])
     assumed["word_probs"] = dist.Dirichlet(beta.mT).log_prob(values["word_probs"])
@@ -123,6 +122,8 @@ def _likelihood_densities(call: ModelCall, values: Draw, _: Array) -> tuple[Draw
     corpus, sites = call.corpus, call.trace(values)
     plates = [frame.name for frame in sites["part_weights"]["cond_indep_stack"]]
     groups = jnp.arange(corpus.num_images) if "image" in plates else corpus.category_index
+    if "position" in sites and "part_cov" not in sites:
+        raise KeyError("part_cov")
     assumed = _likelihood(call, {name: site["value"] for name, site in sites.items()}, groups)
     stated = {name: sites[name]["fn"].log_prob(sites[name]["value"]) for name in assumed}
     return jax.tree.map(jnp.sum, (stated, assumed))

@@ -1,6 +1,7 @@
 """The adapter that makes a pure `step` into an `MCMCKernel`."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -56,7 +57,7 @@ class GibbsKernel(MCMCKernel):
         self, state: GibbsState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
     ) -> GibbsState:
         step = partial(self.step, read_problem(ModelCall(self.model, model_args, model_kwargs)))
-        return jax.lax.map(step, state) if state.log_joint.ndim else step(state)
+        return for_each_chain(step, state, state.rng_key)
 
     def get_diagnostics_str(self, state: GibbsState) -> str:
         return f"log joint {state.log_joint:.1f}, {state.occupied_parts} parts occupied"
@@ -72,11 +73,10 @@ class GibbsKernel(MCMCKernel):
 @partial(jax.jit, static_argnums=0)
 def _init(kernel: GibbsKernel, call: ModelCall, key: PRNGKeyArray, given: Draw) -> GibbsState:
     problem = read_problem(call)
-    if is_batched(key):
-        return jax.lax.map(lambda pair: kernel.start(pair[0], problem, pair[1]), (key, given))
-    return kernel.start(key, problem, given)
+    return for_each_chain(lambda pair: kernel.start(pair[0], problem, pair[1]), (key, given), key)
 
 
-def is_batched(key: PRNGKeyArray) -> bool:
-    """Whether this is a key for each chain, as `chain_method="vectorized"` passes."""
-    return jax.random.key_data(key).ndim > 1
+def for_each_chain(function: Callable[[Any], Any], argument: Any, key: PRNGKeyArray) -> Any:
+    """Apply a function of one chain. `chain_method="vectorized"` brings a key for each of many."""
+    batched = jax.random.key_data(key).ndim > 1
+    return jax.lax.map(function, argument) if batched else function(argument)

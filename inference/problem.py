@@ -78,6 +78,12 @@ class Problem:
             return jnp.arange(self.corpus.num_images, dtype=jnp.int32)
         return self.corpus.category_index
 
+    @property
+    def learned(self) -> dict[str, dist.Distribution]:
+        """The priors of whichever of α and β are sampled."""
+        priors = {"alpha": self.alpha.prior, "beta": self.beta.prior}
+        return {name: prior for name, prior in priors.items() if prior is not None}
+
     def banked(self, site_value: Array) -> Array:
         """A site of the parts, with a leading axis of banks."""
         return site_value if self.unshared else site_value[None]

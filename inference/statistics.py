@@ -109,8 +109,7 @@ def summarise(problem: Problem, statistics: Statistics, draw: Draw) -> dict[str,
         log_joint += problem.parts.log_evidence(moments).sum()
     if problem.references is not None:
         log_joint += problem.references.log_evidence(reference_moments(problem, belief)).sum()
-    for name, concentration in {"alpha": problem.alpha, "beta": problem.beta}.items():
-        if concentration.prior is not None:
-            log_joint += concentration.prior.log_prob(draw[name])
+    for name, prior in problem.learned.items():
+        log_joint += prior.log_prob(draw[name])
     occupied = jnp.sum(statistics.word_counts.sum(axis=1) > 0, dtype=jnp.int32)
     return {"log_joint": log_joint, "occupied_parts": occupied}

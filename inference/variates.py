@@ -69,7 +69,3 @@ def log_gammas(key: PRNGKeyArray, shapes: Any) -> Any:
     _, log_cubes = jax.lax.while_loop(lambda s: jnp.isinf(s[1]).any(), propose, (key, pending))
     boost = jnp.log1p(-jax.random.uniform(boost_key, d.shape)) / flat
     return unravel(jnp.log(d) + log_cubes + boost)
-
-
-def normals(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    return jax.random.normal(key, shape)

@@ -40,7 +40,9 @@ def find_modes(mixture: Mixture, prior: Gaussian, tiles: Tiles) -> Mode:
         def climb() -> Mode:
             mode = _climb(mixture, prior, tiles, start)
             repeated = is_known(mode.point, modes.precision, 1.0)
-            return write(modes, rank, mode._replace(log_mass=jnp.where(repeated, -jnp.inf, mode.log_mass)))
+            return write(
+                modes, rank, mode._replace(log_mass=jnp.where(repeated, -jnp.inf, mode.log_mass))
+            )
 
         # A start within a part's width of a known mode would lead there.
         per_feature = modes.complete * (1 / jnp.maximum(tiles.length, 1))
@@ -77,11 +79,15 @@ def _climb(mixture: Mixture, prior: Gaussian, tiles: Tiles, start: Vector) -> Mo
     def expand(point: Vector) -> Expansion:
         value, gradient, complete, missing = mixture.expand(tiles, point)
         gradient += prior.precision @ (prior.mean - point)
-        return Expansion(value + prior.log_density(point), gradient, complete + prior.precision, missing)
+        return Expansion(
+            value + prior.log_density(point), gradient, complete + prior.precision, missing
+        )
 
     def unfinished(state: tuple[Any, ...]) -> Array:
         count, _, here, step = state
-        return (count == 0) | ((count < _MOST_STEPS) & (step.dot(here.gradient) > 2 * _CONVERGED_GAIN))
+        return (count == 0) | (
+            (count < _MOST_STEPS) & (step.dot(here.gradient) > 2 * _CONVERGED_GAIN)
+        )
 
     def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, point, here, step = state
@@ -98,7 +104,14 @@ def _climb(mixture: Mixture, prior: Gaussian, tiles: Tiles, start: Vector) -> Mo
 
     zero = jnp.zeros(())
     nowhere = Expansion(zero - jnp.inf, Vector(zero, zero), prior.precision, prior.precision * 0)
-    _, point, here, step = jax.lax.while_loop(unfinished, advance, (0, start, nowhere, nowhere.gradient))
+    _, point, here, step = jax.lax.while_loop(
+        unfinished, advance, (0, start, nowhere, nowhere.gradient)
+    )
     precision = here.precision()
     log_volume = jnp.log(2 * jnp.pi) - jnp.log(precision.determinant()) / 2
-    return Mode(here.value + step.dot(here.gradient) / 2 + log_volume, point + step, precision, here.complete)
+    return Mode(
+        here.value + step.dot(here.gradient) / 2 + log_volume,
+        point + step,
+        precision,
+        here.complete,
+    )

@@ -24,7 +24,7 @@ Method = Literal["integral", "plug-in"]
 
 def log_likelihood(
     corpus: Corpus, estimates: Mapping[str, Any], *, method: Method = "integral"
-) -> Float[NDArray[Any], "image category"]:
+) -> Float[np.ndarray, "image category"]:
     """log p(words, positions | category) of each image: eq. (14), averaged as in eq. (13).
 
     Args:
@@ -45,9 +45,9 @@ def log_likelihood(
 def score_states(
     corpus: Corpus,
     estimates: Mapping[str, Any],
-    categories: Int[NDArray[Any], "image choice"],
+    categories: Int[np.ndarray, "image choice"],
     method: Method = "integral",
-) -> tuple[Float[NDArray[Any], "image state choice"], Float[NDArray[Any], "image state choice 2"]]:
+) -> tuple[Float[np.ndarray, "image state choice"], Float[np.ndarray, "image state choice 2"]]:
     """Eq. (14) and the best r, for each image and state, under that image's chosen categories."""
     if method not in ("integral", "plug-in"):
         raise ValueError(f"method must be 'integral' or 'plug-in', not {method!r}.")

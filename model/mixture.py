@@ -39,3 +39,10 @@ def feature_log_joints(
         return of_word, of_word + (read(parts, bank) if unshared else parts).log_density(point)
 
     return log_joints
+
+
+def image_groups(draw: dict[str, Any], corpus: Corpus) -> Int[Array, " image"]:
+    """Each image's row of `part_weights`: its category's, or in LDA its own."""
+    if draw["part_weights"].shape[-2] == corpus.num_categories:
+        return corpus.category_index
+    return jnp.arange(corpus.num_images)

@@ -34,9 +34,9 @@ def shared_parts(
         part_cov = numpyro.sample(
             "part_cov", dist.InverseWishart(priors.part_cov_dof, priors.part_cov_scale)
         )
-        centre = jnp.zeros(2) if reference else priors.origin
         part_mean = numpyro.sample(
-            "part_mean", dist.MultivariateNormal(centre, part_cov / priors.part_mean_strength)
+            "part_mean",
+            dist.MultivariateNormal(priors.origin, part_cov / priors.part_mean_strength),
         )
 
     if reference:
@@ -47,7 +47,9 @@ def shared_parts(
         word = numpyro.sample(
             "word", RowCategorical(part_weights @ word_probs, category), obs=corpus.words
         )
-        part = dist.Categorical(logits=jnp.log(part_weights)[category] + jnp.log(word_probs).T[word])
+        part = dist.Categorical(
+            logits=jnp.log(part_weights)[category] + jnp.log(word_probs).T[word]
+        )
         place = dist.MixtureSameFamily(part, PlanarNormal(part_mean, part_cov))
         numpyro.sample("position", place, obs=corpus.positions)
 
@@ -68,9 +70,9 @@ def unshared_parts(
         part_cov = numpyro.sample(
             "part_cov", dist.InverseWishart(priors.part_cov_dof, priors.part_cov_scale)
         )
-        centre = jnp.zeros(2) if reference else priors.origin
         part_mean = numpyro.sample(
-            "part_mean", dist.MultivariateNormal(centre, part_cov / priors.part_mean_strength)
+            "part_mean",
+            dist.MultivariateNormal(priors.origin, part_cov / priors.part_mean_strength),
         )
 
     category = corpus.category_index[corpus.image_index]
@@ -117,7 +119,7 @@ def reference_positions(corpus: Corpus, priors: Priors) -> Array:
         )
         mean = numpyro.sample(
             "reference_mean",
-            dist.MultivariateNormal(priors.origin, cov / priors.reference_mean_strength),
+            dist.MultivariateNormal(jnp.zeros(2), cov / priors.reference_mean_strength),
         )
     with numpyro.plate("image", corpus.num_images):
         category = corpus.category_index
@@ -148,3 +150,6 @@ def _topics(
     with numpyro.plate("feature", corpus.num_features):
         words = RowCategorical(part_weights @ word_probs, jnp.asarray(owners)[corpus.image_index])
         numpyro.sample("word", words, obs=corpus.words)
+
+
+MODELS = {model.__name__: model for model in (shared_parts, unshared_parts, author_topic, lda)}

@@ -36,9 +36,8 @@ class Priors:
         reference_cov_dof: ν_o, as above for the covariance of reference positions.
         reference_cov_scale: Δ_o.
         reference_mean_strength: κ_o.
-        origin: Where positions are expected: the prior mean of `reference_mean`, or of
-            `part_mean` in an aligned model. None means (0, 0), except that the estimator puts
-            the mean of the training positions in its place.
+        origin: The prior mean of `part_mean`. Reference positions are shifts, expected near
+            zero. None means (0, 0), except that the estimator takes the mean training position.
     """
 
     alpha: Any = 1.0

@@ -1,0 +1,44 @@
+"""Inference algorithms by name."""
+
+from collections.abc import Callable
+
+from numpyro.infer.mcmc import MCMCKernel
+
+from sharedparts.inference.blocked import BlockedGibbs
+from sharedparts.inference.call import Model
+from sharedparts.inference.collapsed import CollapsedGibbs
+from sharedparts.inference.gibbs_em import CollapsedGibbsEM
+from sharedparts.inference.nuts import TunedNUTS
+from sharedparts.inference.svi import MeanFieldSVI
+
+Algorithm = Callable[[Model], MCMCKernel]
+
+_ALGORITHMS: dict[str, Algorithm] = {
+    "gibbs-em": CollapsedGibbsEM,
+    "collapsed": CollapsedGibbs,
+    "blocked": BlockedGibbs,
+    "nuts": TunedNUTS,
+    "svi": MeanFieldSVI,
+}
+_BUILT_IN = frozenset(_ALGORITHMS)
+
+
+def register(name: str, algorithm: Algorithm) -> None:
+    """Name a function from a model to an `MCMCKernel`, for the estimator and `compare` to use.
+
+    A kernel may set `approximate = True` for the diagnosis, or `needs_float64 = True`.
+    """
+    if name in _BUILT_IN:
+        raise ValueError(f"{name!r} is a built-in algorithm. Choose another name.")
+    if not callable(algorithm):
+        raise TypeError("An algorithm is a function from a model to a kernel, such as NUTS itself.")
+    _ALGORITHMS[name] = algorithm
+
+
+def algorithms() -> dict[str, Algorithm]:
+    """Every registered algorithm.
+
+    >>> list(algorithms())[:5]
+    ['gibbs-em', 'collapsed', 'blocked', 'nuts', 'svi']
+    """
+    return dict(_ALGORITHMS)
