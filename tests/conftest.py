@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+import sharedparts
+
 
 @pytest.fixture(scope="session")
 def real_data():
@@ -11,3 +13,18 @@ def real_data():
     if not folder:
         pytest.skip("set SHAREDPARTS_DATA to a folder of real photos (see docs/benchmarks.md)")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def toys(tmp_path_factory):
+    """A folder of drawn photos: train, test, background/train and background/test."""
+    folder = tmp_path_factory.mktemp("toys")
+    sharedparts.draw_toys(folder, num_train=8, num_test=4)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def toy_run(toys):
+    """A run fitted to the drawn photos. Tests must not change it."""
+    run = sharedparts.SharedParts(12, 80, num_warmup=60, num_samples=40, progress=False)
+    return run.fit(toys / "train", background=toys / "background" / "train")

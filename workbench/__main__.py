@@ -1,0 +1,3 @@
+from sharedparts.cli import main
+
+main()

@@ -1,0 +1,143 @@
+"""The options that several commands share, and their checks."""
+
+import json
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import sharedparts
+from sharedparts.files import check_writable, replacing
+
+Data = Annotated[
+    Path,
+    Argument(
+        help="A folder with one subfolder a category, a CSV of paths and labels, or a corpus."
+    ),
+]
+Run = Annotated[Path, Argument(help="A run file, from fit.")]
+Paths = Annotated[list[Path], Argument(help="Photos, or folders to search recursively.")]
+Parts = Annotated[
+    int | None, Option(help="The number of parts.", show_default="by the data's size, up to 256")
+]
+Words = Annotated[int | None, Option(help="The number of visual words.", show_default="600")]
+Features = Annotated[
+    str | None,
+    Option(help="dense-sift, keypoint-sift, affine-sift or dinov2.", show_default="dense-sift"),
+]
+Model = Annotated[
+    str | None,
+    Option(help="shared-parts, unshared-parts, author-topic or lda.", show_default="shared-parts"),
+]
+Reference = Annotated[bool, Option(help="Give each photo a reference position, or align them.")]
+Prior = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE", help="A field of Priors, such as alpha=0.5 or beta=learn."),
+]
+Chains = Annotated[int | None, Option(help="The number of chains.", show_default="2")]
+Warmup = Annotated[int | None, Option(help="Iterations before the first draw.", show_default="100")]
+Draws = Annotated[int | None, Option(help="Draws from each chain.", show_default="100")]
+Seed = Annotated[int, Option(help="One seed gives one result.")]
+Mirror = Annotated[bool, Option("--mirror", help="Add each photo's left-right reflection.")]
+Strict = Annotated[bool, Option("--strict", help="Stop at a photo that cannot be used.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Negatives = Annotated[Path | None, Option(help="Photos with no object, to test detection on.")]
+
+
+def given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def estimator(
+    parts: int | None,
+    words: int | None,
+    features: str | None,
+    model: str | None,
+    reference: bool,
+    prior: list[str] | None,
+    chains: int | None,
+    warmup: int | None,
+    draws: int | None,
+    seed: int,
+    strict: bool,
+) -> Any:
+    return sharedparts.SharedParts(
+        **given(num_parts=parts, num_words=words, features=features, model=model),
+        **given(num_chains=chains, num_warmup=warmup, num_samples=draws),
+        priors=dict(map(_parsed_prior, prior or [])),
+        reference=reference,
+        random_state=seed,
+        strict=strict,
+    )
+
+
+def _parsed_prior(text: str) -> tuple[str, Any]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    name = name.replace("-", "_")
+    if value == "learn" and name in ("alpha", "beta"):
+        from numpyro.distributions import LogNormal
+
+        return name, LogNormal(0.0, 2.0)
+    for parse in (float, json.loads):
+        try:
+            return name, parse(value)
+        except ValueError:
+            continue
+    raise ValueError(
+        f"Cannot read --prior {text}. Write NAME=VALUE, such as alpha=0.5, beta=learn or "
+        "'origin=[0, 0]'."
+    )
+
+
+def loaded(path: Path, strict: bool) -> Any:
+    run = sharedparts.load(path)
+    run.strict = strict
+    return run
+
+
+def check_output(output: Path, *inputs: Path | None) -> None:
+    output = check_writable(output)
+    if output.resolve() in [path.resolve() for path in inputs if path is not None]:
+        raise ValueError(f"{output} is also an input, and would be lost. Choose another name.")
+
+
+def check_vocabulary(source: Any, words: int | None, features: str | None) -> None:
+    """A corpus has its words already, so options that ask for others must not pass unnoticed."""
+    if not isinstance(source, sharedparts.model.Corpus):
+        return
+    made_by = source.vocabulary and source.vocabulary.settings()["features"]["type"]
+    for option, asked, found in ("words", words, source.num_words), ("features", features, made_by):
+        if asked not in (None, found):
+            raise ValueError(f"The corpus was made with --{option} {found}. Leave --{option} out.")
+
+
+def check_picture(path: Path) -> None:
+    if check_writable(path).suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ValueError(f"Cannot draw {path}. Name a .png, .pdf or .svg file.")
+
+
+def save_picture(draw: Callable[[Any], Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained")
+    draw(figure.subplots())
+    with replacing(path) as temporary:
+        figure.savefig(temporary, dpi=150)
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(entry) for key, entry in value.items()}
+        if isinstance(value, list):
+            return list(map(finite, value))
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps(finite(value), indent=2))

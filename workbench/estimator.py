@@ -1,0 +1,277 @@
+"""The estimator: photos or a corpus in, a posterior and predictions out."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import NDArray
+from sklearn.exceptions import NotFittedError
+
+from sharedparts import fitting, settings
+from sharedparts.background import fit_background
+from sharedparts.calibration import probabilities, temperature_of
+from sharedparts.checkpoints import Checkpoint
+from sharedparts.data import Data, Source, in_words_of, names_of, open_data
+from sharedparts.features import FeatureType, Vocabulary
+from sharedparts.features.arrays import check_settings
+from sharedparts.files import PathName, check_writable
+from sharedparts.inference import Diagnosis, diagnose
+from sharedparts.inference.call import Draw, Model
+from sharedparts.inference.export import with_groups
+from sharedparts.model import Corpus, Priors
+from sharedparts.model.likelihood import Method
+from sharedparts.model.precision import precision
+from sharedparts.results import Background, Results
+from sharedparts.runfile import as_sampled, read_run, write_run
+from sharedparts.scoring import Scores, best_references, category_scores
+
+
+class SharedParts(settings.Settings):
+    """The shared-parts model, fitted to photos or to a corpus.
+
+    Data is a folder with one subfolder a category, a CSV of paths and labels, or a corpus (object
+    or file). To be scored, it may also be a list of photos and folders. Results then have a row for
+    each photo in that order, and a photo that cannot be used gets None or NaN.
+
+    Args:
+        num_parts: The number P of parts. None takes one for every 200 features, up to 256, and
+            at least two a category.
+        num_words: The size of the vocabulary that is learned from photos.
+        features: How photos are described. See `sharedparts.features.Vocabulary`.
+        model: "shared_parts", "unshared_parts", "author_topic", "lda", or a NumPyro function with
+            the same arguments.
+        priors: A `Priors`, or a dict of its fields.
+        reference: Whether each image has a reference position. False is the aligned model.
+        inference: A name from `sharedparts.inference.algorithms()`.
+        num_chains: Chains run side by side, one a core.
+        num_warmup: Iterations before the first draw.
+        num_samples: Draws from each chain.
+        random_state: The seed. None takes a fresh one.
+        mirror: Whether to train on each photo's left-right reflection too.
+        max_draws_mb: Past this size, only every second, fourth, ... draw is stored.
+        strict: Whether an unusable photo is an error, rather than skipped with a warning.
+        progress: Whether to show progress bars on standard error.
+    """
+
+    _fitted: Results | None = None
+
+    def fit(
+        self,
+        data: Data,
+        *,
+        background: Data | None = None,
+        checkpoint: PathName | None = None,
+        resume: bool = False,
+    ) -> SharedParts:
+        """Learn the parts and categories.
+
+        Args:
+            data: Labelled photos or a corpus.
+            background: Photos or a corpus with no object, from which to learn a background model.
+            checkpoint: A file in which to save unfinished chains, now and then and on Ctrl-C.
+            resume: Whether to go on from the checkpoint.
+        """
+        settings.check(self)
+        if resume and checkpoint is None:
+            raise ValueError("resume needs the path of a checkpoint.")
+        path = None if checkpoint is None else check_writable(checkpoint)
+        source = self._open(data, labelled=True)
+        clutter = None if background is None else self._open(background, labelled=False)
+        task = fitting.task_for(self, fitting.training_corpus(self, source))
+        if clutter is not None:
+            clutter = in_words_of(task.corpus, clutter, strict=self.strict, progress=self.progress)
+        saver = None if path is None else Checkpoint(path, task)
+        history = None if saver is None else saver.earlier_history(resume)
+        return self._adopt(fitting.sample(task, self.progress, history, saver), clutter)
+
+    def extend(self, num_samples: int) -> SharedParts:
+        """Take more draws from each chain, as if the fit had never stopped."""
+        check_settings(1, whole=True, num_samples=num_samples)
+        fitted, now = self._results.task.recipe, settings.recipe(self)
+        if changed := [name for name in fitted if fitted[name] != now[name]]:
+            raise ValueError(f"{changed[0]} has changed since the fit. Call fit, not extend.")
+        results = fitting.extended(self._results, num_samples, self.progress)
+        self.num_samples = results.task.recipe["num_samples"]
+        return self._adopt(results, self.background_ and self.background_.corpus)
+
+    def add_categories(self, data: Data) -> SharedParts:
+        """A new run that knows more categories, learned from a few images with the same parts."""
+        from sharedparts.new_categories import with_new_categories
+
+        run = dataclasses.replace(self)
+        run._fitted = with_new_categories(self._results, self._corpus(self._open(data, True)))
+        return run
+
+    def predict(self, data: Data) -> NDArray[Any]:
+        """The most likely category of each image."""
+        scores = self.log_likelihood(data)
+        labels, skipped = self.classes_[scores.argmax(axis=1)], np.isnan(scores).any(axis=1)
+        return np.where(skipped, np.array(None), labels) if skipped.any() else labels
+
+    def predict_proba(self, data: Data, *, calibrated: bool = True, as_frame: bool = False) -> Any:
+        """p(category | image), image × category. `as_frame` labels the rows and columns.
+
+        The raw probabilities are nearly all 0 or 1. Calibration tempers them, by a factor that is
+        fitted on the training images.
+        """
+        source = self._open(data, labelled=False)
+        corpus = self._corpus(source)
+        scores = category_scores(self._results, corpus)
+        rows = _rows(source, corpus, probabilities(self._results, corpus, scores, calibrated))
+        if not as_frame:
+            return rows
+        return pd.DataFrame(rows, pd.Index(names_of(source), object, name="image"), self.classes_)
+
+    def log_likelihood(self, data: Data, *, method: Method = "integral") -> Scores:
+        """log p(image | category) by eq. (13), image × category.
+
+        `method` is "integral", over the reference position, or the paper's "plug-in".
+        """
+        source = self._open(data, labelled=False)
+        corpus = self._corpus(source)
+        return _rows(source, corpus, category_scores(self._results, corpus, method))
+
+    def reference_positions(self, data: Data) -> Scores:
+        """Each image's most probable r, image × 2: its shift from the average training image."""
+        source = self._open(data, labelled=False)
+        corpus = self._corpus(source)
+        return _rows(source, corpus, best_references(self._results, corpus))
+
+    def detect(
+        self, photos: Any, *, scales: tuple[float, float] = (1, 1), threshold: float | None = None
+    ) -> pd.DataFrame:
+        """Boxes around the objects in cluttered photos: image, label, score, x, y, width, height.
+
+        Args:
+            photos: A photo or folder, or a list of them.
+            scales: The smallest and largest size to look for. 1 is the training size in pixels.
+            threshold: The lowest score to report. None takes it from the training data.
+        """
+        from sharedparts.detection import detect
+
+        return detect(self, photos, scales=scales, threshold=threshold, strict=self.strict)
+
+    def to_arviz(
+        self,
+        *,
+        relabel: bool = True,
+        log_likelihood: bool = False,
+        posterior_predictive: bool = False,
+        prior_predictive: bool = False,
+    ) -> xr.DataTree:
+        """`posterior_` with further groups, as in `sharedparts.inference.to_arviz`."""
+        wanted = log_likelihood, posterior_predictive, prior_predictive
+        tree = self.posterior_.copy()
+        if any(wanted):
+            with precision(self._results.float64):
+                tree = with_groups(tree, self._results.task.call(), *wanted)
+        if not relabel and "alignment" in tree.children:
+            tree["posterior"] = tree["posterior"].to_dataset().copy(data=as_sampled(tree))
+            del tree["alignment"]
+        return tree
+
+    def save(self, path: PathName) -> None:
+        """Write the run to one NetCDF file, which `load` and ArviZ both open."""
+        check_writable(path)
+        if not self._results.changed_site:
+            temperature_of(self._results)
+        write_run(self._results, path)
+
+    @property
+    def classes_(self) -> NDArray[Any]:
+        """The categories, in the order of the columns of scores."""
+        return np.asarray(self.corpus_.categories)
+
+    @property
+    def corpus_(self) -> Corpus:
+        """The training corpus."""
+        return self._results.task.corpus
+
+    @property
+    def vocabulary_(self) -> Vocabulary | None:
+        return self.corpus_.vocabulary
+
+    @property
+    def num_parts_(self) -> int:
+        return self._results.task.num_parts
+
+    @property
+    def priors_(self) -> Priors:
+        """The priors that were used, with nothing left unstated."""
+        return self._results.task.priors
+
+    @property
+    def posterior_(self) -> xr.DataTree:
+        """The draws for ArviZ, with parts relabelled and the origin fixed."""
+        return self._results.posterior
+
+    @property
+    def assignments_(self) -> NDArray[np.int32] | None:
+        """The part of each training feature in each chain's last state, chain × feature."""
+        return self._results.assignments
+
+    @property
+    def estimates_(self) -> Draw:
+        """Θ̂ by site, with a leading axis of states. The first states go with `assignments_`."""
+        return self._results.estimates
+
+    @property
+    def background_(self) -> Background | None:
+        """The background model's `corpus` and `estimates`, if one was learned."""
+        return self._results.background
+
+    @property
+    def diagnosis_(self) -> Diagnosis:
+        if "diagnosis" not in self._cache:
+            self._cache["diagnosis"] = diagnose(self.posterior_)
+        return self._cache["diagnosis"]
+
+    @property
+    def _results(self) -> Results:
+        if self._fitted is None:
+            raise NotFittedError("This SharedParts has not been fitted. Call fit first.")
+        return self._fitted
+
+    @property
+    def _cache(self) -> dict[str, Any]:
+        return self._results.cache
+
+    def _open(self, data: Data, labelled: bool) -> Source:
+        own = None if isinstance(self.features, str) or self._fitted else self.features
+        return open_data(data, labelled=labelled, strict=self.strict, features=own)
+
+    def _corpus(self, source: Source) -> Corpus:
+        return in_words_of(self.corpus_, source, strict=self.strict, progress=self.progress)
+
+    def _adopt(self, results: Results, clutter: Any) -> SharedParts:
+        self._fitted = results
+        if clutter is not None:
+            results.background = fit_background(results, clutter)
+        return self
+
+
+def load(
+    path: PathName, *, model: Model | None = None, features: FeatureType | None = None
+) -> SharedParts:
+    """Read a saved run. A file holds no code, so pass your own `model` or `features` again."""
+    results = read_run(path, model, features)
+    task = results.task
+    run = SharedParts(**task.recipe, num_words=task.corpus.num_words)
+    run.priors = settings.priors_from_data(task.recipe["priors"])
+    run.model = model or run.model
+    if task.corpus.vocabulary is not None:
+        run.features = task.corpus.vocabulary.features
+    run._fitted = results
+    return run
+
+
+def _rows(source: Source, corpus: Corpus, values: Scores) -> Scores:
+    """One row for each image that was asked about, with NaN for a photo that was skipped."""
+    if len(corpus) == len(source):
+        return values
+    found = dict(zip(corpus.names, values, strict=True))
+    return np.array([found.get(name, values[0] * np.nan) for name in names_of(source)])

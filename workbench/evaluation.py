@@ -1,0 +1,108 @@
+"""How well a run recognises and detects labelled images."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from sklearn import metrics
+
+from sharedparts.background import likelihood_ratios
+from sharedparts.calibration import probabilities
+from sharedparts.data import Data, check_known_labels
+from sharedparts.estimator import SharedParts
+from sharedparts.scoring import Scores, category_scores
+
+_NUM_BINS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The figures of `evaluate`. `str` gives them as text.
+
+    Attributes:
+        balanced_accuracy: The mean of the recalls of the categories that have test images.
+        accuracy: The share of all images that are labelled rightly.
+        calibration_error: The expected gap between confidence and accuracy, in ten equal bins.
+        confusion: Counts, with a row for each true category and a column for each prediction.
+        detection_auc: For each category, the area under its ROC curve against the negatives.
+        roc: For each category, its false and true positive rates.
+        num_images: How many images were scored.
+        num_skipped: How many photos, negatives included, could not be used.
+    """
+
+    balanced_accuracy: float
+    accuracy: float
+    calibration_error: float
+    confusion: pd.DataFrame
+    detection_auc: dict[Any, float]
+    roc: dict[Any, tuple[Scores, Scores]]
+    num_images: int
+    num_skipped: int
+
+    def __str__(self) -> str:
+        counts = self.confusion.to_numpy()
+        mistakes = counts * (1 - np.eye(len(counts), dtype=int))
+        table = pd.DataFrame({"images": counts.sum(axis=1)}, self.confusion.index.rename(None))
+        table["recall"] = counts.diagonal() / table["images"]
+        lines = [
+            f"Balanced accuracy  {self.balanced_accuracy:.3f} on {self.num_images} images"
+            + f" ({self.num_skipped} skipped)" * bool(self.num_skipped),
+            f"Calibration error  {self.calibration_error:.3f}",
+        ]
+        if self.detection_auc:
+            table["detection AUC"] = pd.Series(self.detection_auc)
+            lines.append(f"Mean detection AUC {table['detection AUC'].mean():.3f}")
+        table["most often taken for"] = [
+            f"{table.index[row.argmax()]} ({row.max()})" if row.any() else "" for row in mistakes
+        ]
+        return "\n".join([*lines, "", table[table["images"] > 0].to_string(float_format="%.3f")])
+
+
+def evaluate(run: SharedParts, data: Data, negatives: Data | None = None) -> Evaluation:
+    """Score labelled images. With `negatives`, which show no object, also test detection."""
+    results, categories = run._results, run.corpus_.categories
+    source = run._open(data, labelled=True)
+    check_known_labels(source, categories)
+    clutter = None if negatives is None else run._open(negatives, labelled=False)
+    corpus = run._corpus(source).with_categories(categories)
+    scores, truth = category_scores(results, corpus), corpus.category_index
+    predicted, num_skipped = scores.argmax(axis=1), len(source) - len(corpus)
+    counts = np.zeros((len(categories), len(categories)), int)
+    np.add.at(counts, (truth, predicted), 1)
+
+    roc = {}
+    if clutter is not None:
+        empty = run._corpus(clutter)
+        num_skipped += len(clutter) - len(empty)
+        present, absent = (
+            likelihood_ratios(results, corpus, scores),
+            likelihood_ratios(results, empty),
+        )
+        for index in np.unique(truth):
+            ratios = np.concatenate([present[truth == index, index], absent[:, index]])
+            is_object = np.arange(len(ratios)) < len(ratios) - len(absent)
+            roc[categories[index]] = metrics.roc_curve(is_object, ratios)[:2]
+    confidence = probabilities(results, corpus, scores, calibrated=True).max(axis=1)
+    return Evaluation(
+        balanced_accuracy=balanced_accuracy(truth, predicted),
+        accuracy=float(np.mean(predicted == truth)),
+        calibration_error=calibration_error(confidence, predicted == truth),
+        confusion=pd.DataFrame(
+            counts, pd.Index(categories, name="true"), pd.Index(categories, name="predicted")
+        ),
+        detection_auc={label: float(metrics.auc(*curve)) for label, curve in roc.items()},
+        roc=roc,
+        num_images=len(corpus),
+        num_skipped=num_skipped,
+    )
+
+
+def balanced_accuracy(truth: NDArray[Any], predicted: NDArray[Any]) -> float:
+    return float(pd.Series(predicted == truth).groupby(truth).mean().mean())
+
+
+def calibration_error(confidence: Scores, correct: NDArray[np.bool_]) -> float:
+    bins = np.minimum((confidence * _NUM_BINS).astype(int), _NUM_BINS - 1)
+    return float(np.abs(np.bincount(bins, confidence - correct)).sum() / len(confidence))

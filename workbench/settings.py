@@ -1,0 +1,147 @@
+"""The estimator's settings: their checks, and their form as plain data in a run file."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as dist
+
+from sharedparts.features import FeatureType
+from sharedparts.features.arrays import check_settings
+from sharedparts.inference import algorithms
+from sharedparts.inference.call import Model
+from sharedparts.model import Corpus, Priors, unshared_parts
+from sharedparts.model.models import MODELS
+
+_MOST_DEFAULT_PARTS, _FEATURES_PER_DEFAULT_PART = 256, 200
+
+
+@dataclass(eq=False)
+class Settings:
+    """The arguments of `SharedParts`, which documents them."""
+
+    num_parts: int | None = None
+    num_words: int = 600
+    features: str | FeatureType = "dense-sift"
+    model: str | Model = "shared_parts"
+    priors: Priors | Mapping[str, Any] | None = None
+    reference: bool = True
+    inference: str = "gibbs-em"
+    num_chains: int = 2
+    num_warmup: int = 100
+    num_samples: int = 100
+    random_state: int | None = 0
+    _: KW_ONLY
+    mirror: bool = False
+    max_draws_mb: float = 256
+    strict: bool = False
+    progress: bool = True
+
+
+def check(settings: Settings) -> None:
+    """Refuse a bad setting before any work is done."""
+    counts = {name: getattr(settings, name) for name in ("num_words", "num_chains", "num_samples")}
+    check_settings(1, whole=True, **counts)
+    check_settings(0, whole=True, num_warmup=settings.num_warmup)
+    check_settings(0, max_draws_mb=settings.max_draws_mb)
+    if settings.num_parts is not None:
+        check_settings(1, whole=True, num_parts=settings.num_parts)
+    if settings.random_state is not None:
+        check_settings(0, whole=True, random_state=settings.random_state)
+        if settings.random_state >= 2**32:
+            raise ValueError(f"random_state must be below 2**32, not {settings.random_state}.")
+    if not isinstance(settings.inference, str) or settings.inference not in algorithms():
+        raise ValueError(
+            f"Unknown inference {settings.inference!r}. Choose from {', '.join(algorithms())}, "
+            "or name your own with sharedparts.inference.register."
+        )
+    model_of(settings)
+    priors_of(settings)
+
+
+def model_of(settings: Settings) -> Model:
+    if callable(settings.model):
+        return settings.model
+    if (name := str(settings.model).replace("-", "_")) not in MODELS:
+        raise ValueError(f"Unknown model {settings.model!r}. Choose from {', '.join(MODELS)}.")
+    return MODELS[name]
+
+
+def priors_of(settings: Settings) -> Priors:
+    stated = {} if settings.priors is None else settings.priors
+    if isinstance(stated, Priors):
+        return stated
+    names = [field.name for field in dataclasses.fields(Priors)]
+    if not isinstance(stated, Mapping):
+        raise ValueError(f"priors must be a Priors, not {stated!r}.")
+    if unknown := [name for name in stated if name not in names]:
+        raise ValueError(f"Unknown prior {unknown[0]!r}. Choose from {', '.join(names)}.")
+    return Priors(**stated)
+
+
+def parts_for(settings: Settings, num_features: int, num_categories: int) -> int:
+    """The stated number of parts, or one that suits the amount of data."""
+    if settings.num_parts is not None:
+        return int(settings.num_parts)
+    total = min(num_features // _FEATURES_PER_DEFAULT_PART, _MOST_DEFAULT_PARTS)
+    if model_of(settings) is unshared_parts:
+        return max(total // num_categories, 2)
+    return max(total, 2 * num_categories)
+
+
+def priors_for(settings: Settings, corpus: Corpus) -> Priors:
+    """The priors with nothing left unstated."""
+    priors = priors_of(settings)
+    if priors.origin is None:
+        priors = dataclasses.replace(priors, origin=np.mean(corpus.positions, axis=0))
+    return priors.for_corpus(corpus)
+
+
+def recipe(settings: Settings) -> dict[str, Any]:
+    """What decides the draws for a given corpus, in JSON's types except for distributions."""
+    names = "num_parts", "reference", "inference", "num_chains", "num_warmup", "num_samples"
+    plain = {
+        name: np.asarray(getattr(settings, name)).item()
+        for name in (*names, "random_state", "mirror", "max_draws_mb")
+    }
+    return plain | {"model": _model_name(settings), "priors": priors_as_data(priors_of(settings))}
+
+
+def _model_name(settings: Settings) -> str:
+    if isinstance(settings.model, str) and settings.model.startswith("custom:"):
+        return settings.model
+    model = model_of(settings)
+    name = getattr(model, "__name__", type(model).__name__)
+    return name if MODELS.get(name) is model else f"custom:{name}"
+
+
+def priors_as_data(priors: Priors) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if not isinstance(value, dist.Distribution):
+            return np.asarray(value).tolist()
+        parameters = {name: plain(getattr(value, name)) for name in value.arg_constraints}
+        return {"distribution": type(value).__name__, "parameters": parameters}
+
+    return {name: plain(value) for name, value in vars(priors).items()}
+
+
+def priors_from_data(data: Mapping[str, Any]) -> Priors:
+    def restored(name: str, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        family = getattr(dist, value["distribution"], None)
+        try:
+            if isinstance(family, type) and issubclass(family, dist.Distribution):
+                return family(**value["parameters"])
+        except TypeError:
+            pass
+        raise ValueError(
+            f"A run file cannot hold the {value['distribution']} prior of {name}. Use one of "
+            "NumPyro's plain distributions, such as Gamma or LogNormal."
+        )
+
+    return Priors(**{name: restored(name, value) for name, value in data.items()})
