@@ -1,0 +1,118 @@
+"""The table that `detect` returns, as pictures and as COCO results."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+
+from sharedparts.features.arrays import resized
+from sharedparts.features.photos import read_photo
+from sharedparts.files import PathName, replacing
+from sharedparts.plot_canvas import colour_of, offscreen, single_axes
+from sharedparts.plot_text import literal, shortened
+
+_BOX = ["x", "y", "width", "height"]
+_LONGEST_SIDE, _INCHES = 1600, 8  # Of a drawing.
+
+
+def plot_boxes(table: pd.DataFrame, image: PathName, ax: Axes | None = None) -> Axes:
+    """Show the photo at the path `image` with its boxes, labels and any scores."""
+    if os.fspath(image) not in _images(table):
+        raise ValueError(f"{image} is not among the photos that were searched.")
+    photo = read_photo(image)
+    height, width = photo.shape[:2]
+    longest = max(width, height)
+    ax = single_axes(ax, *np.maximum(np.array([width, height]) * _INCHES / longest, 1))
+    ax.imshow(resized(photo, min(_LONGEST_SIDE / longest, 1)), extent=(0, width, height, 0))
+    ax.set_axis_off()
+
+    labels = list(dict.fromkeys([*table.attrs.get("thresholds", ()), *sorted(set(table["label"]))]))
+    for box in table[table["image"] == os.fspath(image)][::-1].to_dict("records"):  # Best on top.
+        colour = colour_of(labels.index(box["label"]))
+        x, y, *size = (box[name] for name in _BOX)
+        ax.add_artist(Rectangle((x, y), *size, fill=False, edgecolor=colour, linewidth=2))
+        caption = shortened(box["label"]) + (f" {box['score']:.1f}" if "score" in box else "")
+        backing = {"facecolor": "white", "edgecolor": colour, "pad": 1.5}
+        text = ax.text(max(x, 0), max(y, 0), caption, size="small", va="center", bbox=backing)
+        literal(text)
+    return ax
+
+
+def save_drawings(table: pd.DataFrame, folder: PathName) -> list[Path]:
+    """Write each searched photo with its boxes, as `NAME.boxes.png`, and return the paths.
+
+    Photos of one name are numbered. Earlier drawings are replaced, but never a searched photo.
+    """
+    folder = Path(folder).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file. Give a folder for the drawings.")
+    folder.mkdir(parents=True, exist_ok=True)
+    images = _images(table)
+    paths = list(_drawing_paths(images, folder))
+    for image, path in zip(images, paths, strict=True):
+        with offscreen(), replacing(path) as temporary:
+            figure: Any = plot_boxes(table, image).figure
+            dots = np.clip(max(figure.axes[0].images[0].get_size()), 800, _LONGEST_SIDE)
+            figure.savefig(temporary, dpi=dots / _INCHES)
+    return paths
+
+
+def write_coco(table: pd.DataFrame, classes: Iterable[Any], path: PathName) -> None:
+    """Write the boxes in COCO's results format: a list, with one object a box.
+
+    `category_id` counts through `classes` from 1. If every photo is named by a number of its own,
+    as COCO's are, that is its `image_id`, and otherwise the photos count from 1 in the order
+    searched. `file_name` and `category_name` are added, so that other ids can be put in.
+    """
+    images = _images(table)
+    image_ids = dict(zip(images, _image_ids(images), strict=True))
+    category_ids = {label: number for number, label in enumerate(classes, 1)}
+    if unknown := set(table["label"]) - category_ids.keys():
+        raise ValueError(f"The label {unknown.pop()!r} is not one of the classes.")
+    results = [
+        {
+            "image_id": image_ids[box["image"]],
+            "category_id": category_ids[box["label"]],
+            "bbox": [round(box[name], 2) for name in _BOX],
+            "score": box["score"],
+            "file_name": box["image"],
+            "category_name": str(box["label"]),
+        }
+        for box in table.to_dict("records")
+    ]
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(results) + "\n")
+
+
+def _images(table: pd.DataFrame) -> list[str]:
+    """Some of pandas' operations drop `attrs`, and with it the photos that have no box."""
+    return list(dict.fromkeys([*table.attrs.get("images", ()), *table["image"]]))
+
+
+def _image_ids(images: list[str]) -> list[int]:
+    numbers = [int(stem) for image in images if (stem := Path(image).stem).isdecimal()]
+    return numbers if len(set(numbers)) == len(images) else list(range(1, len(images) + 1))
+
+
+def _drawing_paths(images: list[str], folder: Path) -> Iterator[Path]:
+    def identity(path: PathName) -> str:
+        return os.path.realpath(path).casefold()  # Some file systems ignore case.
+
+    taken = set(map(identity, images))
+    numbers: dict[str, Iterator[int]] = {}
+    for image in images:
+        stem = Path(image).stem
+        stem = os.fsencode(stem)[:200].decode(errors="ignore")  # Names have a limit in bytes.
+        for number in numbers.setdefault(stem, count(1)):
+            path = folder / f"{stem}{f'-{number}' if number > 1 else ''}.boxes.png"
+            if identity(path) not in taken:
+                taken.add(identity(path))
+                yield path
+                break
