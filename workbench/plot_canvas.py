@@ -27,6 +27,10 @@ _PALETTE = to_rgba_array(
 )[:, :3]
 
 
+class NothingToDrawError(ValueError):
+    """The plot does not apply to this model or data. The message says why."""
+
+
 @contextmanager
 def offscreen() -> Iterator[None]:
     """Keep new figures from pyplot, so that they open no window and need no closing."""

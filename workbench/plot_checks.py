@@ -16,7 +16,13 @@ from scipy.ndimage import gaussian_filter
 
 from sharedparts.model import Corpus
 from sharedparts.model.precision import precision
-from sharedparts.plot_canvas import AxesArray, grid_axes, open_frame, picture_frame
+from sharedparts.plot_canvas import (
+    AxesArray,
+    NothingToDrawError,
+    grid_axes,
+    open_frame,
+    picture_frame,
+)
 from sharedparts.plot_state import Floats, category_numbers, checked_number, require_positions
 from sharedparts.plot_text import literal, name_legend, shortened
 
@@ -97,6 +103,8 @@ def _replicate(
     run: SharedParts, chain: int, categories: list[int], site: str, count: int
 ) -> tuple[Corpus, dict[str, NDArray[Any]], NDArray[Any]]:
     """A sample of the training features, some draws, and the site as the model itself makes it."""
+    if run._results.task.model is None:
+        raise NothingToDrawError("Replicated data needs your own model: load(path, model=...).")
     call, posterior = run._results.task.call(), run.posterior_["posterior"].to_dataset()
     spaced = np.linspace(0, posterior.sizes["draw"] - 1, count).round().astype(int)
     chain = checked_number("chain", chain, posterior.sizes["chain"])

@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 
 from sharedparts.features.arrays import Pixels
 from sharedparts.plot_canvas import colour_of, single_axes
-from sharedparts.plot_pixels import Photo, photo_of
+from sharedparts.plot_pixels import Photo, photo_of, require_photos
 from sharedparts.plot_state import ChainState, Floats, category_numbers, checked_number
 from sharedparts.plot_text import name_ticks, shortened
 
@@ -48,6 +48,7 @@ def part_patches(
         ax: Where to draw.
     """
     state = ChainState(run, chain)
+    require_photos(state.corpus)
     weights, labels = state.weights, state.corpus.categories
     if category is not None:
         weights = weights * np.eye(len(labels))[category_numbers(labels, [category])].T

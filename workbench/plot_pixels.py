@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike, NDArray
 
 from sharedparts.features.arrays import Pixels, resized
-from sharedparts.features.photos import read_photo
+from sharedparts.features.photos import UnusablePhotoError, read_photo
 from sharedparts.model import Corpus
+from sharedparts.plot_canvas import NothingToDrawError
 
 _LARGEST_SIDE = 640
 
@@ -45,10 +46,13 @@ def has_photos(corpus: Corpus) -> bool:
     return corpus.vocabulary is not None and corpus.image_sizes is not None
 
 
+def require_photos(corpus: Corpus) -> None:
+    if not has_photos(corpus):
+        raise NothingToDrawError("This corpus was not made from photos, so there are none to show.")
+
+
 def photo_of(corpus: Corpus, image: int) -> Photo:
     """That image's photo, reflected if the image is the mirrored twin of the one before."""
-    if not has_photos(corpus):
-        raise ValueError("This corpus was not made from photos, so there are none to show.")
     path, size = corpus.names[image], np.asarray(corpus.image_sizes[image], float)
     if not Path(path).is_file():
         advice = "" if Path(path).is_absolute() else ", or work in the folder where it was fitted"
@@ -56,7 +60,10 @@ def photo_of(corpus: Corpus, image: int) -> Photo:
             f"The photo {path} has moved or been deleted. A run keeps only its photos' paths. "
             f"Put the photos back{advice}."
         )
-    pixels = read_photo(path)
+    try:
+        pixels = read_photo(path)
+    except UnusablePhotoError as error:
+        raise MissingPhotoError(f"A photo has changed since the fit. {error}") from None
     if pixels.shape[1::-1] != tuple(size):
         raise MissingPhotoError(
             f"The photo {path} has changed since the fit, when it was {size[0]:g} × {size[1]:g} "

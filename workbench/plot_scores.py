@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from sharedparts.plot_canvas import colour_of, open_frame, single_axes
+from sharedparts.plot_canvas import NothingToDrawError, colour_of, open_frame, single_axes
 from sharedparts.plot_text import name_legend, name_ticks, shortened
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def roc_curves(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
     Of more than 20 categories, the worst 20 are named and the rest are grey.
     """
     if not evaluation.roc:
-        raise ValueError(
+        raise NothingToDrawError(
             "ROC curves need photos without the objects: evaluate(run, data, negatives=...)."
         )
     ax = single_axes(ax, 7, 4.4)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from scipy.cluster import hierarchy
 
-from sharedparts.plot_canvas import single_axes
+from sharedparts.plot_canvas import NothingToDrawError, single_axes
 from sharedparts.plot_state import ChainState, Floats
 from sharedparts.plot_text import name_ticks
 
@@ -27,7 +27,9 @@ def sharing_matrix(run: SharedParts, *, chain: int = 0, ax: Axes | None = None) 
     """
     state = ChainState(run, chain)
     if state.unshared:
-        raise ValueError("In the unshared model each category has its own parts: none is shared.")
+        raise NothingToDrawError(
+            "In the unshared model each category has its own parts: none is shared."
+        )
     weights, categories = state.weights, state.corpus.categories
     num_categories, num_parts = weights.shape
     ax = single_axes(ax, 6 + 0.1 * min(num_parts, 40), min(1.7 + 0.24 * num_categories, 18))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from sharedparts.plot_canvas import NothingToDrawError
 from sharedparts.scoring import weights_by_image
 
 if TYPE_CHECKING:
@@ -27,12 +28,14 @@ class ChainState:
     """
 
     def __init__(self, run: SharedParts, chain: int) -> None:
+        if not {"part_weights", "word_probs"} <= run.estimates_.keys():
+            raise NothingToDrawError("This run's model lacks the sites part_weights or word_probs.")
         num_chains = run.posterior_["posterior"].sizes["chain"]
         self.corpus = corpus = run.corpus_
         state = checked_number("chain", chain, num_chains)
         self.sites = {name: np.asarray(site[state], float) for name, site in run.estimates_.items()}
         self.unshared = self.sites["word_probs"].ndim == 3
-        self.has_positions = "part_mean" in self.sites
+        self.has_positions = {"part_mean", "part_cov"} <= self.sites.keys()
         self.references = self.sites.get("reference", np.zeros((len(corpus), 2)))
         self.weights = self.sites["part_weights"]
         if weights_by_image(run._results):
@@ -76,5 +79,5 @@ def category_numbers(known: tuple[Any, ...], wanted: Any) -> list[int]:
 
 
 def require_positions(run: SharedParts) -> None:
-    if "part_mean" not in run.estimates_:
-        raise ValueError("This run's model has no positions, so there are none to draw.")
+    if not {"part_mean", "part_cov"} <= run.estimates_.keys():
+        raise NothingToDrawError("This run's model has no positions, so there are none to draw.")

@@ -9,7 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from sharedparts.plot_canvas import AxesArray, colour_of, grid_axes, open_frame
+from sharedparts.plot_canvas import AxesArray, NothingToDrawError, colour_of, grid_axes, open_frame
 
 if TYPE_CHECKING:
     from sharedparts.estimator import SharedParts
@@ -34,7 +34,9 @@ def traces(run: SharedParts | xr.DataTree, *, axes: Any = None) -> AxesArray:
     reported = tree["sample_stats"].data_vars if "sample_stats" in tree.children else {}
     fit = next((name for name in _FITS if name in reported), None)
     if fit is None:
-        raise ValueError(f"There is nothing to trace: the run reports none of {list(_FITS)}.")
+        raise NothingToDrawError(
+            f"There is nothing to trace: the run reports none of {list(_FITS)}."
+        )
     second = [name for name in _SECOND if name in reported][:1]
     panels = grid_axes(axes, 2 + len(second), 3.5, 2.8)
     _trace(panels[0], tree, fit, _FITS[fit], with_warmup=True)
