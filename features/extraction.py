@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -10,7 +11,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from sharedparts.features.arrays import Described, resized
+from sharedparts.features.arrays import Described, Pixels, resized
+from sharedparts.features.dense import DenseSift
 from sharedparts.features.listing import PhotoList
 from sharedparts.features.photos import (
     SkippedPhotoWarning,
@@ -37,13 +39,25 @@ def describe_photo(
     height, width = photo.shape[:2]
     image = resized(photo, resize_factor(features, width, height))
     sides = np.array(image.shape[1::-1])
+    is_small = width * height * features.max_enlargement**2 < features.area
     views = []
     for view in [image, image[:, ::-1].copy()] if mirror else [image]:
         points, descriptors = features(view)
+        if isinstance(features, DenseSift) and is_small:
+            points = _dithered(points, features.step, view)
         views.append(((points - (sides - 1) / 2) / np.sqrt(sides.prod()), descriptors))
     if len(views[0][0]) == 0:
         raise UnusablePhotoError(f"{path}: it has no features. It is too plain or too small.")
     return (width, height), views
+
+
+def _dithered(points: Any, step: int, image: Pixels) -> Any:
+    """Grid points moved at random within their cells, in the same way for the same pixels.
+
+    A small photo has few rows of points, and a Gaussian gains density by shrinking onto one.
+    """
+    rng = np.random.default_rng(zlib.crc32(image.tobytes()))
+    return points + rng.uniform(-step / 2, step / 2, points.shape)
 
 
 def for_each_photo(

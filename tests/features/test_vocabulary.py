@@ -11,6 +11,7 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 from sharedparts.features import DenseSift, SkippedPhotoWarning, Vocabulary, photos
+from sharedparts.features.arrays import resized
 from sharedparts.features.quantisation import sample_descriptors
 
 
@@ -208,3 +209,18 @@ def test_words_tell_real_categories_apart(real_data, features):
     totals = np.array([counts[::2][labels[::2] == kind].sum(axis=0) + 1 for kind in kinds])
     scores = counts[1::2] @ np.log(totals / totals.sum(axis=1, keepdims=True)).T
     assert np.mean(np.take(kinds, scores.argmax(axis=1)) == labels[1::2]) > 0.75
+
+
+@pytest.mark.parametrize(("size", "dithered"), [((100, 40), True), ((200, 200), False)])
+def test_only_small_photos_have_their_grid_positions_dithered(tmp_path, size, dithered):
+    image = np.random.default_rng(0).integers(0, 256, size[::-1], np.uint8)
+    Image.fromarray(image).save(tmp_path / "noise.png")
+    vocabulary = small(DenseSift(min_contrast=0))
+    corpus = vocabulary.fit_transform(tmp_path)
+    working = resized(image, vocabulary.resize_factor(*size))
+    words, grid = vocabulary.words_in(working)
+    points = corpus.positions * np.sqrt(working.size) + (np.array(working.shape[::-1]) - 1) / 2
+
+    np.testing.assert_array_equal(corpus.words, words)
+    assert np.abs(points - grid).max() == pytest.approx(3 if dithered else 0, abs=0.1)
+    np.testing.assert_array_equal(vocabulary.transform(tmp_path).positions, corpus.positions)
