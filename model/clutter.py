@@ -16,9 +16,11 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
+from sharedparts.model.plane import Symmetric, Vector
+
 # Far above the true share of clutter. Neighbouring features overlap and so fail together, and a
 # large ε keeps a hidden or unusual patch from outvoting the rest of the object.
-CLUTTER_SHARE = 0.95
+CLUTTER_SHARE = 0.98
 
 
 class Template(NamedTuple):
@@ -101,11 +103,13 @@ def score_map(
     counts = sparse.csr_array(
         (np.ones(len(words), np.float32), (y * width + x, words)), (height * width, num_words)
     )
-    scores = np.zeros((height + rows - 1, width + columns - 1), np.float32)
+    # Summing over the window's rows first leaves rows + columns passes, not rows × columns.
+    votes = np.zeros((height + rows - 1, width, columns), np.float32)
     for row, terms in enumerate(template.terms[::-1]):
-        votes = (counts @ terms).reshape(height, width, columns)
-        for column in range(columns):
-            scores[row : row + height, column : column + width] += votes[..., -1 - column]
+        votes[row : row + height] += (counts @ terms).reshape(height, width, columns)
+    scores = np.zeros((height + rows - 1, width + columns - 1), np.float32)
+    for column in range(columns):
+        scores[:, column : column + width] += votes[..., -1 - column]
     last_cell = template.corner + template.spacing * np.array([columns - 1, rows - 1])
     return ScoreMap(scores, first - last_cell, template.spacing)
 
@@ -123,6 +127,7 @@ def _parts_of(state: dict[str, Any], category: int) -> tuple[Any, Any, Any, Any]
 
 def _normal(points: Any, mean: Any, cov: Any) -> Any:
     """The density of each point under each part."""
-    away = points[..., None, :] - mean
-    distances = np.einsum("...pi,pij,...pj->...p", away, np.linalg.inv(cov), away)
-    return np.exp(-0.5 * distances) / (2 * np.pi * np.sqrt(np.linalg.det(cov)))
+    offsets = Vector.of(points[..., None, :]) - Vector.of(mean)
+    distances = Symmetric.of(np.linalg.inv(cov)).quadratic(offsets)
+    # Far tails are cut off above the subnormal numbers, which are slow.
+    return np.exp(-0.5 * np.minimum(distances, 200)) / (2 * np.pi * np.sqrt(np.linalg.det(cov)))

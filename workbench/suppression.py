@@ -6,7 +6,7 @@ from scipy.spatial import KDTree
 from sharedparts.search import Candidates
 
 MOST_OVERLAP = 1 / 3  # Of the smaller box's area.
-_NEAR_BEST = 0.2  # A peak within this share of a box's score has a say in its place and size.
+_NEAR_BEST = 0.25  # A peak within this share of a box's score has a say in its place and size.
 
 
 def suppress(candidates: Candidates, lowest_score: float = -np.inf) -> Candidates:

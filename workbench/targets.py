@@ -22,13 +22,11 @@ class Target(NamedTuple):
         template: The terms of the score.
         box: The centre (x, y) of the typical box, from the object's place, and its size.
         factor: Working pixels in a pixel of a typical training photo.
-        unit: Working pixels in a unit of the corpus's positions.
     """
 
     template: Template
     box: NDArray[np.float64]
     factor: float
-    unit: float
 
 
 def targets_of(run: Any) -> list[Target]:
@@ -44,17 +42,21 @@ def targets_of(run: Any) -> list[Target]:
 
 
 def background_words(run: Any) -> NDArray[np.float64]:
-    """p(w) in the background photos, or else in all training photos, with one count added."""
-    corpus = run.corpus_ if run.background_ is None else run.background_.corpus
-    counts = np.bincount(corpus.words, minlength=corpus.num_words) + 1
-    return counts / counts.sum()
+    """p(w): the word frequencies of all training photos, averaged with any background photos'.
+
+    Scenes hold pieces of objects too. Against pure background, any window full of an object's
+    words scores well, however they are arranged.
+    """
+    corpora = [run.corpus_] + ([] if run.background_ is None else [run.background_.corpus])
+    counts = np.array([np.bincount(one.words, minlength=one.num_words) + 1 for one in corpora])
+    return np.mean(counts / counts.sum(axis=1, keepdims=True), axis=0)
 
 
 def make_target(corpus: Corpus, estimates: Any, category: int, background: Any) -> Target:
     photos = corpus[corpus.category_index == category]
     size = np.median(photos.image_sizes, axis=0)
     factor = corpus.vocabulary.resize_factor(*size)
-    unit = factor * np.sqrt(size.prod())
+    unit = factor * np.sqrt(size.prod())  # Of the corpus's positions.
     spacing = _spacing(corpus.vocabulary.features_)
 
     # Features keep away from a photo's edges, so the window is smaller than the box.
@@ -70,7 +72,7 @@ def make_target(corpus: Corpus, estimates: Any, category: int, background: Any) 
     loose = wanders & (size * factor - extent > _PLAIN_MARGINS * spacing)
     outline = np.maximum(extent - _OVERHANG * spacing, extent / 2 + spacing)
     box = np.where(loose, [centre, outline], [(0, 0), size * factor]).ravel()
-    return Target(template._replace(corner=window[0], spacing=spacing), box, factor, unit)
+    return Target(template._replace(corner=window[0], spacing=spacing), box, factor)
 
 
 def _feature_rectangles(photos: Corpus) -> NDArray[np.float64]:

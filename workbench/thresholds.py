@@ -1,5 +1,6 @@
 """The default threshold of each category, from the training photos' words."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,24 @@ from sharedparts.model import Corpus
 from sharedparts.model.clutter import score_map
 from sharedparts.targets import Target, background_words, make_target, targets_of
 
-SHARE_OF_TYPICAL = 0.5
-_NUM_FOLDS, _PHOTOS_A_FOLD, _MOST_BACKGROUND_PHOTOS = 4, 10, 100
+_SHARE_OF_TYPICAL, _BACKGROUND_QUANTILE = 0.4, 0.98
+_NUM_FOLDS, _PHOTOS_A_FOLD, _MOST_BACKGROUND_PHOTOS = 4, 8, 50
 
 
 def default_thresholds(run: Any) -> NDArray[np.float64]:
-    """A share of the median score of each category's photos, each scored as if it were new."""
+    """A share of a typical object's score, raised above nearly all of the background photos'."""
     if "thresholds" not in run._cache:
-        run._cache["thresholds"] = SHARE_OF_TYPICAL * typical_scores(run)
+        thresholds = _SHARE_OF_TYPICAL * typical_scores(run)
+        if run.background_ is not None:
+            photos = run.background_.corpus.subsample(images_per_category=_MOST_BACKGROUND_PHOTOS)
+            scores = [_best_scores(target, photos) for target in targets_of(run)]
+            thresholds = np.maximum(thresholds, np.quantile(scores, _BACKGROUND_QUANTILE, axis=1))
+        run._cache["thresholds"] = thresholds
     return run._cache["thresholds"]
 
 
 def typical_scores(run: Any) -> NDArray[np.float64]:
+    """The median score of each category's training photos, each scored as if it were new."""
     corpus, background = run.corpus_, background_words(run)
     folds = _folds(corpus)
     scores: list[list[float]] = [[] for _ in corpus.categories]
@@ -36,9 +43,13 @@ def typical_scores(run: Any) -> NDArray[np.float64]:
 
 
 def _best_scores(target: Target, photos: Corpus) -> list[float]:
+    """The highest score in each photo, at the size at which it was described."""
+    sizes = photos.image_sizes
+    units = [photos.vocabulary.resize_factor(*size) * np.sqrt(np.prod(size)) for size in sizes]
+    points = photos.positions * np.take(units, photos.image_index)[:, None]
     return [
-        score_map(target.template, photo.words, photo.positions * target.unit).scores.max(initial=0)
-        for photo in (photos[index] for index in range(len(photos)))
+        score_map(target.template, photos.words[start:end], points[start:end]).scores.max(initial=0)
+        for start, end in pairwise(photos.offsets)
     ]
 
 
