@@ -57,7 +57,7 @@ def part_patches(
     if parts is None:
         by_turns = np.argsort(-weights[weights.any(axis=1)]).T.ravel()
         parts = sorted(list(dict.fromkeys(by_turns.tolist()))[:_MOST_ROWS])
-    rows = [checked_number("part", part, weights.shape[1]) for part in np.ravel(np.array(parts))]
+    rows = [checked_number("part", part, weights.shape[1]) for part in np.ravel(parts).tolist()]
     if not (rows and num_patches >= 1 and patch_size > 0):
         raise ValueError("Ask for at least one part and one patch, of a size above 0.")
 
@@ -74,7 +74,7 @@ def part_patches(
     ax.imshow(pixels, extent=extent, origin="upper", interpolation="none")
     for row, part in enumerate(rows):
         ax.add_patch(Rectangle((-0.3, row - 0.5), 0.22, 0.94, facecolor=colour_of(part)))
-    names = [f"{_users(weights[:, part], labels)}   {part}" for part in rows]
+    names = [f"{_users(weights[:, part], labels)}  ·  {part}" for part in rows]
     name_ticks(ax.yaxis, names, longest=60, size="small")
     ax.set(xlim=(-0.3, num_patches), xticks=[])
     ax.tick_params(length=0)

@@ -44,7 +44,7 @@ def photo_parts(
     if isinstance(image, int | np.integer):
         corpus, number = state.corpus, checked_number("training image", image, len(state.corpus))
         category, reference = corpus.category_index[number], state.references[number]
-        heading = shortened(corpus.categories[category], 24)
+        heading = shortened(corpus.categories[category])
     else:
         corpus, number = _one_new_image(run, image), 0
         category, reference = _recognised(run, state, corpus)

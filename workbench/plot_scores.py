@@ -90,7 +90,13 @@ def held_out_against_time(table: pd.DataFrame, *, ax: Axes | None = None) -> Axe
         lines += ax.plot(*points, marker=".", color=colour_of(number))
         names.append(shortened(name))
     name_legend(ax, lines, names, loc="lower right")
-    ax.set(xscale="log", xlabel="Seconds", ylabel="Held-out log likelihood a feature")
+    # Speeds differ by orders of magnitude, but every curve starts at 0.
+    earliest = curves["seconds"][curves["seconds"] > 0].min()
+    linear_until = 10 ** np.floor(np.log10(earliest)) if earliest > 0 else 1
+    ax.set_xscale("symlog", linthresh=linear_until, linscale=0.4)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.set_xlim(-0.2 * linear_until, 1.3 * max(curves["seconds"].max(), linear_until))
+    ax.set(xlabel="Seconds of sampling", ylabel="Held-out log likelihood a feature")
     ax.grid(color="0.92")
     open_frame(ax)
     return ax

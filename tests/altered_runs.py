@@ -1,0 +1,24 @@
+"""Copies of a fitted run with other names or estimates, so that plot tests need no new fit."""
+
+import copy
+import dataclasses
+
+ODD_NAMES = ("$5 to $\\bad{", "_hidden", "<script>alert(1)</script>", "кот & γάτα", "猫", "a\x07b")
+
+
+def altered(run, *, sites=None, without=(), **corpus_fields):
+    results = run._results
+    corpus = dataclasses.replace(run.corpus_, **corpus_fields)
+    estimates = {name: site for name, site in run.estimates_.items() if name not in without}
+    twin = copy.copy(run)
+    twin._fitted = dataclasses.replace(
+        results,
+        task=dataclasses.replace(results.task, corpus=corpus),
+        estimates=estimates | (sites or {}),
+        cache=dict(results.cache),
+    )
+    return twin
+
+
+def with_photos_gone(run, folder):
+    return altered(run, names=tuple(str(folder / f"{n}.png") for n in range(len(run.corpus_))))
