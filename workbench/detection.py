@@ -95,9 +95,7 @@ def _checked_scales(scales: Any, targets: Sequence[Target]) -> tuple[float, floa
     except (TypeError, ValueError):
         smallest = largest = math.nan
     if not 0 < smallest <= largest < math.inf:
-        raise ValueError(
-            f"scales must be two positive numbers, the smaller first, such as (0.8, 2), not {scales}."
-        )
+        raise ValueError(f"scales must be two positive numbers, the smaller first, not {scales}.")
     least = _SMALLEST_BOX / min(target.box[2:].min() / target.factor for target in targets)
     if smallest < min(least, 1):
         raise ValueError(
