@@ -6,6 +6,13 @@ import pytest
 import sharedparts
 
 
+def pytest_configure(config):
+    """Compiling takes most of the time, so tests share compiled code. A size turns locking on."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.cache.mkdir("jax"))
+        os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of public photos (caltech16, uiuc_cars, formats) that the repository lacks."""

@@ -1,0 +1,36 @@
+# Each target installs what it needs from uv.lock. It takes only make and Python 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+UV := .tools/bin/uv
+RUN := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) run --frozen --compile-bytecode --python $(PYTHON)
+
+.PHONY: demo test test-slow lint format benchmark lock
+
+demo: $(UV)
+	$(RUN) --no-dev sharedparts demo -o demo
+
+test: $(UV)
+	$(RUN) pytest -n auto --dist loadfile -m "not slow"
+
+test-slow: $(UV)
+	$(RUN) pytest -n auto --dist worksteal -m slow
+
+lint: $(UV)
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy -p sharedparts
+
+format: $(UV)
+	$(RUN) ruff check --fix .
+	$(RUN) ruff format .
+
+# For example: make benchmark NAME=speed
+benchmark: $(UV)
+	$(RUN) --group benchmarks python benchmarks/$(NAME).py $(ARGS)
+
+lock: $(UV)
+	$(UV) lock
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/pip install --quiet "uv>=0.9"

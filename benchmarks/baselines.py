@@ -1,0 +1,51 @@
+"""Classifiers that see the same words as the model: naive Bayes and a spatial-pyramid SVM."""
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from sklearn.model_selection import StratifiedGroupKFold, cross_val_score
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.naive_bayes import MultinomialNB
+from sklearn.svm import SVC
+
+
+def histograms(corpus, cells=1):
+    """Word counts in each cell of a grid over the photo, image × (cell, word)."""
+    sides = corpus.image_sizes / np.sqrt(corpus.image_sizes.prod(axis=1, keepdims=True))
+    shares = corpus.positions / sides[corpus.image_index] + 0.5
+    column, row = np.clip(shares * cells, 0, cells - 1).astype(int).T
+    counts = np.zeros((len(corpus), cells, cells, corpus.num_words), np.float32)
+    np.add.at(counts, (corpus.image_index, row, column, corpus.words), 1)
+    return counts.reshape(len(corpus), -1)
+
+
+def pyramid_kernel(first, second):
+    """Histogram intersection over 1 × 1, 2 × 2 and 4 × 4 cells (Lazebnik, Schmid and Ponce)."""
+
+    def pyramid(corpus):
+        levels = [weight * histograms(corpus, n) for n, weight in [(1, 0.25), (2, 0.25), (4, 0.5)]]
+        return np.hstack(levels) / corpus.lengths[:, None]
+
+    # Each pyramid sums to one, so the intersection follows from the L1 distance.
+    return 1 - cdist(pyramid(first), pyramid(second), "cityblock") / 2
+
+
+def naive_bayes(train, *corpora):
+    """Log likelihoods, image × category, for each of the corpora."""
+    fitted = MultinomialNB(fit_prior=False).fit(histograms(train), train.category_index)
+    return [fitted.predict_joint_log_proba(histograms(corpus)) for corpus in corpora]
+
+
+def pyramid_svm(train, *corpora):
+    """One-against-rest decision values, with C chosen by cross-validation where there is room."""
+    kernel, labels = pyramid_kernel(train, train), train.category_index
+
+    def machine(cost):
+        return OneVsRestClassifier(SVC(C=cost, kernel="precomputed"))
+
+    def accuracy(cost):
+        folds = StratifiedGroupKFold(3)  # A photo and its mirror image stay together.
+        return cross_val_score(machine(cost), kernel, labels, groups=train.names, cv=folds).mean()
+
+    enough = len(set(train.names)) >= 3 * train.num_categories
+    fitted = machine(max([10, 100, 1], key=accuracy) if enough else 10).fit(kernel, labels)
+    return [fitted.decision_function(pyramid_kernel(corpus, train)) for corpus in corpora]

@@ -1,0 +1,125 @@
+import json
+import shutil
+import sys
+
+import pytest
+
+from sharedparts import cli, load, load_corpus, save_corpus
+
+QUICK = "--parts", 4, "--warmup", 40, "--draws", 40
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command in an empty folder, and returns its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["sharedparts", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def run_file(toy_run, tmp_path_factory):
+    path = tmp_path_factory.mktemp("run") / "run.nc"
+    toy_run.save(path)
+    return path
+
+
+def test_fit_gives_what_the_estimator_does(command, fitted, planted, tmp_path):
+    save_corpus(planted[0], "train.nc")
+    status, output, _ = command("fit", "train.nc", "-o", "run.nc", *QUICK)
+    assert status == 0
+    assert str(fitted.diagnosis_) in output
+    assert load("run.nc").posterior_.identical(fitted.posterior_)
+    assert {path.name for path in tmp_path.iterdir()} == {"train.nc", "run.nc"}
+
+    command("fit", "train.nc", "-o", "run.nc", *QUICK, "--prior=alpha=.5", "--prior=origin=[1, 2]")
+    assert load("run.nc").priors_.alpha == 0.5
+    assert load("run.nc").priors_.origin.tolist() == [1, 2]
+
+
+def test_extract_reuses_a_vocabulary(command, toy_run, run_file, toys):
+    assert command("extract", toys / "test", "-o", "test.nc", "--vocabulary", run_file)[0] == 0
+    assert load_corpus("test.nc").vocabulary == toy_run.vocabulary_
+    assert command("extract", toys / "test", "-o", "other.nc", "--words", 80)[0] == 0
+    status, _, errors = command("evaluate", run_file, "other.nc")
+    assert status == 2
+    assert "another vocabulary" in errors
+
+
+@pytest.mark.filterwarnings("always::sharedparts.features.SkippedPhotoWarning")
+def test_predict_skips_and_names_a_broken_photo(command, toy_run, run_file, toys, tmp_path):
+    shutil.copytree(toys / "test", "photos")
+    (tmp_path / "photos" / "broken.JPG").write_bytes(b"\xff\xd8\xff")
+    status, output, errors = command("predict", run_file, "photos", "--json")
+    rows = json.loads(output)
+    assert status == 0
+    assert "Warning: Skipped 1 of" in errors
+    assert "broken.JPG" in errors
+    assert [row["label"] for row in rows] == toy_run.predict(toys / "test").tolist()
+    assert rows[0].keys() == {"image", "label", "probabilities"}
+    assert sum(rows[0]["probabilities"].values()) == pytest.approx(1)
+    assert command("predict", run_file, "photos", "--strict")[:2] == (2, "")
+
+
+def test_evaluate_prints_json_or_text(command, toy_run, run_file, toys):
+    arguments = "evaluate", run_file, toys / "test", "--negatives", toys / "background" / "test"
+    result = json.loads(command(*arguments, "--json")[1])
+    assert list(result["detection_auc"]) == toy_run.classes_.tolist()
+    assert f"Balanced accuracy  {result['balanced_accuracy']:.3f}" in command(*arguments)[1]
+
+
+def test_compare_prints_an_object_for_each_algorithm(command, planted, tmp_path):
+    save_corpus(planted[0], "train.nc")
+    save_corpus(planted[1], "test.nc")
+    options = "--inference", "gibbs-em", "--time-budget", 0, "--json", "--plot", "curves.png"
+    [row] = json.loads(command("compare", "train.nc", "--test", "test.nc", *QUICK, *options)[1])
+    assert (row["algorithm"], row["cut_short"], row["r_hat"]) == ("gibbs-em", True, None)
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_detect_prints_boxes(command, toy_run, run_file, toys, tmp_path):
+    photo = next((toys / "test").glob("*/*.png"))
+    options = "--threshold=-inf", "--json", "--coco", "coco.json", "--draw", "drawn"
+    rows = json.loads(command("detect", run_file, photo, *options)[1])
+    best = toy_run.detect(photo, threshold=float("-inf")).iloc[0]
+    assert rows[0] == {
+        "image": str(photo),
+        "label": best["label"],
+        "score": best["score"],
+        "box": best[["x", "y", "width", "height"]].tolist(),
+    }
+    assert (tmp_path / "coco.json").exists()
+    assert len(list((tmp_path / "drawn").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("fit nowhere -o run.nc", "There is no file or folder nowhere"),
+        ("fit TRAIN -o missing/run.nc", "The folder missing does not exist"),
+        ("fit TRAIN -o .", "is a folder"),
+        ("fit TRAIN -o run.nc --background nowhere", "There is no file or folder nowhere"),
+        ("fit TRAIN -o run.nc --parts 0", "num_parts must be"),
+        ("fit TRAIN -o run.nc --parts 100000000", "GB of memory"),
+        ("fit TRAIN -o run.nc --prior alpha", "Cannot read --prior alpha"),
+        ("fit TRAIN -o run.nc --prior alpha=-1", "alpha must be a positive"),
+        ("fit TRAIN -o run.nc --features hog", "Unknown features 'hog'"),
+        ("fit RUN -o run.nc --words 7", "made with --words 80"),
+        ("fit RUN -o RUN", "is also an input"),
+        ("predict nowhere.nc TRAIN", "There is no run file"),
+        ("compare TRAIN --plot curves.doc", "Name a .png"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_work(command, run_file, toys, arguments, message):
+    places = {"TRAIN": toys / "train", "RUN": run_file}
+    status, output, errors = command(*(places.get(word, word) for word in arguments.split()))
+    assert (status, output) == (2, "")
+    assert errors.startswith("Error: ")
+    assert message in errors
+    assert len(errors.splitlines()) == 1

@@ -1,0 +1,157 @@
+import errno
+import json
+from pathlib import Path
+
+import h5py
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+import xarray as xr
+
+from sharedparts import load, load_corpus, save_corpus
+from sharedparts.model import Corpus, Priors, shared_parts
+from sharedparts.settings import priors_as_data, priors_from_data
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+@pytest.fixture
+def saved(fitted, tmp_path):
+    fitted.save(tmp_path / "run.nc")
+    return tmp_path / "run.nc"
+
+
+def assert_same_corpus(first, second):
+    for name, value in vars(first).items():
+        np.testing.assert_equal(getattr(second, name), value, err_msg=name)
+
+
+def test_saving_and_loading_changes_nothing(toy_run, toys, tmp_path):
+    toy_run.save(tmp_path / "run.nc")
+    run = load(tmp_path / "run.nc")
+    assert run.posterior_.identical(toy_run.posterior_)
+    assert_same_corpus(run.corpus_, toy_run.corpus_)
+    assert_same_corpus(run.background_.corpus, toy_run.background_.corpus)
+    for name in ("estimates_", "assignments_", "classes_"):
+        np.testing.assert_equal(getattr(run, name), getattr(toy_run, name))
+    np.testing.assert_equal(run.background_.estimates, toy_run.background_.estimates)
+    np.testing.assert_equal(vars(run.priors_), vars(toy_run.priors_))
+    test = toys / "test"
+    np.testing.assert_array_equal(run.predict_proba(test), toy_run.predict_proba(test))
+
+
+@pytest.mark.parametrize(("first", "bound"), [(200, 256), (200, 0.1), (128, 0.1)])
+def test_a_saved_run_extends_to_an_unbroken_one(quick, planted, tmp_path, first, bound):
+    train, test = planted
+    quick(num_samples=first, max_draws_mb=bound).fit(train).save(tmp_path / "run.nc")
+    extended = load(tmp_path / "run.nc").extend(num_samples=first)
+    whole = quick(num_samples=2 * first, max_draws_mb=bound).fit(train)
+    assert extended.posterior_.identical(whole.posterior_)
+    np.testing.assert_array_equal(extended.assignments_, whole.assignments_)
+    np.testing.assert_array_equal(extended.predict_proba(test), whole.predict_proba(test))
+
+
+def test_arviz_opens_a_run_directly(saved):
+    import arviz_stats
+
+    with xr.open_datatree(saved, engine="h5netcdf") as tree:
+        assert len(arviz_stats.summary(tree, var_names=["part_mean"])) == 8
+        assert tree["posterior"]["category"].values.tolist()[0] == "category 0"
+
+
+@pytest.mark.parametrize("labels", [["007", "NA", "<b>猫"], [7, 1, 3], [0.5, 2.0, 0.5], None])
+def test_a_corpus_file_keeps_labels_and_names_as_they_are(labels, tmp_path):
+    rng = np.random.default_rng(0)
+    words = [rng.integers(9, size=n) for n in (3, 0, 5)]
+    positions = [rng.normal(5e6, size=(len(each), 2)) for each in words]
+    corpus = Corpus.from_arrays(words, positions, labels, 12, names=["é.png", "", "\udcff.png"])
+    save_corpus(corpus, tmp_path / "corpus.nc")
+    assert_same_corpus(corpus, load_corpus(tmp_path / "corpus.nc"))
+
+
+def test_learned_priors_are_plain_data():
+    priors = Priors(alpha=dist.Gamma(2.0, 3.0), beta=[0.1, 0.2])
+    restored = priors_from_data(json.loads(json.dumps(priors_as_data(priors))))
+    assert restored.alpha.log_prob(0.7) == priors.alpha.log_prob(0.7)
+    assert restored.beta.tolist() == [0.1, 0.2]
+
+
+@pytest.mark.slow
+def test_a_users_model_is_given_again(quick, planted, tmp_path):
+    def mine(corpus, num_parts, priors, reference):
+        shared_parts(corpus, num_parts, priors, reference)
+
+    run = quick(model=mine).fit(planted[0])
+    run.save(tmp_path / "run.nc")
+    bare = load(tmp_path / "run.nc")
+    np.testing.assert_array_equal(bare.predict_proba(planted[1]), run.predict_proba(planted[1]))
+    with pytest.raises(ValueError, match=r"load\(path, model=...\)"):
+        bare.extend(5)
+    assert load(tmp_path / "run.nc", model=mine).extend(5).num_samples == 45
+
+
+@pytest.mark.parametrize("kept", [0, 0.001, 0.5, 0.99])
+def test_a_truncated_file_is_called_damaged(saved, kept):
+    saved.write_bytes(saved.read_bytes()[: int(kept * saved.stat().st_size)])
+    with pytest.raises(ValueError, match="damaged"):
+        load(saved)
+
+
+def test_a_flipped_bit_in_the_draws_is_noticed(saved):
+    with h5py.File(saved) as file:
+        place = file["posterior/word_probs"].id.get_chunk_info(0).byte_offset + 9
+    content = bytearray(saved.read_bytes())
+    content[place] ^= 1
+    saved.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        load(saved)
+
+
+def test_foreign_and_newer_files_are_named_as_such(saved, planted, tmp_path):
+    xr.Dataset({"rain": ("day", [1.0])}).to_netcdf(tmp_path / "weather.nc", engine="h5netcdf")
+    with pytest.raises(ValueError, match="sharedparts did not write it"):
+        load(tmp_path / "weather.nc")
+    save_corpus(planted[0], tmp_path / "corpus.nc")
+    with pytest.raises(ValueError, match="is a corpus file, not a run"):
+        load(tmp_path / "corpus.nc")
+    with h5py.File(saved, "r+") as file:
+        file.attrs["format_version"] = 2
+    with pytest.raises(ValueError, match="format version 2, from a newer"):
+        load(saved)
+
+
+def test_a_full_disk_leaves_the_earlier_file_whole(fitted, saved, monkeypatch):
+    def fill_up(path, content):
+        with path.open("wb") as file:
+            file.write(content[:1000])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    with pytest.raises(OSError, match="No space left on device. Any earlier file is unchanged"):
+        fitted.save(saved)
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_version_1_files_open_whole():
+    """These files were made from drawn photos. Never remake them: migrate instead."""
+    run, corpus = load(VERSION_1 / "run.nc"), load_corpus(VERSION_1 / "corpus.nc")
+    expected = json.loads((VERSION_1 / "expected.json").read_text())
+    assert corpus.vocabulary == run.vocabulary_
+    assert corpus.labels.tolist() == expected["labels"]
+    assert int(run.assignments_.sum()) == expected["sum of assignments"]
+    assert len(run.background_.corpus) == expected["background images"]
+    part_mean = run.posterior_["posterior"]["part_mean"].mean(("chain", "draw"))
+    np.testing.assert_allclose(part_mean, expected["part_mean"], atol=1e-6)
+    np.testing.assert_allclose(run.log_likelihood(corpus), expected["log_likelihood"], atol=0.05)
+    np.testing.assert_allclose(run.predict_proba(corpus), expected["probabilities"], atol=0.01)
+
+
+@pytest.mark.slow
+def test_a_version_1_run_extends():
+    run = load(VERSION_1 / "run.nc")
+    before = run.posterior_["sample_stats"]["log_joint"].values
+    after = run.extend(5).posterior_["sample_stats"]["log_joint"].values
+    np.testing.assert_array_equal(after[:, :-5], before)
+    assert np.abs(after[:, -5:] / before[:, -1:] - 1).max() < 0.05
