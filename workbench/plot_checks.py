@@ -131,8 +131,8 @@ def _compare_positions(ax: Axes, observed: Floats, replicated: Floats, box: Floa
     outer, inner = np.quantile(density_at(replicated), [0.1, 0.5])
     for level in (outer, inner):
         ax.contourf(*grid, density.T, [level, density.max() + 1], colors=_MADE_UP, alpha=0.28)
-    dots = observed[:: len(observed) // _MOST_DOTS + 1]
-    ax.scatter(*dots.T, s=min(9, 1500 / len(dots)), c="0.15", linewidths=0, rasterized=True)
+    x, y = observed[:: len(observed) // _MOST_DOTS + 1].T
+    ax.scatter(x, y, s=min(9, 1500 / len(x)), c="0.15", linewidths=0, rasterized=True)
     shares = [np.mean(density_at(observed) >= level) for level in (inner, outer)]
     ax.set_xlabel("{:.0%} and {:.0%} inside".format(*shares), size="small", color="0.35")
 

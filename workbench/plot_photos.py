@@ -66,7 +66,7 @@ def photo_parts(
         photo.show_faded(ax, (-0.5, -0.5), photo.size - 0.5)
         picture_frame(ax, (-0.5, -0.5), photo.size - 0.5)
     dot = np.clip(5000 / max(len(points), 400), 2, 12)
-    ax.scatter(*points.T, s=dot, c=colour_of(parts), linewidths=0, gid="features")
+    ax.scatter(points[:, 0], points[:, 1], s=dot, c=colour_of(parts), linewidths=0, gid="features")
     if "reference" in state.sites:
         cross: dict[str, Any] = {"marker": "P", "c": "black", "edgecolors": "white", "s": 150}
         ax.scatter(*reference, gid="reference", **cross)
