@@ -70,7 +70,8 @@ def photo_parts(
     if "reference" in state.sites:
         cross: dict[str, Any] = {"marker": "P", "c": "black", "edgecolors": "white", "s": 150}
         ax.scatter(*reference, gid="reference", **cross)
-    name = Path(corpus.names[number]).name if has_photos(corpus) else corpus.names[number]
+    name = corpus.names[number]
+    name = Path(name).name if has_photos(corpus) else f"image {name}"
     literal(ax.set_title(f"{heading}\n{shortened(name)}", size="small"))
     return ax
 
