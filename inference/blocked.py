@@ -6,8 +6,9 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
+from sharedparts.inference import streams
 from sharedparts.inference.call import Draw, Model
 from sharedparts.inference.conditionals import exact_update
 from sharedparts.inference.conjugate import Moments
@@ -21,6 +22,7 @@ from sharedparts.model.mixture import feature_log_joints
 
 # An accelerator takes the features in tiles of at most this many feature × part entries.
 _TILE_ENTRIES = 2**25
+_CPU_TILE = 32
 
 Features = tuple[Array, ...]  # Words, positions, images, current parts and uniform numbers.
 
@@ -43,9 +45,9 @@ class BlockedGibbs(GibbsKernel):
 
 def step(problem: Problem, state: GibbsState, mesh: Mesh | None = None) -> GibbsState:
     """Draw all assignments. Then draw the parameters, r and the origin."""
-    key, sweep_key, draw_key = jax.random.split(state.rng_key, 3)
+    key, sweep_key, draw_key = streams.split(state.rng_key, 3)
     corpus = problem.corpus
-    uniforms = jax.random.uniform(sweep_key, state.assignments.shape)
+    uniforms = streams.uniform(sweep_key, state.assignments.shape)
     features = corpus.words, corpus.positions, corpus.image_index, state.assignments, uniforms
     assign = _assign_and_count if mesh is None else partial(_on_mesh, mesh)
     assignments, (word_counts, sums) = assign(problem, state.draw, features)
@@ -60,30 +62,41 @@ def _assign_and_count(
 ) -> tuple[Int[Array, " feature"], tuple[Array, Array]]:
     log_joints = feature_log_joints(draw, problem.corpus, problem.image_group)
 
-    def assign(feature: Features) -> Array:
-        word, position, image, current, uniform = feature
+    def weights(feature: Features) -> Float[Array, " part"]:
+        word, position, image, current, _ = feature
         _, log_weights = log_joints(word, position, image)
-        return pick(relative_weights(log_weights, read(log_weights, current)), uniform)
+        return relative_weights(log_weights, read(log_weights, current))
 
-    tile = max(1, _TILE_ENTRIES // problem.num_parts)
+    def on_accelerator(features: Features) -> Array:
+        tile = max(1, _TILE_ENTRIES // problem.num_parts)
+        return jax.lax.map(lambda one: pick(weights(one), one[-1]), features, batch_size=tile)
+
     assignments = jax.lax.platform_dependent(
-        features,
-        cpu=partial(_one_by_one, assign),
-        default=partial(jax.lax.map, assign, batch_size=tile),
+        features, cpu=partial(_on_cpu, weights, problem.num_parts), default=on_accelerator
     )
     anchors = expected_places(problem, draw)
     words, positions, images, _, _ = features
     return assignments, feature_sums(problem, anchors, words, positions, images, assignments)
 
 
-def _one_by_one(assign: Callable[[Features], Array], features: Features) -> Array:
-    """On a CPU, a feature's weights stay in registers, which beats tiles in the cache."""
+def _on_cpu(weights: Callable[[Features], Array], num_parts: int, features: Features) -> Array:
+    """A tile's weights are computed in vectors of parts, and its choices in vectors of features."""
+    uniforms = features[-1]
+    size = min(_CPU_TILE, len(uniforms))
 
-    def visit(index: Array, assignments: Array) -> Array:
-        return write(assignments, index, assign(read(features, index)))
+    def visit_tile(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        assignments, table = state
+        # The last tile overlaps the one before, and repeats some of its choices.
+        first = jnp.minimum(index * size, len(uniforms) - size)
+        table = jax.lax.fori_loop(
+            0, size, lambda row, rows: write(rows, row, weights(read(features, first + row))), table
+        )
+        chosen = jax.vmap(pick)(table, jax.lax.dynamic_slice_in_dim(uniforms, first, size))
+        return jax.lax.dynamic_update_slice_in_dim(assignments, chosen, first, 0), table
 
-    empty = jnp.zeros(len(features[0]), jnp.int32)
-    return as_one_kernel(lambda: jax.lax.fori_loop(0, len(empty), visit, empty))
+    empty = jnp.zeros(len(uniforms), jnp.int32), jnp.zeros((size, num_parts))
+    num_tiles = -(-len(uniforms) // size)
+    return as_one_kernel(lambda: jax.lax.fori_loop(0, num_tiles, visit_tile, empty)[0])
 
 
 def _on_mesh(

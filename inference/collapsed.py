@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from sharedparts.inference import streams
 from sharedparts.inference.conditionals import exact_update
 from sharedparts.inference.conjugate import Moments, NormalInverseWishart, StudentT
 from sharedparts.inference.kernel import GibbsKernel
@@ -27,14 +28,14 @@ class CollapsedGibbs(GibbsKernel):
 
 def step(problem: Problem, state: GibbsState) -> GibbsState:
     """Sweep over x − r. Then draw the parameters, r and the origin."""
-    key, sweep_key, draw_key = jax.random.split(state.rng_key, 3)
+    key, sweep_key, draw_key = streams.split(state.rng_key, 3)
     statistics = recount(problem, state.assignments, state.draw)
     tracker, moments = Tracker(), None
     if problem.parts is not None:
         belief = sampled_references(problem, state.draw)
         tracker = StudentTracker(problem.parts, problem.image_bank, belief.mean)
         moments = part_moments(problem, statistics.image_parts, belief)
-    uniforms = jax.random.uniform(sweep_key, state.assignments.shape)
+    uniforms = streams.uniform(sweep_key, state.assignments.shape)
     assignments, statistics, _ = sweep(
         uniforms, problem, state.draw, state.assignments, statistics, tracker, moments
     )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.special import betaln
 from jaxtyping import Array, PRNGKeyArray
 
+from sharedparts.inference import streams
 from sharedparts.inference.call import Draw
 from sharedparts.inference.problem import Concentration, Problem
 from sharedparts.inference.statistics import Statistics, weight_counts
@@ -24,7 +25,7 @@ def update_concentrations(
         "beta": (problem.beta, statistics.word_counts),
     }
     return {
-        name: _metropolis(jax.random.fold_in(key, index), concentration, counts, draw[name])
+        name: _metropolis(streams.split(key)[index], concentration, counts, draw[name])
         for index, (name, (concentration, counts)) in enumerate(candidates.items())
         if concentration.prior is not None
     }
@@ -52,8 +53,8 @@ def _metropolis(
         accept = prior.support(proposal) & (gain + jump > -threshold)
         return (jnp.where(accept, proposal, value), jnp.where(accept, proposed_terms, terms)), None
 
-    jump_key, threshold_key = jax.random.split(key)
-    jumps = jnp.array(_STEP_SIZES) * jax.random.normal(jump_key, (len(_STEP_SIZES),))
-    thresholds = jax.random.exponential(threshold_key, jumps.shape)
+    jump_key, threshold_key = streams.split(key)
+    jumps = jnp.array(_STEP_SIZES) * streams.normal(jump_key, (len(_STEP_SIZES),))
+    thresholds = -jnp.log(streams.uniform(threshold_key, jumps.shape))
     (value, _), _ = jax.lax.scan(step, (value, log_terms(value)), (jumps, thresholds))
     return value

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from sharedparts.inference import streams
 from sharedparts.inference.call import Draw
 from sharedparts.inference.concentrations import update_concentrations
 from sharedparts.inference.conjugate import Moments, NormalInverseWishart, sum_by
@@ -56,7 +57,7 @@ def all_reference_conditionals(
 
 def draw_point(key: PRNGKeyArray, belief: Belief) -> Vector:
     return belief.mean + belief.cov.root_times(
-        Vector(*jax.random.normal(key, (2, *belief.mean.x.shape)))
+        Vector(*streams.normal(key, (2, *belief.mean.x.shape)))
     )
 
 
@@ -72,7 +73,7 @@ def draw_parameters(
     key: PRNGKeyArray, problem: Problem, statistics: Statistics, draw: Draw
 ) -> Draw:
     """Every parameter from its conditional given z and the draw's r."""
-    concentration_key, gamma_key, normal_key = jax.random.split(key, 3)
+    concentration_key, gamma_key, normal_key = streams.split(key, 3)
     draw = draw | update_concentrations(concentration_key, problem, statistics, draw)
     belief = sampled_references(problem, draw)
     posteriors = gaussian_posteriors(problem, statistics.image_parts, belief)
@@ -82,9 +83,9 @@ def draw_parameters(
         gamma_key, (*_pseudo_counts(problem, statistics, draw), shapes)
     )
     gaussians = {
-        owner: posterior.draw(gammas[owner], jax.random.normal(subkey, (3, *posterior.dof.shape)))
+        owner: posterior.draw(gammas[owner], streams.normal(subkey, (3, *posterior.dof.shape)))
         for (owner, posterior), subkey in zip(
-            posteriors.items(), jax.random.split(normal_key), strict=False
+            posteriors.items(), streams.split(normal_key), strict=False
         )
     }
     return draw | _sites(problem, weights, words, gaussians, belief.mean)
@@ -92,7 +93,7 @@ def draw_parameters(
 
 def exact_update(key: PRNGKeyArray, problem: Problem, statistics: Statistics, draw: Draw) -> Draw:
     """What follows z in both exact samplers: the parameters, then r, then the origin."""
-    parameter_key, reference_key, origin_key = jax.random.split(key, 3)
+    parameter_key, reference_key, origin_key = streams.split(key, 3)
     draw = draw_parameters(parameter_key, problem, statistics, draw)
     if problem.references is None:
         return draw

@@ -35,6 +35,11 @@ _FORMS = {
 
 def check_model(call: ModelCall) -> None:
     """Refuse, by the site's name, a model whose density is not the Gibbs samplers' own."""
+    if call.corpus.words is None:
+        raise ValueError("This corpus has no observations, so there is nothing to fit.")
+    # The comparison takes seconds to compile, and the tests make it for the built-in models.
+    if call.model in MODELS.values():
+        return
     if name := _first_mismatch(call, _all_densities):
         form = _FORMS.get(name, "a prior that depends on no other site")
         raise UnsupportedModelError.at(name, f"does not have the log density of {form}")
@@ -59,8 +64,6 @@ def _first_mismatch(call: ModelCall, densities: Any) -> str | None:
     # Chains may be starting under pmap or vmap, whose tracing this steps out of.
     with jax.core.eval_context(), jax.enable_x64():
         whole = jax.device_get(call.corpus)
-        if whole.words is None:
-            raise ValueError("This corpus has no observations, so there is nothing to fit.")
         corpus = whole.subsample(features_per_image=_PROBED_FEATURES // len(whole) + 1)
         call = call.with_corpus(dataclasses.replace(corpus, spread=whole.spread))
         call = jax.tree.map(lambda leaf: _widened(np.asarray(leaf)), call)

@@ -28,7 +28,11 @@ def sites_at(call: ModelCall, coordinates: Draw) -> Draw:
 
 def start(call: ModelCall, key: PRNGKeyArray) -> tuple[Draw, Draw]:
     """The warm start's Θ̂ in these coordinates, and a rough posterior variance for each."""
-    point, draws = warm_start(call, key)
+    return _as_coordinates(call, *warm_start(call, key))
+
+
+@jax.jit
+def _as_coordinates(call: ModelCall, point: Draw, draws: Draw) -> tuple[Draw, Draw]:
     centre = latent_values(call)
 
     def coordinates_of(values: Draw) -> Draw:

@@ -13,6 +13,7 @@ from sharedparts.inference.call import Draw, ModelCall
 from sharedparts.inference.conformity import changed_likelihood
 from sharedparts.model import Corpus
 from sharedparts.model.mixture import feature_log_joints, image_groups
+from sharedparts.model.plane import take
 
 # Two chains agree on a part if their versions of it overlap this much.
 _AGREEMENT = 0.9
@@ -50,7 +51,7 @@ def posterior_tree(
     relabel: bool = True,
     fix_origin: bool = True,
 ) -> xr.DataTree:
-    """The groups `posterior`, `sample_stats` and `alignment`. Thinned draws bring their `numbers`."""
+    """The groups `posterior`, `sample_stats` and `alignment`. Thinned draws have `numbers`."""
     corpus = jax.device_get(call.corpus)
     dims, standard = site_dims(call, draws), changed_likelihood(call) is None
     groups = {"sample_stats": sample_stats(fields)}
@@ -64,7 +65,8 @@ def posterior_tree(
     if numbers is not None:
         posterior = posterior.assign_coords(draw=numbers)
     if standard:
-        fit = xr.DataArray(_training_fit(draws, corpus), [posterior["chain"], posterior["draw"]])
+        by_draw = _training_fit(draws, corpus, "image" in dims["part_weights"])
+        fit = xr.DataArray(by_draw, [posterior["chain"], posterior["draw"]])
         groups["sample_stats"] = groups["sample_stats"].assign(feature_log_likelihood=fit)
     return xr.DataTree.from_dict({"posterior": posterior} | groups)
 
@@ -131,19 +133,17 @@ def _numbered(dataset: xr.Dataset) -> xr.Dataset:
     )
 
 
-def _training_fit(draws: Draw, corpus: Corpus) -> NDArray[Any]:
+def _training_fit(draws: Draw, corpus: Corpus, by_image: bool) -> NDArray[Any]:
     """The mean log likelihood of a fixed sample of features. Part numbers do not affect it."""
     sample = corpus.subsample(features_per_image=_PROBED_FEATURES // len(corpus) + 1)
-    chains = range(len(draws["part_weights"]))
-    return np.stack(
-        [_mean_log_likelihoods(jax.tree.map(lambda x, c=c: x[c], draws), sample) for c in chains]
-    )
+    groups, chains = image_groups(draws, corpus, by_image), range(len(draws["part_weights"]))
+    return np.stack([_mean_log_likelihoods(take(draws, chain), sample, groups) for chain in chains])
 
 
 @jax.jit
-def _mean_log_likelihoods(draws: Draw, corpus: Corpus) -> jax.Array:
+def _mean_log_likelihoods(draws: Draw, corpus: Corpus, groups: jax.Array) -> jax.Array:
     def of_draw(draw: Draw) -> jax.Array:
-        log_joints = jax.vmap(feature_log_joints(draw, corpus, image_groups(draw, corpus)))
+        log_joints = jax.vmap(feature_log_joints(draw, corpus, groups))
         _, terms = log_joints(corpus.words, corpus.positions, corpus.image_index)
         return jnp.mean(jax.nn.logsumexp(terms, axis=-1))
 

@@ -22,10 +22,20 @@ from sharedparts.model import Corpus
 from sharedparts.model.mixture import feature_log_joints, image_groups
 
 
+def sample_assignments(
+    rng_key: PRNGKeyArray, draw: Draw, corpus: Corpus, *, by_image: bool | None = None
+) -> Int[Array, " feature"]:
+    """Each feature's part, given one draw of the sites: how to recover z after NUTS or SVI.
+
+    `by_image` says that part weights belong to images, as in LDA. It is only needed for a model
+    without positions, on a corpus with as many images as categories.
+    """
+    return _sample_assignments(rng_key, draw, corpus, image_groups(draw, corpus, by_image))
+
+
 @jax.jit
-def sample_assignments(rng_key: PRNGKeyArray, draw: Draw, corpus: Corpus) -> Int[Array, " feature"]:
-    """Each feature's part, given one draw of the sites: how to recover z after NUTS or SVI."""
-    log_joints = feature_log_joints(draw, corpus, image_groups(draw, corpus))
+def _sample_assignments(rng_key: PRNGKeyArray, draw: Draw, corpus: Corpus, groups: Array) -> Array:
+    log_joints = feature_log_joints(draw, corpus, groups)
 
     def assign(feature: tuple[Any, ...]) -> Array:
         _, log_weights = log_joints(*feature[:3])

@@ -66,7 +66,8 @@ def with_groups(
     if log_likelihood:
         if site := changed_likelihood(call):
             raise ValueError(f"Site {site!r} has another likelihood than the one we can integrate.")
-        groups = np.asarray(image_groups(flat, corpus))[:, None]
+        by_image = "image" in sampled["part_weights"].dims
+        groups = np.asarray(image_groups(flat, corpus, by_image))[:, None]
         scores = score_states(corpus, flat, groups)[0][..., 0].T.reshape(*shape, -1)
         group = named_dataset({"features": scores}, {"features": ["image"]}, corpus)
         tree["log_likelihood"] = group.assign_coords(draw=sampled["draw"])

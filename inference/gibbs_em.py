@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-import jax
 from jaxtyping import PRNGKeyArray
 
+from sharedparts.inference import streams
 from sharedparts.inference.call import Draw, Model
 from sharedparts.inference.conditionals import draw_parameters, draw_point
 from sharedparts.inference.em import Cache, PerFeatureEM, PerImageEM, direct_iteration
@@ -47,7 +47,7 @@ class CollapsedGibbsEM(GibbsKernel):
 
 def step(problem: Problem, state: GibbsState, schedule: str) -> GibbsState:
     """Sweep with incremental EM, refresh every belief once, and draw the sites."""
-    key, sweep_key, reference_key, draw_key = jax.random.split(state.rng_key, 4)
+    key, sweep_key, reference_key, draw_key = streams.split(state.rng_key, 4)
     belief, draw = state.belief, state.draw
     assert belief is not None
     statistics = recount(problem, state.assignments, draw)
@@ -55,7 +55,7 @@ def step(problem: Problem, state: GibbsState, schedule: str) -> GibbsState:
     if problem.parts is not None:
         tracker = _SCHEDULES[schedule](problem, statistics.image_parts, problem.image_bank)
         cache = Cache.build(problem, statistics.image_parts, belief)
-    uniforms = jax.random.uniform(sweep_key, state.assignments.shape)
+    uniforms = streams.uniform(sweep_key, state.assignments.shape)
     assignments, statistics, cache = sweep(
         uniforms, problem, draw, state.assignments, statistics, tracker, cache
     )

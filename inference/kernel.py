@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 from numpyro.infer.mcmc import MCMCKernel
 
@@ -14,6 +15,7 @@ from sharedparts.inference.call import Draw, Model, ModelCall
 from sharedparts.inference.conformity import check_model
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.state import GibbsState
+from sharedparts.model.plane import take
 from sharedparts.model.precision import warn_if_too_coarse
 
 
@@ -49,9 +51,9 @@ class GibbsKernel(MCMCKernel):
         call = ModelCall(self.model, model_args, model_kwargs)
         check_model(call)
         warn_if_too_coarse(call.corpus)
-        if unknown := set(init_params or {}) - {"assignments", "reference"}:
-            raise ValueError(f"init_params takes 'assignments' and 'reference', not {unknown}.")
-        return _init(self, call, rng_key, init_params or {})
+        problem, given = read_problem(call), jax.tree.map(jnp.asarray, dict(init_params or {}))
+        _check_given(given, problem)
+        return start_each_chain(lambda key, mine: self.start(key, problem, mine), rng_key, given)
 
     def sample(
         self, state: GibbsState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
@@ -70,13 +72,30 @@ class GibbsKernel(MCMCKernel):
         return hash((type(self), self.model))
 
 
-@partial(jax.jit, static_argnums=0)
-def _init(kernel: GibbsKernel, call: ModelCall, key: PRNGKeyArray, given: Draw) -> GibbsState:
-    problem = read_problem(call)
-    return for_each_chain(lambda pair: kernel.start(pair[0], problem, pair[1]), (key, given), key)
+def _check_given(given: Draw, problem: Problem) -> None:
+    if unknown := given.keys() - {"assignments", "reference"}:
+        raise ValueError(f"init_params takes 'assignments' and 'reference', not {unknown}.")
+    if (parts := given.get("assignments")) is None:
+        return
+    num_features, last = problem.corpus.num_features, problem.num_parts - 1
+    outside = (parts < 0).any() | (parts > last).any()
+    known_outside = not isinstance(outside, jax.core.Tracer) and outside
+    if parts.shape[-1:] != (num_features,) or known_outside:
+        raise ValueError(
+            f"'assignments' must hold a part from 0 to {last} for each of the "
+            f"{num_features} features."
+        )
 
 
 def for_each_chain(function: Callable[[Any], Any], argument: Any, key: PRNGKeyArray) -> Any:
     """Apply a function of one chain. `chain_method="vectorized"` brings a key for each of many."""
     batched = jax.random.key_data(key).ndim > 1
     return jax.lax.map(function, argument) if batched else function(argument)
+
+
+def start_each_chain(function: Callable[..., Any], key: PRNGKeyArray, *arguments: Any) -> Any:
+    """Likewise, but outside `jit`, so that all algorithms share one compilation of the start."""
+    if jax.random.key_data(key).ndim == 1:
+        return function(key, *arguments)
+    states = [function(*take((key, *arguments), chain)) for chain in range(len(key))]
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)

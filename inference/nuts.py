@@ -14,7 +14,7 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from sharedparts.inference import coordinates
 from sharedparts.inference.call import Draw, Model, ModelCall
-from sharedparts.inference.kernel import for_each_chain
+from sharedparts.inference.kernel import for_each_chain, start_each_chain
 
 
 class TunedNUTS(MCMCKernel):
@@ -51,7 +51,8 @@ class TunedNUTS(MCMCKernel):
         if self._prepared is None or self._prepared[0] != num_warmup:
             begin, step = hmc(potential_fn_gen=lambda call: partial(self._potential, call))
             self._prepared = num_warmup, jax.jit(partial(self._start, begin, num_warmup)), step
-        return self._prepared[1](ModelCall(self.model, model_args, model_kwargs), rng_key)
+        call, begin = ModelCall(self.model, model_args, model_kwargs), self._prepared[1]
+        return start_each_chain(lambda key: begin(call, key, coordinates.start(call, key)), rng_key)
 
     def sample(
         self, state: HMCState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
@@ -71,24 +72,23 @@ class TunedNUTS(MCMCKernel):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_prepared": None, "out_of_time": None}
 
-    def _start(self, begin: Any, num_warmup: int, call: ModelCall, key: PRNGKeyArray) -> HMCState:
-        def start_chain(key: PRNGKeyArray) -> HMCState:
-            position, variances = coordinates.start(call, key)
-            return begin(
-                position,
-                num_warmup,
-                step_size=0.1,
-                inverse_mass_matrix=ravel_pytree(variances)[0],
-                # The usual shrinkage towards 0.001 would swamp variances as small as these.
-                regularize_mass_matrix=False,
-                target_accept_prob=self.target_accept_prob,
-                max_tree_depth=self.max_tree_depth,
-                trajectory_length=None,
-                model_args=(call,),
-                rng_key=jax.random.fold_in(key, 1),
-            )
-
-        return for_each_chain(start_chain, key, key)
+    def _start(
+        self, begin: Any, num_warmup: int, call: ModelCall, key: PRNGKeyArray, start: Any
+    ) -> HMCState:
+        position, variances = start
+        return begin(
+            position,
+            num_warmup,
+            step_size=0.1,
+            inverse_mass_matrix=ravel_pytree(variances)[0],
+            # The usual shrinkage towards 0.001 would swamp variances as small as these.
+            regularize_mass_matrix=False,
+            target_accept_prob=self.target_accept_prob,
+            max_tree_depth=self.max_tree_depth,
+            trajectory_length=None,
+            model_args=(call,),
+            rng_key=jax.random.fold_in(key, 1),
+        )
 
     def _potential(self, call: ModelCall, position: Draw) -> Array:
         energy = coordinates.potential(call, position)

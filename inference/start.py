@@ -5,17 +5,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 from numpyro.distributions import biject_to
 
+from sharedparts.inference import streams
 from sharedparts.inference.call import Draw
 from sharedparts.inference.conditionals import point_estimate
 from sharedparts.inference.conjugate import sum_by
 from sharedparts.inference.problem import Problem
+from sharedparts.inference.search import num_rounds, search
 from sharedparts.inference.state import GibbsState
-from sharedparts.inference.statistics import recount, sampled_references, summarise
+from sharedparts.inference.statistics import num_occupied, recount, sampled_references
 
 
+@jax.jit
 def init(key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
-    """Assignments that occupy every part, r from each image's centroid, and Θ̂ given those."""
-    key, subkey = jax.random.split(key)
+    """Assignments that occupy every part, an r for each image, and Θ̂ given those.
+
+    A small problem is searched for its best mode. A large one starts from random assignments and
+    the images' centroids. The log joint is −∞ until the first sweep.
+    """
+    key, subkey = streams.split(key)
     corpus = problem.corpus
     draw = {
         name: biject_to(prior.support)(jnp.zeros(())) for name, prior in problem.learned.items()
@@ -27,11 +34,24 @@ def init(key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
         draw["part_mean"] = problem.unbanked(jnp.broadcast_to(corpus.positions.mean(axis=0), shape))
     if "assignments" in given:
         assignments = given["assignments"].astype(jnp.int32)
+    elif not given and num_rounds(problem):
+        references = sampled_references(problem, draw).mean.array()
+        assignments, references = search(subkey, problem, references)
+        assignments = _occupying_all(assignments, problem.num_parts)
+        draw |= {"reference": references} if "reference" in draw else {}
     else:
         assignments = _dealt(subkey, corpus.num_features, problem.num_parts)
     statistics = recount(problem, assignments, draw)
     draw = point_estimate(problem, statistics, sampled_references(problem, draw), draw)
-    return GibbsState(draw, assignments, None, **summarise(problem, statistics, draw), rng_key=key)
+    log_joint = jnp.full((), -jnp.inf, float)
+    return GibbsState(draw, assignments, None, log_joint, num_occupied(statistics), key)
+
+
+def _occupying_all(assignments: Int[Array, " feature"], num_parts: int) -> Int[Array, " feature"]:
+    """Give each empty part one of a few evenly spaced features, since an empty part rarely revives."""
+    stride, parts = len(assignments) // num_parts, jnp.arange(num_parts, dtype=jnp.int32)
+    empty = jnp.bincount(assignments, length=num_parts) == 0
+    return assignments.at[parts * stride].set(jnp.where(empty, parts, assignments[parts * stride]))
 
 
 def _centroids(problem: Problem) -> Float[Array, "image 2"]:
@@ -48,5 +68,5 @@ def _dealt(key: PRNGKeyArray, num_features: int, num_parts: int) -> Int[Array, "
     starting from spatial clusters, which tend to stay split or merged.
     """
     rounds, places = jnp.divmod(jnp.arange(num_features, dtype=jnp.int32), num_parts)
-    firsts = jax.random.randint(key, (num_features // num_parts + 1,), 0, num_parts, jnp.int32)
+    firsts = (streams.uniform(key, (num_features // num_parts + 1,)) * num_parts).astype(jnp.int32)
     return (firsts[rounds] + places) % num_parts

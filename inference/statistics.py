@@ -111,5 +111,8 @@ def summarise(problem: Problem, statistics: Statistics, draw: Draw) -> dict[str,
         log_joint += problem.references.log_evidence(reference_moments(problem, belief)).sum()
     for name, prior in problem.learned.items():
         log_joint += prior.log_prob(draw[name])
-    occupied = jnp.sum(statistics.word_counts.sum(axis=1) > 0, dtype=jnp.int32)
-    return {"log_joint": log_joint, "occupied_parts": occupied}
+    return {"log_joint": log_joint, "occupied_parts": num_occupied(statistics)}
+
+
+def num_occupied(statistics: Statistics) -> Int[Array, ""]:
+    return jnp.sum(statistics.word_counts.sum(axis=1) > 0, dtype=jnp.int32)

@@ -12,7 +12,7 @@ from numpyro.optim import Adam
 
 from sharedparts.inference import coordinates
 from sharedparts.inference.call import Draw, Model, ModelCall
-from sharedparts.inference.kernel import for_each_chain
+from sharedparts.inference.kernel import for_each_chain, start_each_chain
 
 _STEPS_PER_ITERATION = 10
 # Parameters are measured in rough posterior standard deviations, so one schedule suits all.
@@ -51,7 +51,10 @@ class MeanFieldSVI(MCMCKernel):
         model_args: tuple[Any, ...],
         model_kwargs: dict[str, Any],
     ) -> SVIState:
-        return _init(ModelCall(self.model, model_args, model_kwargs), num_warmup, rng_key)
+        call = ModelCall(self.model, model_args, model_kwargs)
+        return start_each_chain(
+            lambda key: _init(*coordinates.start(call, key), num_warmup, key), rng_key
+        )
 
     def sample(
         self, state: SVIState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
@@ -64,15 +67,11 @@ class MeanFieldSVI(MCMCKernel):
 
 
 @jax.jit
-def _init(call: ModelCall, num_warmup: int, key: PRNGKeyArray) -> SVIState:
-    def start_chain(key: PRNGKeyArray) -> SVIState:
-        position, variances = coordinates.start(call, key)
-        origin, unit = ravel_pytree(position)[0], jnp.sqrt(ravel_pytree(variances)[0])
-        optimiser = _OPTIMISER.init(jnp.zeros((2, len(origin))))
-        left, key = jnp.int32(num_warmup), jax.random.fold_in(key, 1)
-        return SVIState(position, jnp.zeros(()), left, origin, unit, optimiser, key)
-
-    return for_each_chain(start_chain, key, key)
+def _init(position: Draw, variances: Draw, num_warmup: int, key: PRNGKeyArray) -> SVIState:
+    origin, unit = ravel_pytree(position)[0], jnp.sqrt(ravel_pytree(variances)[0])
+    optimiser = _OPTIMISER.init(jnp.zeros((2, len(origin))))
+    left, key = jnp.int32(num_warmup), jax.random.fold_in(key, 1)
+    return SVIState(position, jnp.zeros(()), left, origin, unit, optimiser, key)
 
 
 def _step(call: ModelCall, state: SVIState) -> SVIState:

@@ -26,23 +26,25 @@ def starting_point(model: Model, rng_key: PRNGKeyArray, *args: Any, **kwargs: An
     return warm_start(ModelCall(model, args, kwargs), rng_key)[0]
 
 
-@jax.jit
 def warm_start(call: ModelCall, key: PRNGKeyArray) -> tuple[Draw, Draw]:
     """Θ̂ after the sweeps, and the last few draws."""
     problem, shapes = nearest_problem(call), latent_values.eval_shape(call)
     if problem is None:
         return {}, {}
+    point, kept = _sweeps(problem, start.init(key, problem, {}))
+    usable = [name for name in point if name in shapes and shapes[name].shape == point[name].shape]
+    return {name: point[name] for name in usable}, {name: kept[name] for name in usable}
 
+
+@jax.jit
+def _sweeps(problem: Problem, state: GibbsState) -> tuple[Draw, Draw]:
     def sweep(index: Any, carry: tuple[GibbsState, Draw]) -> tuple[GibbsState, Draw]:
         state = collapsed.step(problem, carry[0])
         return state, jax.tree.map(partial(_put, index % NUM_KEPT), carry[1], state.draw)
 
-    state = start.init(key, problem, {})
     kept = jax.tree.map(lambda value: value[None].repeat(NUM_KEPT, axis=0), state.draw)
     state, kept = jax.lax.fori_loop(0, NUM_SWEEPS, sweep, (state, kept))
-    point = estimate(problem, state.assignments, state.draw)
-    usable = [name for name in point if name in shapes and shapes[name].shape == point[name].shape]
-    return {name: point[name] for name in usable}, {name: kept[name] for name in usable}
+    return estimate(problem, state.assignments, state.draw), kept
 
 
 def nearest_problem(call: ModelCall) -> Problem | None:

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from sharedparts.model.loops import read, write
+from sharedparts.model.loops import increment, read, write
 from sharedparts.model.placement import Expansion, Mixture, Tiles
 from sharedparts.model.plane import Gaussian, Symmetric, Vector, take
 
 _NUM_VOTES = 6
+_FEW_FEATURES = 64  # Up to here every start is climbed: it is cheap, and modes often tie.
 _MOST_STEPS = 30
 _CONVERGED_GAIN = 0.02
 
@@ -27,7 +28,7 @@ def find_modes(mixture: Mixture, prior: Gaussian, tiles: Tiles) -> Mode:
     starts, values = _starts(mixture, prior, tiles)
     # A start is worth a climb if it could plausibly overtake the best, given a sample of one tile.
     margin = 15 + 1.5 * jnp.sqrt(tiles.length)
-    promising = values > values.max() - margin
+    promising = (values > values.max() - margin) | (tiles.length <= _FEW_FEATURES)
     order = jnp.argsort(-values)
 
     def visit(rank: Array, modes: Mode) -> Mode:
@@ -61,10 +62,13 @@ def _starts(mixture: Mixture, prior: Gaussian, tiles: Tiles) -> tuple[Vector, Ar
     expected = points.array() - jax.nn.softmax(of_word) @ mixture.mean.array()
     centroid = jnp.where(real[:, None], expected, 0).sum(axis=0) / count
 
-    # With fewer features than votes, each also votes by its less likely parts.
-    voters, choice = jnp.arange(_NUM_VOTES) % count, jnp.arange(_NUM_VOTES) // count
-    _, ranked = jax.lax.top_k(of_word[voters], min(_NUM_VOTES, of_word.shape[1]))
-    parts = ranked[jnp.arange(_NUM_VOTES), choice]
+    def vote(times_named: Array, of_voter: Array) -> tuple[Array, Array]:
+        # Each vote names a new part while any is left, so that equally good modes are all found.
+        part = jnp.where(times_named == times_named.min(), of_voter, -jnp.inf).argmax()
+        return increment(times_named, part, 1), part
+
+    voters = jnp.arange(_NUM_VOTES) % count
+    _, parts = jax.lax.scan(vote, jnp.zeros(of_word.shape[1], int), of_word[voters])
     votes = (take(points, voters) - take(mixture.mean, parts)).array()
     starts = Vector.of(jnp.vstack([prior.mean.array(), centroid, votes]))
 

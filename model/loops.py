@@ -19,10 +19,15 @@ def as_one_kernel(function: Callable[[], Result]) -> Result:
     """
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
 
+    def body(inputs: list[Any]) -> Any:
+        # XLA in JAX 0.10 aborts if it finds an input unused, so a sliver of each is returned.
+        slivers = [leaf.ravel()[:1] for leaf in inputs]
+        return jax.core.eval_jaxpr(traced.jaxpr, inputs), slivers
+
     # vmap would turn each slice update into a scatter, so chains take turns instead.
     @jax.custom_batching.sequential_vmap
     def call(inputs: list[Any]) -> Any:
-        outputs = jax.jit(lambda inputs: jax.core.eval_jaxpr(traced.jaxpr, inputs))(inputs)
+        outputs, _ = jax.jit(body)(inputs)
         return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
 
     return jax.tree.unflatten(jax.tree.structure(shapes), call(traced.consts))

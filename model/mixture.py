@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sharedparts.model.corpus import Corpus
@@ -41,8 +43,21 @@ def feature_log_joints(
     return log_joints
 
 
-def image_groups(draw: dict[str, Any], corpus: Corpus) -> Int[Array, " image"]:
-    """Each image's row of `part_weights`: its category's, or in LDA its own."""
-    if draw["part_weights"].shape[-2] == corpus.num_categories:
-        return corpus.category_index
-    return jnp.arange(corpus.num_images)
+def image_groups(
+    draw: dict[str, Any], corpus: Corpus, by_image: bool | None = None
+) -> Int[Array, " image"]:
+    """Each image's row of `part_weights`: its category's, or its own if `by_image`, as in LDA.
+
+    Unless stated, that is read from the shapes, which cannot always tell LDA from author-topic.
+    """
+    own = np.arange(corpus.num_images, dtype=np.int32)
+    if by_image is None:
+        by_image = draw["part_weights"].shape[-2] != corpus.num_categories
+        if "part_mean" not in draw and corpus.num_images == corpus.num_categories:
+            labels = corpus.category_index
+            if not isinstance(labels, jax.core.Tracer) and not np.array_equal(labels, own):
+                raise ValueError(
+                    "With as many images as categories, these draws could be LDA's or "
+                    "author-topic's. Pass by_image=True for LDA, or by_image=False."
+                )
+    return jnp.asarray(own) if by_image else corpus.category_index

@@ -76,7 +76,7 @@ def unshared_parts(
         )
 
     category = corpus.category_index[corpus.image_index]
-    part_mean = part_mean[category]
+    part_mean, part_cov = (jnp.asarray(site)[category] for site in (part_mean, part_cov))
     if reference:
         part_mean = reference_positions(corpus, priors)[corpus.image_index, None] + part_mean
 
@@ -85,7 +85,7 @@ def unshared_parts(
         word = numpyro.sample("word", RowCategorical(word_table, category), obs=corpus.words)
         log_joint = jnp.log(part_weights)[..., None] + jnp.log(word_probs)
         part = dist.Categorical(logits=log_joint[category, :, word])
-        place = dist.MixtureSameFamily(part, PlanarNormal(part_mean, part_cov[category]))
+        place = dist.MixtureSameFamily(part, PlanarNormal(part_mean, part_cov))
         numpyro.sample("position", place, obs=corpus.positions)
 
 
@@ -122,8 +122,8 @@ def reference_positions(corpus: Corpus, priors: Priors) -> Array:
             dist.MultivariateNormal(jnp.zeros(2), cov / priors.reference_mean_strength),
         )
     with numpyro.plate("image", corpus.num_images):
-        category = corpus.category_index
-        return jnp.asarray(numpyro.sample("reference", PlanarNormal(mean[category], cov[category])))
+        mean, cov = (jnp.asarray(site)[corpus.category_index] for site in (mean, cov))
+        return jnp.asarray(numpyro.sample("reference", PlanarNormal(mean, cov)))
 
 
 def concentration(name: str, stated: Any, size: int) -> Array:

@@ -27,6 +27,8 @@ def precision(float64: bool) -> AbstractContextManager[None]:
 
 
 def warn_if_too_coarse(corpus: Corpus) -> None:
+    if isinstance(corpus.positions, jax.core.Tracer):
+        return
     if not float64_is_on() and needs_float64(corpus.positions, corpus.spread):
         warnings.warn(
             "float32 is too coarse for these positions. Centre and rescale them, or call "
