@@ -22,6 +22,9 @@ from sharedparts.inference.statistics import Belief
 from sharedparts.model.placement import Mixture
 from sharedparts.model.plane import Gaussian, Vector, take
 
+# The search ignores categories. That is harmless for a few parts, but many parts overlap, and are
+# then told apart by the categories that use them.
+_MOST_PARTS = 10
 _SAMPLED_FEATURES, _FEWEST_PER_IMAGE = 4000, 30
 _STEPS_AFTER_SPLIT, _STEPS_AFTER_MERGES = 10, 3
 _FEWEST_ROUNDS, _ROUNDS_PER_RESTART, _MOST_ROUNDS = 3, 6, 18
@@ -54,7 +57,7 @@ class _Fit(NamedTuple):
 def num_rounds(problem: Problem) -> int:
     """As many as the budget allows, which is none for a large corpus or for many parts."""
     corpus, room = problem.corpus, 2 * problem.num_parts
-    if problem.parts is None or not 1 < problem.num_parts < corpus.num_features:
+    if problem.parts is None or not 2 <= problem.num_parts <= min(_MOST_PARTS, corpus.num_features):
         return 0
     of_steps = _round_length(problem.num_parts) * 2 * len(corpus) * _num_slots(problem) * room
     of_merges = problem.num_parts * room**2 * corpus.num_words

@@ -48,7 +48,7 @@ def init(key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
 
 
 def _occupying_all(assignments: Int[Array, " feature"], num_parts: int) -> Int[Array, " feature"]:
-    """Give each empty part one of a few evenly spaced features, since an empty part rarely revives."""
+    """Give each empty part a feature, since it would rarely revive by itself."""
     stride, parts = len(assignments) // num_parts, jnp.arange(num_parts, dtype=jnp.int32)
     empty = jnp.bincount(assignments, length=num_parts) == 0
     return assignments.at[parts * stride].set(jnp.where(empty, parts, assignments[parts * stride]))

@@ -59,7 +59,7 @@ class Corpus:
     categories: tuple[Any, ...] = _static()
     num_words: int = _static()
     names: tuple[str, ...] = _static(())
-    vocabulary: Any = _static(None)
+    vocabulary: Any = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def from_arrays(

@@ -69,7 +69,8 @@ def score_states(
             return jax.device_get(_score_image(tables, tiles, categories[image], method))
 
     # The first image goes alone, so that the threads do not all compile the same function.
-    results = [score(0)] + joblib.Parallel(n_jobs=-1, backend="threading")(
+    results = [score(0)]
+    results += joblib.Parallel(n_jobs=-1, backend="threading")(
         joblib.delayed(score)(image) for image in range(1, len(corpus))
     )
     scores, references = (np.array(column, float) for column in zip(*results, strict=True))
