@@ -114,11 +114,16 @@ def _on_mesh(
     )
 
     def on_device(problem: Problem, draw: Draw, features: Features) -> tuple[Array, Features]:
-        assignments, sums = _assign_and_count(problem, draw, features)
+        mine = read(
+            tuple(array.reshape(mesh.size, -1, *array.shape[1:]) for array in features),
+            jax.lax.axis_index(axes),
+        )
+        assignments, sums = _assign_and_count(problem, draw, mine)
         return jax.lax.all_gather(assignments, axes, tiled=True), jax.lax.psum(sums, axes)
 
-    whole, split = PartitionSpec(), PartitionSpec(axes)
+    # Sharded inputs would make XLA shard the kernels that produce them too, which it cannot.
+    whole = PartitionSpec()
     assignments, sums = jax.shard_map(
-        on_device, mesh=mesh, in_specs=(whole, whole, split), out_specs=whole, check_vma=False
+        on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False
     )(problem, draw, features)
     return assignments[: corpus.num_features], sums
