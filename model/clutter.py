@@ -128,6 +128,7 @@ def _parts_of(state: dict[str, Any], category: int) -> tuple[Any, Any, Any, Any]
 def _normal(points: Any, mean: Any, cov: Any) -> Any:
     """The density of each point under each part."""
     offsets = Vector.of(points[..., None, :]) - Vector.of(mean)
-    distances = Symmetric.of(np.linalg.inv(cov)).quadratic(offsets)
+    precision: Any = np.linalg.inv(cov)
+    distances = Symmetric.of(precision).quadratic(offsets)
     # Far tails are cut off above the subnormal numbers, which are slow.
     return np.exp(-0.5 * np.minimum(distances, 200)) / (2 * np.pi * np.sqrt(np.linalg.det(cov)))

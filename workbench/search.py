@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +27,8 @@ class Candidates(NamedTuple):
     centres: NDArray[np.float64]
     sizes: NDArray[np.float64]
 
-    def take(self, chosen: NDArray[np.generic]) -> "Candidates":
-        return Candidates(*(column[chosen] for column in self))
+    def take(self, chosen: NDArray[Any]) -> "Candidates":
+        return Candidates(*map(itemgetter(chosen), self))
 
 
 def search(
@@ -35,7 +36,7 @@ def search(
 ) -> Candidates:
     """Every peak, at every scale, whose box has its centre in the photo.
 
-    The photo is resized and the templates are not, so scores at all scales sum alike many terms.
+    The photo is resized and the templates are not, so scores at all scales sum equally many terms.
     """
     found = [Candidates(np.empty(0, np.intp), np.empty(0), np.empty((0, 2)), np.empty((0, 2)))]
     reach = getattr(vocabulary.features_, "tiling", Tiling()).margin
@@ -50,7 +51,7 @@ def search(
                 scores, places = peaks(score_map(target.template, words, points))
                 centres = corner + (places + target.box[:2] + 0.5) * pixel
                 sizes = np.broadcast_to(target.box[2:] * scale / target.factor, centres.shape)
-                # Tiles' lattices differ, so both keep a peak near their seam, lest neither does.
+                # Two tiles place a peak slightly differently, so both keep one near their seam.
                 slack = target.template.spacing * pixel
                 low, high = np.clip([core[0] - slack, core[1] + slack], 0, photo.shape[1::-1])
                 own = ((low <= centres) & (centres <= high)).all(axis=1)
