@@ -49,3 +49,19 @@ def pyramid_svm(train, *corpora):
     enough = len(set(train.names)) >= 3 * train.num_categories
     fitted = machine(max([10, 100, 1], key=accuracy) if enough else 10).fit(kernel, labels)
     return [fitted.decision_function(pyramid_kernel(corpus, train)) for corpus in corpora]
+
+
+def pyramid_detectors(train, *corpora):
+    """Decision values of one SVM for each category against the last, which is the background."""
+    kernel, labels = pyramid_kernel(train, train), train.category_index
+    across = [pyramid_kernel(corpus, train) for corpus in corpora]
+
+    def decisions(category):
+        used = np.isin(labels, [category, labels.max()])
+        machine = SVC(C=10, kernel="precomputed", class_weight="balanced")
+        machine.fit(kernel[used][:, used], labels[used] == category)
+        return [machine.decision_function(each[:, used]) for each in across]
+
+    return [
+        np.column_stack(each) for each in zip(*map(decisions, range(labels.max())), strict=True)
+    ]

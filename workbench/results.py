@@ -20,6 +20,9 @@ from sharedparts.model import Corpus, Priors
 from sharedparts.model.precision import precision
 from sharedparts.netcdf import as_arrays
 
+# Scoring takes time for each state, part and category. Past this, one state a chain must do.
+_CHEAP_TO_SCORE = 1024
+
 
 class Background(NamedTuple):
     """Images with no object, and point estimates for them as one category."""
@@ -75,7 +78,9 @@ def assemble(task: Task, chains: Chains) -> Results:
     history = history._replace(blocks=(history.draws(),))
     chains.history = history  # Lets go of the blocks.
     assignments, last = chains.snapshot()
-    states = [last, *(each for at, each in history.estimates.items() if at < history.iteration)]
+    states = [last]
+    if task.num_parts * task.corpus.num_categories <= _CHEAP_TO_SCORE:
+        states += [each for at, each in history.estimates.items() if at < history.iteration]
     estimates = {name: np.stack([state[name] for state in states], axis=1) for name in last}
     warmup = chains.plan.num_warmup
     changed_site = changed_likelihood(call)
