@@ -36,7 +36,7 @@ def random_split(seed, **vocabulary):
 
 
 def trimmed(corpus, features_per_image, seed):
-    """A random choice of exactly so many features on average, so that splits share compiled code."""
+    """A random choice of features, as many in every split, so that splits share compiled code."""
     rng, count = np.random.default_rng(seed), features_per_image * len(corpus)
     kept = np.sort(rng.choice(corpus.num_features, min(count, corpus.num_features), replace=False))
     lengths = np.bincount(corpus.image_index[kept], minlength=len(corpus))

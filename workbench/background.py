@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+from scipy.special import logsumexp
 
 from sharedparts import fitting
 from sharedparts.inference.call import Draw
@@ -28,7 +29,8 @@ def likelihood_ratios(results: Results, corpus: Corpus, scores: Scores | None = 
     scores = category_scores(results, corpus) if scores is None else scores
     estimates = results.background.estimates if results.background else _average_image(results)
     with precision(results.float64):
-        return scores - log_likelihood(corpus, estimates)
+        columns = log_likelihood(corpus, estimates)  # One, or in LDA one a background image.
+    return scores - logsumexp(columns, axis=1, keepdims=True, b=1 / columns.shape[1])
 
 
 def _average_image(results: Results) -> Draw:

@@ -55,7 +55,7 @@ def read_vocabulary(tree: xr.DataTree, features: FeatureType | None) -> Vocabula
         return None
     group = tree["vocabulary"]
     settings = json.loads(group.attrs["settings"])
-    return Vocabulary.restore(settings, group["centres"].values, features)
+    return Vocabulary.restore(settings, group.dataset["centres"].values, features)
 
 
 def read_corpus(group: Any, vocabulary: Vocabulary | None) -> Corpus:

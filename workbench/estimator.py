@@ -25,6 +25,7 @@ from sharedparts.inference.export import with_groups
 from sharedparts.model import Corpus, Priors
 from sharedparts.model.likelihood import Method
 from sharedparts.model.precision import precision
+from sharedparts.new_categories import with_new_categories
 from sharedparts.results import Background, Results
 from sharedparts.runfile import as_sampled, read_run, write_run
 from sharedparts.scoring import Scores, best_references, category_scores
@@ -86,7 +87,10 @@ class SharedParts(settings.Settings):
             clutter = in_words_of(task.corpus, clutter, strict=self.strict, progress=self.progress)
         saver = None if path is None else Checkpoint(path, task)
         history = None if saver is None else saver.earlier_history(resume)
-        return self._adopt(fitting.sample(task, self.progress, history, saver), clutter)
+        self._fitted = fitting.sample(task, self.progress, history, saver)
+        if clutter is not None:
+            self._fitted.background = fit_background(self._fitted, clutter)
+        return self
 
     def extend(self, num_samples: int) -> SharedParts:
         """Take more draws from each chain, as if the fit had never stopped."""
@@ -94,14 +98,12 @@ class SharedParts(settings.Settings):
         fitted, now = self._results.task.recipe, settings.recipe(self)
         if changed := [name for name in fitted if fitted[name] != now[name]]:
             raise ValueError(f"{changed[0]} has changed since the fit. Call fit, not extend.")
-        results = fitting.extended(self._results, num_samples, self.progress)
-        self.num_samples = results.task.recipe["num_samples"]
-        return self._adopt(results, self.background_ and self.background_.corpus)
+        self._fitted = fitting.extended(self._results, num_samples, self.progress)
+        self.num_samples = self._fitted.task.recipe["num_samples"]
+        return self
 
     def add_categories(self, data: Data) -> SharedParts:
         """A new run that knows more categories, learned from a few images with the same parts."""
-        from sharedparts.new_categories import with_new_categories
-
         run = dataclasses.replace(self)
         run._fitted = with_new_categories(self._results, self._corpus(self._open(data, True)))
         return run
@@ -246,12 +248,6 @@ class SharedParts(settings.Settings):
 
     def _corpus(self, source: Source) -> Corpus:
         return in_words_of(self.corpus_, source, strict=self.strict, progress=self.progress)
-
-    def _adopt(self, results: Results, clutter: Any) -> SharedParts:
-        self._fitted = results
-        if clutter is not None:
-            results.background = fit_background(results, clutter)
-        return self
 
 
 def load(

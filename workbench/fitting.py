@@ -83,4 +83,7 @@ def extended(results: Results, num_samples: int, progress: bool) -> Results:
         )
     stated = results.task.recipe
     longer = stated | {"num_samples": stated["num_samples"] + int(num_samples)}
-    return sample(dataclasses.replace(results.task, recipe=longer), progress, results.history)
+    task = dataclasses.replace(results.task, recipe=longer)
+    return dataclasses.replace(
+        sample(task, progress, results.history), background=results.background
+    )

@@ -18,7 +18,7 @@ FORMAT_VERSION = 1
 Groups = dict[str, xr.Dataset]
 
 
-def write_groups(path: PathName, kind: str, groups: Groups, attrs: Mapping[str, Any] = {}) -> None:
+def write_groups(path: PathName, kind: str, groups: Groups, attrs: Mapping[Any, Any] = {}) -> None:
     root = xr.Dataset(attrs={**attrs, "sharedparts_file": kind, "format_version": FORMAT_VERSION})
     checksums = {
         f"/{group}": {

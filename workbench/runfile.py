@@ -67,7 +67,7 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
             task,
             posterior,
             as_arrays(tree["estimates"]),
-            tree["assignments"]["part"].values if "assignments" in tree else None,
+            as_arrays(tree["assignments"])["part"] if "assignments" in tree else None,
             facts["float64"],
             facts["changed_site"],
             read_history(tree, as_sampled(posterior)) if "sampler_state" in tree else None,
@@ -108,4 +108,5 @@ def as_sampled(tree: xr.DataTree) -> Draw:
     draws = as_arrays(tree["posterior"])
     if "alignment" not in tree.children:
         return draws
-    return reordered(draws, np.argsort(tree["alignment"]["sampled_part"].values), site_axes(tree))
+    orders = as_arrays(tree["alignment"])["sampled_part"]
+    return reordered(draws, np.argsort(orders), site_axes(tree))

@@ -31,6 +31,7 @@ class Snapshots:
         self._kernel, self._call = kernel, call
         self._problem = conjugate_problem(call)
         self._assignable = self._problem is not None or changed_likelihood(call) is None
+        self._by_image = "image" in call.plates().get("part_weights", {}).values()
 
     def __call__(self, state: Any) -> tuple[Any, Draw]:
         if isinstance(state, GibbsState):
@@ -39,7 +40,9 @@ class Snapshots:
         draw = _sites(self._kernel, self._call, state)
         if not self._assignable:
             return None, draw
-        assignments = sample_assignments(state.rng_key, draw, self._call.corpus)
+        assignments = sample_assignments(
+            state.rng_key, draw, self._call.corpus, by_image=self._by_image
+        )
         if self._problem is None:
             return assignments, draw
         return assignments, estimate(self._problem, assignments, draw)

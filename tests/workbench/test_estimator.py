@@ -8,7 +8,7 @@ from numpyro.infer import MCMC, NUTS
 from scipy.special import softmax
 from sklearn.exceptions import NotFittedError
 
-from sharedparts import SharedParts, evaluate
+from sharedparts import SharedParts, evaluate, load
 from sharedparts.inference import CollapsedGibbsEM, register
 from sharedparts.model import Corpus, Priors, shared_parts
 
@@ -124,15 +124,22 @@ def test_categories_are_matched_by_name(fitted, planted):
     ids=str,
 )
 def test_every_algorithm_and_model_fits_saves_and_extends(quick, planted, settings, tmp_path):
-    from sharedparts import load
-
     train, test = planted
     quick(**settings, num_samples=20).fit(train).save(tmp_path / "run.nc")
     run, whole = load(tmp_path / "run.nc").extend(20), quick(**settings).fit(train)
     assert run.posterior_.identical(whole.posterior_)
     assert run.assignments_.shape == (run.num_chains, train.num_features)
     assert evaluate(run, test).balanced_accuracy > 0.6
-    assert str(run.diagnosis_).startswith(("Converged", "Not converged"))
+    assert np.isfinite(run.diagnosis_.r_hat)
+
+
+@pytest.mark.slow
+def test_lda_has_a_background_model_too(quick, planted):
+    train, test = planted
+    clutter = train.with_observations(train.words % 2, train.positions)
+    run = quick(model="lda").fit(train, background=clutter)
+    negatives = test.with_observations(test.words % 2, test.positions)
+    assert min(evaluate(run, test, negatives).detection_auc.values()) > 0.9
 
 
 @pytest.mark.slow

@@ -128,7 +128,7 @@ def test_a_full_disk_leaves_the_earlier_file_whole(fitted, saved, monkeypatch):
 
     before = saved.read_bytes()
     monkeypatch.setattr(Path, "write_bytes", fill_up)
-    with pytest.raises(OSError, match="No space left on device. Any earlier file is unchanged"):
+    with pytest.raises(OSError, match=r"No space left on device\. Any earlier file is unchanged"):
         fitted.save(saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
