@@ -41,7 +41,7 @@ class Profiles(NamedTuple):
     mean: NDArray[Any]
     cov: NDArray[Any]  # Flattened to xx, xy, yx, yy.
 
-    def __getitem__(self, index: Any) -> Profiles:  # type: ignore[override]
+    def at(self, *index: Any) -> Profiles:
         return Profiles(*(array[index] for array in self))
 
     def overlaps(self, other: Profiles) -> NDArray[np.float64]:
@@ -81,7 +81,7 @@ def match_parts(draws: Draw) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
     if len(batch) == 3:
         return _match_bank(Profiles(weights.mT, words, mean, cov))
     profiles = Profiles(weights[..., None], words, mean, cov)
-    banks = [_match_bank(profiles[:, :, bank]) for bank in range(batch[2])]
+    banks = [_match_bank(profiles.at(slice(None), slice(None), bank)) for bank in range(batch[2])]
     orders, agreements = zip(*banks, strict=True)
     return np.stack(orders, axis=2), np.stack(agreements)
 
@@ -89,10 +89,10 @@ def match_parts(draws: Draw) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
 def _match_bank(profiles: Profiles) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
     """First the draws within each chain, and then whole chains, so no chain's parts are torn up."""
     orders, pivots = zip(
-        *(_match_chain(profiles[chain]) for chain in range(len(profiles.words))), strict=True
+        *(_match_chain(profiles.at(chain)) for chain in range(len(profiles.words))), strict=True
     )
     across = [pivots[0].match(pivot) for pivot in pivots]
-    matched = [pivot[order] for pivot, order in zip(pivots, across, strict=True)]
+    matched = [pivot.at(order) for pivot, order in zip(pivots, across, strict=True)]
     pairs = itertools.combinations(matched, 2) if len(matched) > 1 else [matched * 2]
     agreement = np.min([first.overlaps(second).diagonal() for first, second in pairs], axis=0)
     return np.stack(
@@ -102,9 +102,9 @@ def _match_bank(profiles: Profiles) -> tuple[NDArray[np.intp], NDArray[np.float6
 
 def _match_chain(draws: Profiles) -> tuple[NDArray[np.intp], Profiles]:
     """Match draws to a pivot: the last draw, then the mean of a few matched ones, then of all."""
-    pivot, count = draws[-1], len(draws.words)
+    pivot, count = draws.at(-1), len(draws.words)
     for chosen in (np.arange(0, count, count // 20 + 1), np.arange(count)):
-        orders = np.array([pivot.match(draws[index]) for index in chosen])
+        orders = np.array([pivot.match(draws.at(index)) for index in chosen])
         pivot = Profiles(
             *(array[chosen[:, None], orders].mean(axis=0, dtype=float) for array in draws)
         )

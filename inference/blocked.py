@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +114,7 @@ def _on_mesh(
         for array, fill in zip(features, fills, strict=True)
     )
 
-    def on_device(problem: Problem, draw: Draw, features: Features) -> tuple[Array, Features]:
+    def on_device(problem: Problem, draw: Draw, features: Features) -> Any:
         mine = read(
             tuple(array.reshape(mesh.size, -1, *array.shape[1:]) for array in features),
             jax.lax.axis_index(axes),

@@ -79,6 +79,8 @@ class ModelCall:
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
         leaves, structure = jax.tree.flatten((self.args, self.kwargs))
+        # JAX remembers an array's float32 copy by identity, even once float64 is turned on.
+        leaves = [leaf.view() if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         traced = [
             not (isinstance(leaf, Integral | np.bool_ | str) or callable(leaf)) for leaf in leaves
         ]

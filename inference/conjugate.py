@@ -18,7 +18,7 @@ class Moments(NamedTuple):
     Raw sums of squares would cancel badly in float32, so the scatter is kept about the mean.
     """
 
-    count: Array
+    count: Array  # type: ignore[assignment]
     mean: Vector
     scatter: Symmetric
 

@@ -102,7 +102,8 @@ def disputed_parts(tree: xr.DataTree) -> xr.DataArray:
     """Which parts matter and yet differ between chains."""
     if "alignment" not in tree.children:
         return xr.DataArray(False)
-    return ~tree["alignment"]["agreed"] & ~tree["alignment"]["minor"]
+    alignment = tree["alignment"].to_dataset()
+    return ~alignment["agreed"] & ~alignment["minor"]
 
 
 def _alignment(orders: NDArray[Any], agreement: NDArray[Any], weights: NDArray[Any]) -> xr.Dataset:

@@ -153,7 +153,8 @@ def _part_summaries(tree: xr.DataTree) -> list[NDArray[Any]]:
     if {"part_mean", "part_cov"} <= posterior.keys():
         summaries += [posterior["part_mean"].values, np.linalg.det(posterior["part_cov"].values)]
     if "alignment" in tree.children:
-        return [summary[:, :, ~tree["alignment"]["minor"].values] for summary in summaries]
+        minor = tree["alignment"].to_dataset()["minor"].values
+        return [summary[:, :, ~minor] for summary in summaries]
     return summaries
 
 

@@ -82,12 +82,13 @@ def _tiled(words: NDArray[Any], positions: NDArray[Any], tile_size: int) -> Tile
     capacity = 16 * tile_size
     while capacity < len(words):
         capacity *= 16
-    order = np.zeros(capacity, int)
-    order[: len(words)] = 1 + np.random.default_rng(0).permutation(len(words))
-    order = order.reshape(-1, tile_size)
+    order = np.zeros((capacity // tile_size, tile_size), int)
+    order.flat[: len(words)] = 1 + np.random.default_rng(0).permutation(len(words))
     # Padding repeats a feature, so that it is as harmless as one.
-    points = np.vstack([positions[:1] if len(words) else np.zeros((1, 2)), positions])[order]
-    return Tiles(np.r_[0, words].astype(np.int32)[order], Vector.of(points), np.int32(len(words)))
+    padding = positions[:1] if len(words) else np.zeros((1, 2))
+    points: Any = np.vstack([padding, positions])[order]
+    length: Any = np.int32(len(words))
+    return Tiles(np.r_[0, words].astype(np.int32)[order], Vector.of(points), length)
 
 
 @jax.jit

@@ -82,8 +82,8 @@ class Mixture(NamedTuple):
         """
         a = self.cov.inverse()
         first, second, b = Vector(a.xx, a.xy), Vector(a.xy, a.yy), a @ self.mean
-        columns = (first.outer(), _both(first, second), second.outer())
-        columns += (_both(first, b), _both(second, b), b.outer())
+        columns = [first.outer(), _both(first, second), second.outer()]
+        columns += [_both(first, b), _both(second, b), b.outer()]
         layout = jnp.ones_like(a.xx), a, b, columns
         coefficients = jnp.stack(jax.tree.leaves(layout))
 

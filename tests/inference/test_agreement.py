@@ -144,12 +144,12 @@ def test_coordinates_are_invertible_with_a_unit_jacobian(model):
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
-@pytest.mark.filterwarnings("ignore:The inplace keyword")  # ArviZ 0.8's own use of pandas.
+@pytest.mark.filterwarnings("ignore:The inplace keyword", "ignore:Dataset.to_array")  # In ArviZ.
 def test_arviz_works_on_gibbs_and_on_plain_nuts(learning):
     plt.switch_backend("agg")
     start = starting_point(shared_parts, jax.random.key(0), CORPUS, 3, learning)
     plain = NUTS(shared_parts, init_strategy=init_to_value(values=start), max_tree_depth=5)
-    plain = sample(plain, 3, learning, num_chains=1, num_warmup=150, num_samples=200)
+    plain = sample(plain, 3, learning, num_chains=2, num_warmup=100, num_samples=100)
     blocked = sample(BlockedGibbs(shared_parts), 3, learning, num_chains=2, num_samples=100)
     trees = {
         "nuts": to_arviz(plain, log_likelihood=True),

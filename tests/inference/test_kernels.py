@@ -162,3 +162,12 @@ def test_the_registry_takes_new_names_and_keeps_its_own(monkeypatch):
     assert algorithms()["mine"] is BlockedGibbs
     with pytest.raises(ValueError, match="built-in"):
         register("blocked", CollapsedGibbs)
+
+
+def test_a_corpus_used_in_float32_can_then_be_used_in_float64(planted):
+    corpus = planted[0]
+    positions = jax.jit(lambda call: call.corpus.positions + 0)
+    as_mcmc_does = jax.jit(lambda: positions(ModelCall(shared_parts, (corpus,), {})))
+    assert as_mcmc_does().dtype == np.float32
+    with jax.enable_x64():
+        assert_same(positions(ModelCall(shared_parts, (corpus,), {})), corpus.positions)

@@ -1,0 +1,137 @@
+"""Time a sweep of each kernel under `MCMC`, beside tomotopy's LDA and NUTS, on one core.
+
+SHAREDPARTS_DATA=FOLDER python benchmarks/speed.py [--parts 32] [--scaling] [--first-draw]
+
+Contenders take turns, and CPU time is measured, so that a busy machine slows them all alike.
+"""
+
+import argparse
+import os
+import time
+from functools import partial
+
+import jax
+import numpy as np
+import tomotopy
+from numpyro.infer import MCMC
+from photos import caltech_corpus
+
+from sharedparts.inference import algorithms, coordinates
+from sharedparts.inference.call import ModelCall, latent_values
+from sharedparts.model import Corpus, shared_parts
+
+GIBBS = ("blocked", "gibbs-em", "collapsed")
+
+
+def under_mcmc(name, corpus, num_parts, num_sweeps):
+    """A function that continues a run. Jitting it spares `MCMC` from compiling at every call."""
+    kernel = algorithms()[name](shared_parts)
+    mcmc = MCMC(kernel, num_warmup=0, num_samples=num_sweeps, progress_bar=False)
+    state = kernel.init(jax.random.key(0), 0, None, (corpus, num_parts), {})
+
+    @jax.jit
+    def resume(state):
+        mcmc.post_warmup_state = state
+        mcmc.run(state.rng_key, corpus, num_parts)
+        return mcmc.last_state, mcmc.get_samples(), mcmc.get_extra_fields()
+
+    def advance():
+        nonlocal state
+        state, *_ = jax.block_until_ready(resume(state))
+
+    return advance, num_sweeps * corpus.num_features
+
+
+def tomotopy_lda(corpus, num_parts, num_sweeps):
+    model = tomotopy.LDAModel(k=num_parts, seed=0)
+    model.optim_interval = 0
+    for words in np.split(corpus.words, corpus.offsets[1:-1]):
+        model.add_doc(words.astype(str).tolist())
+    return partial(model.train, num_sweeps, workers=1), num_sweeps * corpus.num_features
+
+
+def leapfrog(corpus, num_parts):
+    """One gradient in float64. A NUTS draw takes up to 1,023 of them."""
+    gradient = jax.jit(jax.grad(coordinates.potential, argnums=1))
+    call = ModelCall(shared_parts, (corpus, num_parts), {})
+    free = {"part_weights": num_parts - 1, "word_probs": corpus.num_words - 1}
+    position = {
+        name: np.zeros((len(like), 3 if name.endswith("cov") else free.get(name, 2)))
+        for name, like in latent_values.eval_shape(call).items()
+    }
+
+    def advance():
+        with jax.enable_x64():
+            jax.block_until_ready(gradient(call, position))
+
+    return advance, corpus.num_features
+
+
+def race(contenders, num_turns):
+    """The median nanoseconds a feature of each, after a turn to compile."""
+    times = {name: [] for name in contenders}
+    for _ in range(num_turns + 1):
+        for name, (advance, num_features) in contenders.items():
+            begun = time.process_time()
+            advance()
+            times[name].append((time.process_time() - begun) / num_features * 1e9)
+    return {name: np.median(values[1:]) for name, values in times.items()}
+
+
+def against_tomotopy(corpus, num_parts):
+    num_sweeps = max(2, 256 // num_parts)
+    contenders = {"tomotopy": tomotopy_lda(corpus, num_parts, num_sweeps)}
+    contenders |= {name: under_mcmc(name, corpus, num_parts, num_sweeps) for name in GIBBS}
+    if num_parts <= 64:  # The gradient holds several features × parts arrays.
+        contenders["nuts, one gradient"] = leapfrog(corpus, num_parts)
+    times = race(contenders, num_turns=5)
+    print(f"{num_parts} parts")
+    for name, each in times.items():
+        print(f"  {name:20}{each:7.0f} ns a feature {each / times['tomotopy']:6.2f} × tomotopy")
+
+
+def scaling(corpus, names):
+    """A quarter of the corpus, and then ten times its features, its parts or its images."""
+    base = corpus[::4]
+    pieces = [np.split(array, base.offsets[1:-1]) for array in (base.words, base.positions)]
+    longer = [[np.concatenate([piece] * 10) for piece in each] for each in pieces]
+    cases = {
+        "base": (base, 32),
+        "10 × features an image": (Corpus.from_arrays(*longer, base.labels, base.num_words), 32),
+        "10 × images": (base[np.tile(np.arange(len(base)), 10)], 32),
+        "10 × parts": (base, 320),
+    }
+    print(f"base: {base}, 32 parts")
+    for name in names:
+        times = race({case: under_mcmc(name, *size, 2) for case, size in cases.items()}, 3)
+        print(f"  {name}, ns a feature:", {case: round(each) for case, each in times.items()})
+
+
+def first_draw(corpus, name, num_parts):
+    begun = time.perf_counter(), time.process_time()
+    mcmc = MCMC(algorithms()[name](shared_parts), num_warmup=0, num_samples=1, progress_bar=False)
+    mcmc.run(jax.random.key(0), corpus, num_parts)
+    jax.block_until_ready(mcmc.get_samples())
+    wall, cpu = time.perf_counter() - begun[0], time.process_time() - begun[1]
+    print(f"{name}: first draw after {wall:.1f} s, and {cpu:.1f} s of CPU time")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", type=int, nargs="*", default=[32])
+    parser.add_argument(
+        "--scaling", nargs="*", choices=GIBBS, help="these kernels at 10 × the size"
+    )
+    parser.add_argument("--first-draw", choices=GIBBS, help="only time this one's first draw")
+    options = parser.parse_args()
+    corpus = caltech_corpus()
+    print(corpus, "JAX", jax.__version__)
+    if options.first_draw:
+        first_draw(corpus, options.first_draw, options.parts[0])
+        raise SystemExit
+    # JAX has not started its threads yet, so they inherit this.
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    for num_parts in options.parts:
+        against_tomotopy(corpus, num_parts)
+    if options.scaling is not None:
+        scaling(corpus, options.scaling or GIBBS)
