@@ -44,7 +44,8 @@ def run_demo(folder: PathName) -> None:
         flush=True,
     )
     # A higher contrast limit drops the patches that only graze a toy's outline.
-    run = SharedParts(num_parts=20, num_words=300, features=DenseSift(min_contrast=4))
+    features = DenseSift(min_contrast=4)
+    run = SharedParts(num_parts=24, num_words=200, features=features, num_warmup=200)
     run.fit(toys / "train", background=toys / "background" / "train")
     run.progress = False
     run.save(folder / "run.nc")
@@ -53,7 +54,7 @@ def run_demo(folder: PathName) -> None:
     test, negatives = toys / "test", toys / "background" / "test"
     evaluation = evaluate(run, test, negatives)
     error, spread = position_errors(run, truth)
-    scene = draw_scenes(toys / "scenes", num_scenes=1, num_objects=5)
+    scene = draw_scenes(toys / "scenes", num_scenes=1, num_objects=6, seed=4)
     boxes = run.detect(scene.attrs["images"])
     print(f"Held-out accuracy: {evaluation.balanced_accuracy:.3f} (balanced)")
     print(f"Mean detection AUC: {np.mean(list(evaluation.detection_auc.values())):.3f}")
@@ -100,7 +101,7 @@ def _claimed(folder: Path) -> Path:
 
 
 def _listed(boxes: pd.DataFrame) -> str:
-    return ", ".join(boxes.sort_values("x")["label"]) or "nothing"
+    return ", ".join(sorted(boxes["label"])) or "nothing"
 
 
 def _save(axes: Any, path: Path) -> None:
