@@ -11,7 +11,7 @@ from sharedparts.inference.conjugate import Moments, powers
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.statistics import Statistics, expected_places, weight_counts
 from sharedparts.inference.variates import pick, relative_weights
-from sharedparts.model.loops import as_one_kernel, increment, read, write
+from sharedparts.model.loops import as_one_kernel, increment, kernel_loop, read, write
 from sharedparts.model.plane import Vector
 
 # With more parts, XLA's library code takes over the sums across parts. Dispatch is minor by then.
@@ -64,6 +64,8 @@ def sweep(
     flat_betas, beta_sums = betas.ravel(), betas.sum(axis=1)
     anchors = expected_places(problem, draw)
     image_bank, image_group = problem.image_bank, problem.image_group
+    small = num_parts <= _MOST_PARTS_IN_ONE_KERNEL
+    loop: Any = kernel_loop if small else jax.lax.fori_loop
 
     def for_word(table: Array, start: Array) -> Array:
         return jax.lax.dynamic_slice_in_dim(table, start, num_parts, allow_negative_indices=False)
@@ -93,7 +95,7 @@ def sweep(
             return updated, counted(counts, new, 1), sums, tracker.add(local, point, new)
 
         counts = word_counts, read(group_counts, group), read(bank_counts, bank)
-        updated, (word_counts, in_group, in_part), sums, local = jax.lax.fori_loop(
+        updated, (word_counts, in_group, in_part), sums, local = loop(
             read(corpus.offsets, image),
             read(corpus.offsets, image + 1),
             visit_feature,
@@ -118,9 +120,8 @@ def sweep(
     )
 
     def run() -> tuple[Any, ...]:
-        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(corpus.num_images), visit_image, start)
+        return loop(jnp.int32(0), jnp.int32(corpus.num_images), visit_image, start)
 
-    small = num_parts <= _MOST_PARTS_IN_ONE_KERNEL
     updated, word_counts, _, _, sums, shared = as_one_kernel(run) if small else run()
     statistics = Statistics(word_counts.reshape(betas.shape), Moments.of_sums(sums, anchors))
     return updated, statistics, shared

@@ -33,6 +33,24 @@ def as_one_kernel(function: Callable[[], Result]) -> Result:
     return jax.tree.unflatten(jax.tree.structure(shapes), call(traced.consts))
 
 
+def kernel_loop(
+    lower: Any, upper: Any, body: Callable[[Any, Result], Result], state: Result
+) -> Any:
+    """`fori_loop` for use inside `as_one_kernel`, with the body as a single operation.
+
+    Given several cores, XLA in JAX 0.12 ignores the request if a loop's body has many operations
+    that could run side by side. Dispatching them is then about ten times slower.
+    """
+    if jax.__version_info__ < (0, 11):
+        return jax.lax.fori_loop(lower, upper, body, state)
+
+    def fused(index: Any, state: Result) -> Any:
+        state = jax.jit(body)(index, state)
+        return set_xla_metadata(state, xla_cpu_small_call="true", inlineable="false")
+
+    return jax.lax.fori_loop(lower, upper, fused, state)
+
+
 def read(tree: Any, index: Any) -> Any:
     """`leaf[index]` of every leaf, without the cost of allowing for a negative index."""
     return jax.tree.map(
