@@ -1,7 +1,7 @@
 """Classifiers that see the same words as the model: naive Bayes and a spatial-pyramid SVM."""
 
 import numpy as np
-from scipy.spatial.distance import cdist
+from scipy import sparse
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_score
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import MultinomialNB
@@ -13,9 +13,9 @@ def histograms(corpus, cells=1):
     sides = corpus.image_sizes / np.sqrt(corpus.image_sizes.prod(axis=1, keepdims=True))
     shares = corpus.positions / sides[corpus.image_index] + 0.5
     column, row = np.clip(shares * cells, 0, cells - 1).astype(int).T
-    counts = np.zeros((len(corpus), cells, cells, corpus.num_words), np.float32)
-    np.add.at(counts, (corpus.image_index, row, column, corpus.words), 1)
-    return counts.reshape(len(corpus), -1)
+    bins = (row * cells + column) * corpus.num_words + corpus.words
+    shape = len(corpus), cells**2 * corpus.num_words
+    return sparse.csr_array((np.ones(len(bins)), (corpus.image_index, bins)), shape)
 
 
 def pyramid_kernel(first, second):
@@ -23,10 +23,15 @@ def pyramid_kernel(first, second):
 
     def pyramid(corpus):
         levels = [weight * histograms(corpus, n) for n, weight in [(1, 0.25), (2, 0.25), (4, 0.5)]]
-        return np.hstack(levels) / corpus.lengths[:, None]
+        return (sparse.hstack(levels) / corpus.lengths[:, None]).tocsr()
 
-    # Each pyramid sums to one, so the intersection follows from the L1 distance.
-    return 1 - cdist(pyramid(first), pyramid(second), "cityblock") / 2
+    def intersections(image):
+        shared = by_bin[image.indices]
+        smaller = np.minimum(shared.data, np.repeat(image.data, np.diff(shared.indptr)))
+        return np.bincount(shared.indices, smaller, len(second))
+
+    images, by_bin = pyramid(first), pyramid(second).T.tocsr()
+    return np.array([intersections(images[[index]]) for index in range(len(first))])
 
 
 def naive_bayes(train, *corpora):

@@ -45,8 +45,10 @@ def learn_centres(sample: Descriptors, num_words: int, seed: int) -> Descriptors
             f"The photos have {len(sample)} features, too few to learn {num_words} words. "
             "Ask for fewer words, or add photos."
         )
+    # For thousands of words, k-means++ and many passes would take minutes.
+    effort = {"max_iter": 15} if num_words <= 2000 else {"max_iter": 3, "init": "random"}
     kmeans = MiniBatchKMeans(
-        num_words, batch_size=4096, max_iter=15, n_init=1, compute_labels=False, random_state=seed
+        num_words, batch_size=4096, n_init=1, compute_labels=False, random_state=seed, **effort
     )
     with threadpool_limits(1):  # Sums split over threads would depend on the number of cores.
         return kmeans.fit(sample).cluster_centers_

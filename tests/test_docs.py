@@ -17,7 +17,7 @@ def code_of(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_code_runs(page, toys, tmp_path, monkeypatch):
     shutil.copytree(toys, tmp_path / "photos")
     (tmp_path / "page.py").write_text("\n".join(code_of(page)), "utf-8")

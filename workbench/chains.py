@@ -18,6 +18,7 @@ import numpy as np
 
 from sharedparts.history import History, Plan
 from sharedparts.inference import algorithms
+from sharedparts.inference.alignment import with_origin_fixed
 from sharedparts.inference.call import Draw, Model, ModelCall
 from sharedparts.model.precision import float64_is_on, needs_float64, precision
 from sharedparts.snapshots import Snapshots
@@ -78,7 +79,12 @@ class Chains:
                     return
                 states, draws, stats = zip(*results, strict=True)
                 history = history.plus(self.plan, draws, stats)
-                if self.plan.keeps_estimate(history.iteration):
+                if self.plan.averages and history.iteration > self.plan.num_warmup:
+                    corpus = jax.device_get(self._call.corpus)
+                    history = history.plus_to_sums(
+                        with_origin_fixed(self._snapshot(states)[1], corpus)
+                    )
+                elif self.plan.keeps_estimate(history.iteration):
                     history = history.plus_estimates(self._snapshot(states)[1])
                 # Set together and last, so that an interrupt finds them in agreement.
                 self._states, self.history = states, history

@@ -53,6 +53,8 @@ class SharedParts(settings.Settings):
         num_samples: Draws from each chain.
         random_state: The seed. None takes a fresh one.
         mirror: Whether to train on each photo's left-right reflection too.
+        average_estimates: Whether to score by each chain's mean Θ̂ over its draws, rather than by
+            its last. That helps when words are many, and assumes that parts keep their numbers.
         max_draws_mb: Past this size, only every second, fourth, ... draw is stored.
         strict: Whether an unusable photo is an error, rather than skipped with a warning.
         progress: Whether to show progress bars on standard error.

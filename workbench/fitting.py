@@ -49,7 +49,7 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
 def start(task: Task, history: History | None = None, time_budget: float | None = None) -> Chains:
     stated = task.recipe
     counts = stated["num_chains"], stated["num_warmup"], stated["num_samples"]
-    plan = Plan(*counts, stated["max_draws_mb"] * 2**20)
+    plan = Plan(*counts, stated["max_draws_mb"] * 2**20, stated["average_estimates"])
     seed = secrets.randbits(32) if stated["random_state"] is None else stated["random_state"]
     history = history and history.thinned_for(plan)
     return Chains(stated["inference"], task.call(), plan, seed, history, time_budget)

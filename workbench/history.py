@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     num_warmup: int
     num_samples: int
     draws_bytes: float
+    averages: bool  # Whether Θ̂ is summed over all draws.
 
     @property
     def num_iterations(self) -> int:
@@ -45,6 +46,8 @@ class Plan(NamedTuple):
 
     def next_stop(self, iteration: int) -> int:
         """The next iteration at which a chunk must end."""
+        if self.averages:
+            return max(iteration, self.num_warmup) + 1
         stop = self.num_warmup + self.estimate_stride
         return stop if iteration < stop else self.num_iterations
 
@@ -58,13 +61,14 @@ class History(NamedTuple):
     numbers: NDArray[np.int64]  # Of the kept draws, counted from 0 after warm-up.
     stats: Draw  # Of every iteration, warm-up included.
     estimates: dict[int, Draw]  # Θ̂ of each chain, by iteration.
+    estimate_sums: Draw  # Empty unless the plan averages.
     state: Draw  # The leaves of each chain's last state, by name.
 
     @classmethod
     def empty(cls, plan: Plan, draws: Draw, stats: Draw, float64: bool) -> History:
         """`draws` and `stats` have no rows, and only give the names and shapes."""
         draws, stats = _by_chain([draws] * plan.num_chains), _by_chain([stats] * plan.num_chains)
-        return cls(0, float64, (draws,), np.zeros(0, np.int64), stats, {}, {})
+        return cls(0, float64, (draws,), np.zeros(0, np.int64), stats, {}, {}, {})
 
     def draws(self) -> Draw:
         return _joined(self.blocks)
@@ -84,6 +88,10 @@ class History(NamedTuple):
 
     def plus_estimates(self, estimates: Draw) -> History:
         return self._replace(estimates=self.estimates | {self.iteration: estimates})
+
+    def plus_to_sums(self, estimates: Draw) -> History:
+        sums = {name: self.estimate_sums.get(name, 0) + x for name, x in estimates.items()}
+        return self._replace(estimate_sums=sums)
 
     def thinned_for(self, plan: Plan) -> History:
         """Without what a run of this longer plan would not have kept."""

@@ -78,7 +78,8 @@ def assemble(task: Task, chains: Chains) -> Results:
     history = history._replace(blocks=(history.draws(),))
     chains.history = history  # Lets go of the blocks.
     assignments, last = chains.snapshot()
-    states = [last]
+    count = history.iteration - chains.plan.num_warmup
+    states = [{name: total / count for name, total in history.estimate_sums.items()} or last]
     if task.num_parts * task.corpus.num_categories <= _CHEAP_TO_SCORE:
         states += [each for at, each in history.estimates.items() if at < history.iteration]
     estimates = {name: np.stack([state[name] for state in states], axis=1) for name in last}

@@ -87,6 +87,7 @@ def history_groups(history: History, draws: Draw) -> Groups:
         "sampler_state": as_dataset(history.state, place=place_text),
         "sampler_draws": as_dataset(draws),
         "sampler_fields": as_dataset(history.stats),
+        "sampler_sums": as_dataset(history.estimate_sums),
     } | {f"sampler_estimates_{at}": as_dataset(each) for at, each in history.estimates.items()}
 
 
@@ -100,6 +101,7 @@ def read_history(tree: Any, other_draws: Draw) -> History:
         np.array(place["numbers"], np.int64),
         as_arrays(tree["sampler_fields"]),
         {at: as_arrays(tree[f"{prefix}{at}"]) for at in kept},
+        as_arrays(tree["sampler_sums"]),
         as_arrays(tree["sampler_state"]),
     )
 

@@ -37,6 +37,7 @@ class Settings:
     random_state: int | None = 0
     _: KW_ONLY
     mirror: bool = False
+    average_estimates: bool = False
     max_draws_mb: float = 256
     strict: bool = False
     progress: bool = True
@@ -106,7 +107,7 @@ def recipe(settings: Settings) -> dict[str, Any]:
     names = "num_parts", "reference", "inference", "num_chains", "num_warmup", "num_samples"
     plain = {
         name: np.asarray(getattr(settings, name)).item()
-        for name in (*names, "random_state", "mirror", "max_draws_mb")
+        for name in (*names, "random_state", "mirror", "average_estimates", "max_draws_mb")
     }
     return plain | {"model": _model_name(settings), "priors": priors_as_data(priors_of(settings))}
 

@@ -51,6 +51,17 @@ def test_a_saved_run_extends_to_an_unbroken_one(quick, planted, tmp_path, first,
     np.testing.assert_array_equal(extended.predict_proba(test), whole.predict_proba(test))
 
 
+def test_averaged_estimates_are_the_mean_of_each_draws_and_survive_saving(quick, planted, tmp_path):
+    run, each = quick(num_samples=1).fit(planted[0]), []
+    for _ in range(4):
+        each.append(run.estimates_["word_probs"][:2].max(axis=-1).sum(axis=-1))
+        run.extend(1)
+    quick(num_samples=2, average_estimates=True).fit(planted[0]).save(tmp_path / "run.nc")
+    averaged = load(tmp_path / "run.nc").extend(2).estimates_["word_probs"]
+    assert np.ptp(each, axis=0).max() > 1e-3
+    np.testing.assert_allclose(averaged.max(axis=-1).sum(axis=-1), np.mean(each, axis=0), atol=1e-4)
+
+
 def test_arviz_opens_a_run_directly(saved):
     import arviz_stats
 
