@@ -50,11 +50,16 @@ def run_demo(folder: PathName) -> None:
     run.progress = False
     run.save(folder / "run.nc")
     print(f"\n{run.diagnosis_}\n")
+    if run.diagnosis_.disputed_parts:
+        print(
+            "A toy can be cut into parts in many ways, so chains often settle in different modes. "
+            "The pictures show one chain, and predictions pool them all.\n"
+        )
 
     test, negatives = toys / "test", toys / "background" / "test"
     evaluation = evaluate(run, test, negatives)
     error, spread = position_errors(run, truth)
-    scene = draw_scenes(toys / "scenes", num_scenes=1, num_objects=6, seed=4)
+    scene = draw_scenes(toys / "scenes", num_scenes=1, num_objects=6, seed=4)  # One of each.
     boxes = run.detect(scene.attrs["images"])
     print(f"Held-out accuracy: {evaluation.balanced_accuracy:.3f} (balanced)")
     print(f"Mean detection AUC: {np.mean(list(evaluation.detection_auc.values())):.3f}")
