@@ -52,11 +52,13 @@ def test_a_saved_run_extends_to_an_unbroken_one(quick, planted, tmp_path, first,
 
 
 def test_averaged_estimates_are_the_mean_of_each_draws_and_survive_saving(quick, planted, tmp_path):
-    run, each = quick(num_samples=1).fit(planted[0]), []
+    noise = np.random.default_rng(0).normal(0, 0.6, planted[0].positions.shape)
+    blurred = planted[0].with_observations(planted[0].words, planted[0].positions + noise)
+    run, each = quick(num_samples=1).fit(blurred), []
     for _ in range(4):
         each.append(run.estimates_["word_probs"][:2].max(axis=-1).sum(axis=-1))
         run.extend(1)
-    quick(num_samples=2, average_estimates=True).fit(planted[0]).save(tmp_path / "run.nc")
+    quick(num_samples=2, average_estimates=True).fit(blurred).save(tmp_path / "run.nc")
     averaged = load(tmp_path / "run.nc").extend(2).estimates_["word_probs"]
     assert np.ptp(each, axis=0).max() > 1e-3
     np.testing.assert_allclose(averaged.max(axis=-1).sum(axis=-1), np.mean(each, axis=0), atol=1e-4)
