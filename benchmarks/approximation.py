@@ -10,7 +10,7 @@ import time
 import jax
 import numpy as np
 from arviz_stats.base import array_stats
-from photos import caltech_corpus
+from caltech import keypoint_corpus
 
 from sharedparts.inference import BlockedGibbs, CollapsedGibbsEM
 from sharedparts.inference.alignment import with_origin_fixed
@@ -61,7 +61,7 @@ def distances():
 
 
 def schedules():
-    train, test = caltech_corpus().subsample(images_per_category=12).split(0.25)
+    train, test = keypoint_corpus().subsample(images_per_category=12).split(0.25)
     args = train, 32, Priors(alpha=1.0, beta=0.2, part_cov_dof=6, part_cov_scale=0.03)
     problem = read_problem(ModelCall(shared_parts, args, {}))
     print(train, "and held out", test)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sharedparts import load_corpus, save_corpus
 from sharedparts.features import Vocabulary, fetch_caltech16
 from sharedparts.features.listing import PhotoList, find_photos, labelled_photos
 
@@ -47,3 +48,12 @@ def trimmed(corpus, features_per_image, seed):
         image_index=corpus.image_index[kept],
         offsets=np.r_[0, lengths.cumsum()].astype(np.int32),
     )
+
+
+def keypoint_corpus():
+    """The corpus of the kernel benchmarks: SIFT keypoints of the training photos."""
+    cache = Path(__file__).parents[1] / ".benchmark_cache" / "keypoints.nc"
+    if not cache.exists():
+        cache.parent.mkdir(exist_ok=True)
+        save_corpus(Vocabulary(600, "keypoint-sift").fit_transform(folder() / "train"), cache)
+    return load_corpus(cache)

@@ -13,8 +13,8 @@ from functools import partial
 import jax
 import numpy as np
 import tomotopy
+from caltech import keypoint_corpus
 from numpyro.infer import MCMC
-from photos import caltech_corpus
 
 from sharedparts.inference import algorithms, coordinates
 from sharedparts.inference.call import ModelCall, latent_values
@@ -124,7 +124,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--first-draw", choices=GIBBS, help="only time this one's first draw")
     options = parser.parse_args()
-    corpus = caltech_corpus()
+    corpus = keypoint_corpus()
     print(corpus, "JAX", jax.__version__)
     if options.first_draw:
         first_draw(corpus, options.first_draw, options.parts[0])
