@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_softmax, softmax
 
+from sharedparts.folds import photo_folds
 from sharedparts.inference.estimates import estimate
 from sharedparts.model import Corpus
 from sharedparts.model.precision import precision
@@ -56,7 +57,8 @@ def fit_temperature(scores: Scores, truth: NDArray[Any], lengths: NDArray[Any]) 
 
 def _held_out_scores(results: Results) -> tuple[Scores, NDArray[Any], NDArray[Any]]:
     corpus = results.task.corpus
-    folds, scores = _folds(corpus), np.full((len(corpus), corpus.num_categories), np.nan)
+    folds = photo_folds(corpus, _NUM_FOLDS)
+    scores = np.full((len(corpus), corpus.num_categories), np.nan)
     with precision(results.float64):
         problem = conjugate_problem(results.task.call())
         # Without conjugate counts nothing can be left out, and the prior's temperature stands.
@@ -78,14 +80,3 @@ def _held_out_scores(results: Results) -> tuple[Scores, NDArray[Any], NDArray[An
 
 def _state(results: Results, chain: int) -> dict[str, Any]:
     return {name: values[chain] for name, values in results.estimates.items()}
-
-
-def _folds(corpus: Corpus) -> NDArray[np.intp]:
-    """A photo and its mirror image share a name, and so a fold. A lone photo has none: -1."""
-    folds, names = np.full(len(corpus), -1), np.array(corpus.names)
-    for category in range(corpus.num_categories):
-        members = corpus.category_index == category
-        distinct, photo = np.unique(names[members], return_inverse=True)
-        if len(distinct) > 1:
-            folds[members] = (photo + category) % _NUM_FOLDS
-    return folds

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import gumbel_r
 
+from sharedparts.folds import photo_folds
 from sharedparts.model import Corpus
 from sharedparts.model.clutter import score_map
 from sharedparts.targets import Target, background_words, make_target, targets_of
@@ -40,7 +41,7 @@ def clutter_scores(run: Any) -> NDArray[np.float64]:
 def typical_scores(run: Any) -> NDArray[np.float64]:
     """The median score of each category's training photos, each scored as if it were new."""
     corpus, background = run.corpus_, background_words(run)
-    folds = _folds(corpus)
+    folds = photo_folds(corpus, _NUM_FOLDS)
     scores: list[list[float]] = [[] for _ in corpus.categories]
     for fold in np.unique(folds):
         can_leave_out = fold >= 0 and run.assignments_ is not None
@@ -63,17 +64,6 @@ def _best_scores(target: Target, photos: Corpus) -> list[float]:
         score_map(target.template, photos.words[start:end], points[start:end]).scores.max(initial=0)
         for start, end in pairwise(photos.offsets)
     ]
-
-
-def _folds(corpus: Corpus) -> NDArray[np.intp]:
-    """A photo and its mirror image share a name, and so a fold. A lone photo has none: -1."""
-    folds, names = np.full(len(corpus), -1), np.array(corpus.names)
-    for category in range(corpus.num_categories):
-        members = corpus.category_index == category
-        distinct, photo = np.unique(names[members], return_inverse=True)
-        if len(distinct) > 1:
-            folds[members] = (photo + category) % _NUM_FOLDS
-    return folds
 
 
 def _without(run: Any, left_out: NDArray[np.bool_]) -> dict[str, Any]:
