@@ -194,12 +194,12 @@ def test_training_photos_are_scored_as_if_new(run):
     assert (typical_scores(noise) < 0.5 * remembered).all()
 
 
-def test_what_the_background_photos_show_is_not_reported(run, tmp_path):
-    scene(tmp_path / "a.png", THREE[:2])
-    for shown, reported in (("car", "robot"), ("robot", "car")):
+def test_the_background_photos_themselves_get_no_boxes(run, crops):
+    """The threshold is over 3 sd above their mean score, which none of ten values can be."""
+    for shown, other in (("car", "robot"), ("robot", "car")):
         background = SimpleNamespace(corpus=run.corpus_[run.corpus_.labels == shown])
-        table = detect(changed(run, background_=background), tmp_path)
-        assert table["label"].tolist() == [reported]
+        table = detect(changed(run, background_=background), [crops / shown, crops / other])
+        assert table["label"].tolist() == [other] * 10
 
 
 def test_features_need_not_lie_on_a_grid(crops, tmp_path):
