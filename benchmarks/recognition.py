@@ -1,6 +1,7 @@
 """The headline figures, on the fixed split of the Caltech photos. Name the studies to run."""
 
 import argparse
+import dataclasses
 import json
 import resource
 import subprocess
@@ -11,11 +12,13 @@ from pathlib import Path
 
 import caltech
 import numpy as np
+import scipy.stats
 
-from sharedparts import SharedParts, evaluate, load
-from sharedparts.features import Vocabulary
+from sharedparts import SharedParts, draw_toys, evaluate, load
+from sharedparts.features import DenseSift, Vocabulary
 from sharedparts.features.listing import PhotoList
 from sharedparts.model import Corpus
+from sharedparts.toys import SIDE
 
 ROOT = caltech.folder()
 
@@ -100,12 +103,37 @@ def shifts():
         shifted = accuracy(run.fit(shifted_train), shifted_test)
         print(f"reference={reference}: {still} as they are, {shifted} shifted")
 
-    cropped, truth = moved(test, rng, crop=True)
-    run.fit(moved(train, rng, crop=True)[0])
-    centroids = np.array([cropped[index].positions.mean(axis=0) for index in range(len(cropped))])
-    for name, found in {"r": run.reference_positions(cropped), "centroid": centroids}.items():
-        errors = np.linalg.norm(found - truth - (found - truth).mean(axis=0), axis=1)
-        print(f"{name}: median error {np.median(errors):.4f}, mean {errors.mean():.4f}")
+
+def crops():
+    """Does r or the centroid better recover the shift of a cropped photo? With default parts."""
+
+    def measure(title, train, test, num_parts=256):
+        rng = np.random.default_rng(0)
+        run = SharedParts(num_parts, progress=False).fit(moved(train, rng, crop=True)[0])
+        cropped, truth = moved(test, rng, crop=True)
+        centroids = np.array([cropped[index].positions.mean(axis=0) for index in range(len(test))])
+        guesses = np.stack([run.reference_positions(cropped), centroids]) - truth
+        by_r, by_centroid = np.linalg.norm(guesses - guesses.mean(axis=1, keepdims=True), axis=2)
+        gain = by_centroid - by_r
+        print(
+            f"{title}: mean error of r {by_r.mean():.4f}, of the centroid {by_centroid.mean():.4f},"
+            f" gain {gain.mean():.4f} ± {scipy.stats.sem(gain):.4f}",
+            flush=True,
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        toys = draw_toys(folder)
+        words = Vocabulary(200, DenseSift(min_contrast=4), progress=False)
+        train, test = words.fit_transform(f"{folder}/train"), words.transform(f"{folder}/test")
+        measure("toys", *(centred(corpus, toys) for corpus in (train, test)), num_parts=24)
+    for features in ("dense-sift", "keypoint-sift", "dinov2"):
+        measure(features, *corpora(features=features))
+
+
+def centred(corpus, toys):
+    """Toys are drawn at random places, which would count as error."""
+    places = toys.set_index("path").loc[list(corpus.names), ["x", "y"]].to_numpy() / SIDE - 0.5
+    return dataclasses.replace(corpus, positions=corpus.positions - places[corpus.image_index])
 
 
 def new_categories():
@@ -127,7 +155,8 @@ def new_categories():
 
 
 if __name__ == "__main__":
-    studies = {f.__name__: f for f in (defaults, paper_sizes, dinov2, shifts, new_categories)}
+    functions = defaults, paper_sizes, dinov2, shifts, crops, new_categories
+    studies = {f.__name__: f for f in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="+", choices=studies)
     for name in parser.parse_args().studies:

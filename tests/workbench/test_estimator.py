@@ -10,7 +10,7 @@ from sklearn.exceptions import NotFittedError
 
 from sharedparts import SharedParts, evaluate, load
 from sharedparts.inference import CollapsedGibbsEM, register
-from sharedparts.model import Corpus, Priors, shared_parts
+from sharedparts.model import Corpus, Priors, shared_parts, simulate
 
 
 def test_new_images_are_recognised(fitted, planted):
@@ -204,3 +204,24 @@ def test_a_skipped_photo_keeps_its_row_and_gets_no_label(toy_run, toys, tmp_path
 def test_to_arviz_can_undo_the_relabelling(fitted):
     sampled = fitted.to_arviz(relabel=False)["posterior"]["word_probs"]
     np.testing.assert_array_equal(sampled, fitted._results.history.draws()["word_probs"])
+
+
+def test_reference_positions_beat_the_centroid_when_a_side_is_cropped_away(fitted, planted):
+    test = planted[1]
+    whole, truth = simulate(images_per_category=16, features_per_image=30)
+    shifts = truth["reference"][[whole.names.index(name) for name in test.names]]
+    rng, words, positions = np.random.default_rng(0), [], []
+    for index in range(len(test)):
+        image = test[index]
+        along = rng.choice([-1, 1]) * image.positions[:, rng.integers(2)]
+        kept = along < np.quantile(along, 0.7)
+        words.append(image.words[kept])
+        positions.append(image.positions[kept])
+    cropped = Corpus.from_arrays(words, positions, test.labels, test.num_words)
+
+    def error(found):
+        return np.sqrt((found - shifts).var(axis=0).mean())
+
+    # 21 features with sd 0.2 locate an image to 0.044 at best.
+    assert error(fitted.reference_positions(cropped)) < 2 * 0.044
+    assert error(np.array([each.mean(axis=0) for each in positions])) > 4 * 0.044
