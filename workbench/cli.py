@@ -187,7 +187,7 @@ def compare(
     if json:
         print_json(table.rename_axis("algorithm").reset_index().to_dict("records"))
     else:
-        print(table.rename_axis(None).T.to_string(float_format="%.4g"))
+        print(table.rename_axis(None).T.to_string(float_format="{:.4g}".format))
     if plot is not None:
         options.save_picture(lambda ax: sharedparts.plots.held_out_against_time(table, ax=ax), plot)
 

@@ -57,7 +57,8 @@ class Evaluation:
         table["most often taken for"] = [
             f"{table.index[row.argmax()]} ({row.max()})" if row.any() else "" for row in mistakes
         ]
-        return "\n".join([*lines, "", table[table["images"] > 0].to_string(float_format="%.3f")])
+        rows = table[table["images"] > 0].to_string(float_format="{:.3f}".format)
+        return "\n".join([*lines, "", rows])
 
 
 def evaluate(run: SharedParts, data: Data, negatives: Data | None = None) -> Evaluation:

@@ -83,6 +83,33 @@ def test_compare_prints_an_object_for_each_algorithm(command, planted, tmp_path)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_compare_prints_a_column_for_each_algorithm(command, planted):
+    save_corpus(planted[0], "train.nc")
+    arguments = "compare", "train.nc", *QUICK, "--inference", "gibbs-em,blocked"
+    status, output, _ = command(*arguments)
+    header, *lines = map(str.split, output.splitlines())
+    cells = {name: values for name, *values in lines}
+    assert (status, header) == (0, ["gibbs-em", "blocked"])
+    rows = json.loads(command(*arguments, "--json")[1])
+    name = "held_out_log_likelihood"
+    assert cells[name] == [f"{row[name]:.4g}" for row in rows]
+
+
+@pytest.mark.parametrize("arguments", [["predict"], ["detect", "--threshold=-inf"]])
+def test_plain_output_has_a_line_for_each_json_object(command, run_file, toys, arguments):
+    photo = next((toys / "test").glob("*/*.png"))
+    rows = json.loads(command(*arguments, run_file, photo, "--json")[1])
+    lines = [line.split("\t") for line in command(*arguments, run_file, photo)[1].splitlines()]
+    assert [line[:2] for line in lines] == [[row["image"], row["label"]] for row in rows]
+    best = rows[0]
+    numbers = (
+        [best["score"], *best["box"]] if "box" in best else [best["probabilities"][best["label"]]]
+    )
+    assert list(map(float, lines[0][2:])) == pytest.approx(
+        numbers, abs=0.5 if "box" in best else 0.005
+    )
+
+
 def test_detect_prints_boxes(command, toy_run, run_file, toys, tmp_path):
     photo = next((toys / "test").glob("*/*.png"))
     options = "--threshold=-inf", "--json", "--coco", "coco.json", "--draw", "drawn"
