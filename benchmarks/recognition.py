@@ -15,7 +15,7 @@ import numpy as np
 import scipy.stats
 
 from sharedparts import SharedParts, draw_toys, evaluate, load
-from sharedparts.features import DenseSift, Vocabulary
+from sharedparts.features import DenseSift, Dinov2, Vocabulary
 from sharedparts.features.listing import PhotoList
 from sharedparts.model import Corpus
 from sharedparts.toys import SIDE
@@ -113,21 +113,25 @@ def crops():
         cropped, truth = moved(test, rng, crop=True)
         centroids = np.array([cropped[index].positions.mean(axis=0) for index in range(len(test))])
         guesses = np.stack([run.reference_positions(cropped), centroids]) - truth
-        by_r, by_centroid = np.linalg.norm(guesses - guesses.mean(axis=1, keepdims=True), axis=2)
-        gain = by_centroid - by_r
-        print(
-            f"{title}: mean error of r {by_r.mean():.4f}, of the centroid {by_centroid.mean():.4f},"
-            f" gain {gain.mean():.4f} ± {scipy.stats.sem(gain):.4f}",
-            flush=True,
-        )
+        for origins, groups in {"one": np.zeros(len(test)), "by category": test.labels}.items():
+            same = groups[:, None] == groups
+            offsets = same @ guesses / same.sum(axis=1, keepdims=True)
+            by_r, by_centroid = np.linalg.norm(guesses - offsets, axis=2)
+            gain = by_centroid - by_r
+            print(
+                f"{title}, origins {origins}: mean error of r {by_r.mean():.4f}, of the centroid "
+                f"{by_centroid.mean():.4f}, gain {gain.mean():.4f} ± {scipy.stats.sem(gain):.4f}",
+                flush=True,
+            )
 
     with tempfile.TemporaryDirectory() as folder:
         toys = draw_toys(folder)
         words = Vocabulary(200, DenseSift(min_contrast=4), progress=False)
         train, test = words.fit_transform(f"{folder}/train"), words.transform(f"{folder}/test")
         measure("toys", *(centred(corpus, toys) for corpus in (train, test)), num_parts=24)
-    for features in ("dense-sift", "keypoint-sift", "dinov2"):
+    for features in ("dense-sift", "keypoint-sift"):
         measure(features, *corpora(features=features))
+    measure("dinov2 without context", *corpora(features=Dinov2(context=0)))
 
 
 def centred(corpus, toys):
