@@ -13,11 +13,11 @@ from arviz_stats.base import array_stats
 from caltech import keypoint_corpus
 
 from sharedparts.inference import BlockedGibbs, CollapsedGibbsEM
-from sharedparts.inference.alignment import with_origin_fixed
-from sharedparts.inference.call import ModelCall
-from sharedparts.inference.estimates import estimate
-from sharedparts.inference.problem import read_problem
+from sharedparts.inference.conjugate.problem import read_problem
+from sharedparts.inference.gibbs.estimates import estimate
+from sharedparts.inference.posterior.alignment import with_origin_fixed
 from sharedparts.model import Priors, log_likelihood, shared_parts, simulate
+from sharedparts.model.call import ModelCall
 
 PRIORS = Priors(alpha=1.0, beta=0.5, part_cov_dof=6, part_cov_scale=0.4, reference_cov_scale=0.3)
 

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from sharedparts.inference import algorithms
-from sharedparts.inference.call import ModelCall
-from sharedparts.inference.datatree import posterior_tree
+from sharedparts.inference.posterior.datatree import posterior_tree
 from sharedparts.model import Priors, shared_parts, simulate
+from sharedparts.model.call import ModelCall
 
 CORPUS, _ = simulate(
     num_categories=4, num_parts=6, num_words=30, images_per_category=12, features_per_image=104

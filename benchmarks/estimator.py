@@ -6,7 +6,8 @@ import time
 
 import numpy as np
 
-from sharedparts import SharedParts, fitting
+from sharedparts import SharedParts
+from sharedparts.fitting import sampling
 from sharedparts.model import Corpus
 
 
@@ -20,7 +21,7 @@ def random_corpus(num_categories, num_images, length):
 
 
 def chains_for(corpus, **settings):
-    return fitting.start(fitting.task_for(SharedParts(**settings), corpus))
+    return sampling.start(sampling.task_for(SharedParts(**settings), corpus))
 
 
 def first_draw():

@@ -10,9 +10,9 @@ import numpy as np
 from numpyro.infer import MCMC
 
 from sharedparts.inference import BlockedGibbs, algorithms
-from sharedparts.inference.call import ModelCall
-from sharedparts.inference.problem import read_problem
+from sharedparts.inference.conjugate.problem import read_problem
 from sharedparts.model import Corpus, log_likelihood, shared_parts, simulate
+from sharedparts.model.call import ModelCall
 
 NUM_SWEEPS = 50
 

@@ -10,10 +10,10 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import stats
 
-from sharedparts.inference.call import ModelCall
-from sharedparts.inference.problem import read_problem
-from sharedparts.inference.state import GibbsState
+from sharedparts.inference.conjugate.problem import read_problem
+from sharedparts.inference.gibbs.state import GibbsState
 from sharedparts.model import Corpus, Priors, unshared_parts
+from sharedparts.model.call import ModelCall
 
 LENGTHS, LABELS, NUM_WORDS, NUM_PARTS = (3, 1, 2, 4), (1, 0, 1, 0), 3, 2
 BLANK = Corpus.from_arrays(

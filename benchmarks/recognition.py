@@ -18,7 +18,7 @@ from sharedparts import SharedParts, draw_toys, evaluate, load
 from sharedparts.features import DenseSift, Dinov2, Vocabulary
 from sharedparts.features.listing import PhotoList
 from sharedparts.model import Corpus
-from sharedparts.toys import SIDE
+from sharedparts.toys.pictures import SIDE
 
 ROOT = caltech.folder()
 

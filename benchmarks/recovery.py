@@ -13,9 +13,9 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from sharedparts.inference import BlockedGibbs
-from sharedparts.inference.call import ModelCall
-from sharedparts.inference.problem import read_problem
+from sharedparts.inference.conjugate.problem import read_problem
 from sharedparts.model import Priors, shared_parts
+from sharedparts.model.call import ModelCall
 
 KERNEL, NUM_SEEDS = BlockedGibbs(shared_parts), 5
 

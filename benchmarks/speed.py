@@ -16,9 +16,10 @@ import tomotopy
 from caltech import keypoint_corpus
 from numpyro.infer import MCMC
 
-from sharedparts.inference import algorithms, coordinates
-from sharedparts.inference.call import ModelCall, latent_values
+from sharedparts.inference import algorithms
+from sharedparts.inference.gradient import coordinates
 from sharedparts.model import Corpus, shared_parts
+from sharedparts.model.call import ModelCall, latent_values
 
 GIBBS = ("blocked", "gibbs-em", "collapsed")
 

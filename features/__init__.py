@@ -1,11 +1,11 @@
 """Photos and labels in, visual words and positions out."""
 
-from sharedparts.features.affine import AffineSift
 from sharedparts.features.caltech import fetch_caltech16
-from sharedparts.features.dense import DenseSift
-from sharedparts.features.dinov2 import Dinov2
-from sharedparts.features.keypoints import KeypointSift
-from sharedparts.features.kinds import FeatureType
+from sharedparts.features.descriptors.affine import AffineSift
+from sharedparts.features.descriptors.dense import DenseSift
+from sharedparts.features.descriptors.dinov2 import Dinov2
+from sharedparts.features.descriptors.keypoints import KeypointSift
+from sharedparts.features.descriptors.kinds import FeatureType
 from sharedparts.features.photos import SkippedPhotoWarning
 from sharedparts.features.vocabulary import Vocabulary
 

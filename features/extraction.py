@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from sharedparts.features.arrays import Described, Pixels, resized
-from sharedparts.features.dense import DenseSift
+from sharedparts.features.descriptors.dense import DenseSift
 from sharedparts.features.listing import PhotoList
 from sharedparts.features.photos import (
     SkippedPhotoWarning,

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sharedparts.features import extraction, kinds, quantisation
+from sharedparts.features import extraction, quantisation
 from sharedparts.features.arrays import Pixels, check_settings
+from sharedparts.features.descriptors import kinds
 from sharedparts.features.listing import PhotoData, PhotoList, photo_list
 from sharedparts.model import Corpus
 

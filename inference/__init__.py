@@ -1,15 +1,15 @@
 """Samplers and baselines for the models, and their output for ArviZ."""
 
-from sharedparts.inference.blocked import BlockedGibbs
-from sharedparts.inference.collapsed import CollapsedGibbs
-from sharedparts.inference.diagnosis import Diagnosis, diagnose
-from sharedparts.inference.estimates import sample_assignments
-from sharedparts.inference.export import to_arviz
-from sharedparts.inference.gibbs_em import CollapsedGibbsEM
-from sharedparts.inference.nuts import TunedNUTS
-from sharedparts.inference.problem import UnsupportedModelError
+from sharedparts.inference.conjugate.problem import UnsupportedModelError
+from sharedparts.inference.gibbs.blocked import BlockedGibbs
+from sharedparts.inference.gibbs.collapsed import CollapsedGibbs
+from sharedparts.inference.gibbs.estimates import sample_assignments
+from sharedparts.inference.gibbs.gibbs_em import CollapsedGibbsEM
+from sharedparts.inference.gradient.nuts import TunedNUTS
+from sharedparts.inference.gradient.preliminary_run import starting_point
+from sharedparts.inference.posterior.diagnosis import Diagnosis, diagnose
+from sharedparts.inference.posterior.export import to_arviz
 from sharedparts.inference.registry import algorithms, register
-from sharedparts.inference.warm_start import starting_point
 
 __all__ = [
     "BlockedGibbs",

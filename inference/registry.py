@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from numpyro.infer.mcmc import MCMCKernel
 
-from sharedparts.inference.blocked import BlockedGibbs
-from sharedparts.inference.call import Model
-from sharedparts.inference.collapsed import CollapsedGibbs
-from sharedparts.inference.gibbs_em import CollapsedGibbsEM
-from sharedparts.inference.nuts import TunedNUTS
-from sharedparts.inference.svi import MeanFieldSVI
+from sharedparts.inference.gibbs.blocked import BlockedGibbs
+from sharedparts.inference.gibbs.collapsed import CollapsedGibbs
+from sharedparts.inference.gibbs.gibbs_em import CollapsedGibbsEM
+from sharedparts.inference.gradient.nuts import TunedNUTS
+from sharedparts.inference.gradient.svi import MeanFieldSVI
+from sharedparts.model.call import Model
 
 Algorithm = Callable[[Model], MCMCKernel]
 

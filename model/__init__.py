@@ -1,9 +1,9 @@
 """The NumPyro models, their priors, the corpus, and likelihoods of new images."""
 
 from sharedparts.model.corpus import Corpus
-from sharedparts.model.likelihood import log_likelihood
 from sharedparts.model.models import author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.priors import Priors
+from sharedparts.model.scoring.likelihood import log_likelihood
 from sharedparts.model.simulation import simulate
 
 __all__ = [

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array, Float, Int
 from numpyro.distributions import constraints
 
-from sharedparts.model.plane import Gaussian, Symmetric, Vector
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
 
 
 class RowCategorical(dist.Distribution):

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sharedparts.model.corpus import Corpus
-from sharedparts.model.loops import read
-from sharedparts.model.plane import Gaussian, Symmetric, Vector
+from sharedparts.model.numerics.loops import read
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
 
 PerPart = Float[Array, " part"]
 

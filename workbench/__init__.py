@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sharedparts import plots
     from sharedparts.comparison import compare
-    from sharedparts.corpusfile import load_corpus, save_corpus
     from sharedparts.estimator import SharedParts, load
     from sharedparts.evaluation import Evaluation, evaluate
-    from sharedparts.report import write_report
-    from sharedparts.toys import draw_toys
+    from sharedparts.report.page import write_report
+    from sharedparts.storage.corpusfile import load_corpus, save_corpus
+    from sharedparts.toys.pictures import draw_toys
 
 __all__ = [
     "Evaluation",
@@ -32,8 +32,8 @@ _HOMES = {
     "draw_toys": "toys",
     "evaluate": "evaluation",
     "load": "estimator",
-    "load_corpus": "corpusfile",
-    "save_corpus": "corpusfile",
+    "load_corpus": "storage.corpusfile",
+    "save_corpus": "storage.corpusfile",
     "write_report": "report",
 }
 

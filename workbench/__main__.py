@@ -1,3 +1,3 @@
-from sharedparts.cli import main
+from sharedparts.cli.commands import main
 
 main()

@@ -15,8 +15,8 @@ from matplotlib.patches import Rectangle
 from sharedparts.features.arrays import resized
 from sharedparts.features.photos import read_photo
 from sharedparts.files import PathName, replacing
-from sharedparts.plot_canvas import colour_of, offscreen, single_axes
-from sharedparts.plot_text import literal, shortened
+from sharedparts.plots.canvas import colour_of, offscreen, single_axes
+from sharedparts.plots.text import literal, shortened
 
 _BOX = ["x", "y", "width", "height"]
 _LONGEST_SIDE, _INCHES = 1600, 8  # Of a drawing.

@@ -8,16 +8,17 @@ import numpy as np
 import pandas as pd
 from tqdm import tqdm
 
-from sharedparts import fitting, settings
+from sharedparts import settings
 from sharedparts.data import Data, Source, check_known_labels, in_words_of, open_data
 from sharedparts.estimator import SharedParts
 from sharedparts.evaluation import balanced_accuracy
 from sharedparts.features.arrays import check_settings
 from sharedparts.features.listing import PhotoList
+from sharedparts.fitting import sampling
 from sharedparts.inference import Diagnosis, diagnose
 from sharedparts.model import Corpus
+from sharedparts.recognition.scores import Scores, category_scores, own_category_scores
 from sharedparts.results import Task, assemble
-from sharedparts.scoring import Scores, category_scores, own_category_scores
 
 
 def compare(
@@ -45,7 +46,7 @@ def compare(
         settings.check(estimator)
     train, test = _corpora(list(estimators.values()), train, test)
     tasks = {
-        name: fitting.task_for(estimator, train) for name, estimator in estimators.items()
+        name: sampling.task_for(estimator, train) for name, estimator in estimators.items()
     }  # All are checked before any is run.
     rows, held_out, curves = {}, {}, []
     for name, task in tasks.items():
@@ -91,7 +92,7 @@ def _corpora(
         source, held_out = _split(source)
     else:
         held_out = open_data(test, labelled=True, strict=first.strict)
-    corpus = fitting.training_corpus(first, source)
+    corpus = sampling.training_corpus(first, source)
     check_known_labels(held_out, corpus.categories)
     held_out = in_words_of(corpus, held_out, strict=first.strict, progress=first.progress)
     return corpus, held_out.with_categories(corpus.categories)
@@ -111,7 +112,7 @@ def _trial(
     task: Task, test: Corpus, time_budget: float | None, title: str | None
 ) -> tuple[dict[str, Any], Scores, list[tuple[float, float]]]:
     """A row of the table, each test image's log likelihood, and their mean over time."""
-    chains = fitting.start(task, time_budget=time_budget)
+    chains = sampling.start(task, time_budget=time_budget)
     moments = [(0.0, chains.snapshot()[1])]
     total, due = chains.plan.num_iterations, 1
     with tqdm(desc=title, total=total, unit="sweep", disable=title is None) as bar:

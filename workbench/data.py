@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from sharedparts.corpusfile import load_corpus
 from sharedparts.features.listing import PhotoList, find_photos, labelled_photos
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
-from sharedparts.netcdf import is_netcdf
+from sharedparts.storage.corpusfile import load_corpus
+from sharedparts.storage.netcdf import is_netcdf
 
 Data = Corpus | PathName | Iterable[PathName] | PhotoList
 Source = Corpus | PhotoList

@@ -11,24 +11,25 @@ import xarray as xr
 from numpy.typing import NDArray
 from sklearn.exceptions import NotFittedError
 
-from sharedparts import fitting, settings
-from sharedparts.background import fit_background
-from sharedparts.calibration import probabilities, temperature_of
-from sharedparts.checkpoints import Checkpoint
+from sharedparts import settings
 from sharedparts.data import Data, Source, in_words_of, names_of, open_data
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.arrays import check_settings
 from sharedparts.files import PathName, check_writable
+from sharedparts.fitting import sampling
+from sharedparts.fitting.checkpoints import Checkpoint
+from sharedparts.fitting.new_categories import with_new_categories
 from sharedparts.inference import Diagnosis, diagnose
-from sharedparts.inference.call import Draw, Model
-from sharedparts.inference.export import with_groups
+from sharedparts.inference.posterior.export import with_groups
 from sharedparts.model import Corpus, Priors
-from sharedparts.model.likelihood import Method
-from sharedparts.model.precision import precision
-from sharedparts.new_categories import with_new_categories
+from sharedparts.model.call import Draw, Model
+from sharedparts.model.numerics.precision import precision
+from sharedparts.model.scoring.likelihood import Method
+from sharedparts.recognition.background import fit_background
+from sharedparts.recognition.scores import Scores, best_references, category_scores
+from sharedparts.recognition.temperature import probabilities, temperature_of
 from sharedparts.results import Background, Results
-from sharedparts.runfile import as_sampled, read_run, write_run
-from sharedparts.scoring import Scores, best_references, category_scores
+from sharedparts.storage.runfile import as_sampled, read_run, write_run
 
 
 class SharedParts(settings.Settings):
@@ -84,12 +85,12 @@ class SharedParts(settings.Settings):
         path = None if checkpoint is None else check_writable(checkpoint)
         source = self._open(data, labelled=True)
         clutter = None if background is None else self._open(background, labelled=False)
-        task = fitting.task_for(self, fitting.training_corpus(self, source))
+        task = sampling.task_for(self, sampling.training_corpus(self, source))
         if clutter is not None:
             clutter = in_words_of(task.corpus, clutter, strict=self.strict, progress=self.progress)
         saver = None if path is None else Checkpoint(path, task)
         history = None if saver is None else saver.earlier_history(resume)
-        self._fitted = fitting.sample(task, self.progress, history, saver)
+        self._fitted = sampling.sample(task, self.progress, history, saver)
         if clutter is not None:
             self._fitted.background = fit_background(self._fitted, clutter)
         return self
@@ -100,7 +101,7 @@ class SharedParts(settings.Settings):
         fitted, now = self._results.task.recipe, settings.recipe(self)
         if changed := [name for name in fitted if fitted[name] != now[name]]:
             raise ValueError(f"{changed[0]} has changed since the fit. Call fit, not extend.")
-        self._fitted = fitting.extended(self._results, num_samples, self.progress)
+        self._fitted = sampling.extended(self._results, num_samples, self.progress)
         self.num_samples = self._fitted.task.recipe["num_samples"]
         return self
 
@@ -155,7 +156,7 @@ class SharedParts(settings.Settings):
             scales: The smallest and largest size to look for. 1 is the training size in pixels.
             threshold: The lowest score to report. None takes it from the training data.
         """
-        from sharedparts.detection import detect
+        from sharedparts.detection.detector import detect
 
         return detect(self, photos, scales=scales, threshold=threshold, strict=self.strict)
 

@@ -8,11 +8,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn import metrics
 
-from sharedparts.background import likelihood_ratios
-from sharedparts.calibration import probabilities
 from sharedparts.data import Data, check_known_labels
 from sharedparts.estimator import SharedParts
-from sharedparts.scoring import Scores, category_scores
+from sharedparts.recognition.background import likelihood_ratios
+from sharedparts.recognition.scores import Scores, category_scores
+from sharedparts.recognition.temperature import probabilities
 
 _NUM_BINS = 10
 

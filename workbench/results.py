@@ -10,15 +10,15 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from sharedparts.chains import Chains
-from sharedparts.history import History
-from sharedparts.inference.alignment import match_parts, reordered, with_origin_fixed
-from sharedparts.inference.call import Draw, Model, ModelCall
-from sharedparts.inference.conformity import changed_likelihood
-from sharedparts.inference.datatree import algorithm_attrs, posterior_tree, sample_stats
+from sharedparts.inference.chains import Chains
+from sharedparts.inference.history import History
+from sharedparts.inference.posterior.alignment import match_parts, reordered, with_origin_fixed
+from sharedparts.inference.posterior.datatree import algorithm_attrs, posterior_tree, sample_stats
+from sharedparts.inference.reading.released import changed_likelihood
 from sharedparts.model import Corpus, Priors
-from sharedparts.model.precision import precision
-from sharedparts.netcdf import as_arrays
+from sharedparts.model.call import Draw, Model, ModelCall
+from sharedparts.model.numerics.precision import precision
+from sharedparts.storage.netcdf import as_arrays
 
 # Scoring takes time for each state, part and category. Past this, one state a chain must do.
 _CHEAP_TO_SCORE = 1024

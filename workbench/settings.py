@@ -13,8 +13,8 @@ import numpyro.distributions as dist
 from sharedparts.features import FeatureType
 from sharedparts.features.arrays import check_settings
 from sharedparts.inference import algorithms
-from sharedparts.inference.call import Model
 from sharedparts.model import Corpus, Priors, unshared_parts
+from sharedparts.model.call import Model
 from sharedparts.model.models import MODELS
 
 _MOST_DEFAULT_PARTS, _FEATURES_PER_DEFAULT_PART = 256, 200

@@ -5,9 +5,9 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from sharedparts import evaluate
-from sharedparts.background import likelihood_ratios
-from sharedparts.calibration import fit_temperature
 from sharedparts.evaluation import calibration_error
+from sharedparts.recognition.background import likelihood_ratios
+from sharedparts.recognition.temperature import fit_temperature
 
 
 def test_figures_agree_with_scikit_learn(fitted, planted):

@@ -1,0 +1,1 @@
+"""The feature types: functions from pixels to points and descriptors."""

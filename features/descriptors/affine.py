@@ -1,0 +1,94 @@
+"""SIFT on affine-normalised regions, which tolerates a change of viewpoint."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from sharedparts.features.arrays import Described, Pixels, check_settings, grey
+from sharedparts.features.descriptors.dense import DenseSift
+
+# Patches are stacked in a column, with one grid point of dense SIFT at the centre of each.
+PATCH, DESCRIPTOR_RADIUS, BATCH = 21, 8, 128
+PATCH_SIFT = DenseSift(PATCH, sizes=(DESCRIPTOR_RADIUS / 3,), min_contrast=0, border=PATCH // 2)
+MAX_ELONGATION = 6  # A thinner region is an edge, with no definite position along it.
+
+
+@dataclass(frozen=True)
+class AffineSift:
+    """Square-rooted SIFT on maximally stable extremal regions (MSER): `"affine-sift"`.
+
+    Each region's ellipse is warped to a circle, keeping the vertical direction, and then described.
+
+    Attributes:
+        delta: A region must be stable over so many grey levels. Fewer gives more regions.
+        min_pixels: The smallest region.
+        max_pixels: The largest region.
+        magnification: The descriptor covers the ellipse enlarged by this factor.
+        area: Photos are resized to so many pixels,
+        max_enlargement: but their sides grow by at most this factor.
+    """
+
+    delta: int = 2
+    min_pixels: int = 10
+    max_pixels: int = 2000
+    magnification: float = 3.0
+    area: int = 200**2
+    max_enlargement: float = 2.0
+
+    def __post_init__(self) -> None:
+        check_settings(1, whole=True, delta=self.delta, min_pixels=self.min_pixels)
+        check_settings(self.min_pixels, whole=True, max_pixels=self.max_pixels)
+        check_settings(1, magnification=self.magnification)
+        check_settings(1, area=self.area, max_enlargement=self.max_enlargement)
+
+    def __call__(self, image: Pixels) -> Described:
+        pixels = grey(image)
+        points, descriptors = [np.empty((0, 2))], [np.empty((0, 128), np.float32)]
+        blurred = _blurred_by_octave(pixels)
+        centres, shapes = self._ellipses(pixels)
+        shapes = shapes * self.magnification / DESCRIPTOR_RADIUS
+        for start in range(0, len(centres), BATCH):
+            batch = range(len(centres))[start : start + BATCH]
+            column = np.vstack([_normalised(blurred, centres[n], shapes[n]) for n in batch])
+            places, found = PATCH_SIFT(column)
+            points.append(centres[start + places[:, 1].astype(int) // PATCH])
+            descriptors.append(found)
+        return np.concatenate(points), np.concatenate(descriptors)
+
+    def _ellipses(self, pixels: Pixels) -> tuple[Any, Any]:
+        """The regions' centres, and matrices that map the unit circle to their ellipses."""
+        detector = cv2.MSER.create(
+            self.delta, self.min_pixels, self.max_pixels, max_variation=0.5, min_diversity=0.2
+        )
+        # OpenCV refuses an image under three pixels a side.
+        regions = detector.detectRegions(pixels)[0] if min(pixels.shape) >= 3 else []
+        centres, covariances = np.empty((len(regions), 2)), np.empty((len(regions), 2, 2))
+        for n, region in enumerate(regions):
+            centres[n] = np.mean(region, axis=0)
+            offsets = region - centres[n]
+            covariances[n] = offsets.T @ offsets / len(region)
+        covariances += np.eye(2) / 12  # The variance within one pixel.
+        narrow, wide = np.linalg.eigvalsh(covariances).T
+        compact = wide <= MAX_ELONGATION**2 * narrow
+        # Of all square roots, the lower triangular one keeps vertical lines vertical.
+        return centres[compact], 2 * np.linalg.cholesky(covariances[compact])
+
+
+def _blurred_by_octave(pixels: Pixels) -> list[Any]:
+    """Copies smoothed for sampling at every 1, 2, 4 and 8 pixels without aliasing."""
+    levels = pixels.astype(np.float32)
+    return [levels, *(cv2.GaussianBlur(levels, (0, 0), sigma) for sigma in (1, 2, 4))]
+
+
+def _normalised(blurred: list[Any], centre: Any, to_image: Any) -> Any:
+    """The patch around `centre` in which an offset u shows the image at the offset `to_image` u."""
+    octave = round(np.log2(to_image[0, 0] * to_image[1, 1]) / 2)
+    return cv2.warpAffine(
+        blurred[min(max(octave, 0), len(blurred) - 1)],
+        np.column_stack([to_image, centre - to_image.sum(axis=1) * (PATCH // 2)]),
+        (PATCH, PATCH),
+        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+        borderMode=cv2.BORDER_REPLICATE,
+    )

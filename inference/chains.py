@@ -1,0 +1,175 @@
+"""Driving any `MCMCKernel` in jitted chunks, with one thread a chain.
+
+`MCMC` compiles anew at every run and cannot pause. This loop gives the same draws, and serves
+progress bars, checkpoints and time budgets.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import joblib
+import numpy as np
+
+from sharedparts.inference import algorithms
+from sharedparts.inference.history import History, Plan
+from sharedparts.inference.posterior.alignment import with_origin_fixed
+from sharedparts.inference.snapshots import Snapshots
+from sharedparts.model.call import Draw, Model, ModelCall
+from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
+
+_SECONDS_PER_CHUNK = 0.5
+_LONGEST_CHUNK, _CHUNK_BYTES = 200, 2**23
+# Past this many features × parts, one NUTS trajectory can overrun a time budget by many seconds.
+_SLOW_GRADIENT = 200_000
+
+
+class Chains:
+    """Chains that have been started, or resumed from a `History`, and compiled."""
+
+    def __init__(
+        self,
+        algorithm: str,
+        call: ModelCall,
+        plan: Plan,
+        seed: int,
+        history: History | None = None,
+        time_budget: float | None = None,
+    ) -> None:
+        began = time.perf_counter()
+        self.plan, self._time_budget, self._deadline = plan, time_budget, np.inf
+        self.kernel = self._kernel(algorithm, call)
+        corpus = call.corpus
+        self.float64 = history.float64 if history else float64_is_on()
+        self.float64 |= getattr(self.kernel, "needs_float64", False)
+        self.float64 |= needs_float64(corpus.positions, corpus.spread)
+        with precision(self.float64):
+            self._states = self._start(call, seed, history)
+            self._call = jax.tree.map(jnp.asarray, call)
+            self._snapshots = Snapshots(self.kernel, call)
+            like = jax.tree.leaves(getattr(self._states[0], self.kernel.sample_field))
+            size = sum(leaf.nbytes for leaf in like)
+            self._capacity = int(np.clip(_CHUNK_BYTES // size, 1, _LONGEST_CHUNK))
+            _, draws, stats = self._advance(self._states[0], 0)
+        self.history = history or History.empty(plan, draws, stats, self.float64)
+        self.set_up_seconds, self.sampling_seconds = time.perf_counter() - began, 0.0
+
+    @property
+    def finished(self) -> bool:
+        return self.history.iteration >= self.plan.num_iterations
+
+    def rounds(self) -> Iterator[int]:
+        """Advance all chains in step, and yield the iteration reached after each chunk."""
+        count = 1
+        with ThreadPoolExecutor(min(self.plan.num_chains, joblib.cpu_count())) as pool:
+            while not self.finished:
+                history, began = self.history, time.perf_counter()
+                if self._time_budget is not None:
+                    self._deadline = began + self._time_budget - self.sampling_seconds
+                count = min(count, self.plan.next_stop(history.iteration) - history.iteration)
+                results = list(pool.map(partial(self._advance, count=count), self._states))
+                seconds = time.perf_counter() - began
+                self.sampling_seconds += seconds
+                if self._out_of_time():  # The kernel may have broken off, so the chunk is void.
+                    return
+                states, draws, stats = zip(*results, strict=True)
+                history = history.plus(self.plan, draws, stats)
+                if self.plan.averages and history.iteration > self.plan.num_warmup:
+                    corpus = jax.device_get(self._call.corpus)
+                    history = history.plus_to_sums(
+                        with_origin_fixed(self._snapshot(states)[1], corpus)
+                    )
+                elif self.plan.keeps_estimate(history.iteration):
+                    history = history.plus_estimates(self._snapshot(states)[1])
+                # Set together and last, so that an interrupt finds them in agreement.
+                self._states, self.history = states, history
+                yield history.iteration
+                wanted = count * _SECONDS_PER_CHUNK / seconds
+                count = int(np.clip(wanted, 1, min(2 * count, self._capacity)))
+
+    def snapshot(self) -> tuple[Any, Draw]:
+        """Each chain's present assignments and Θ̂."""
+        return self._snapshot(self._states)
+
+    def resumable(self) -> History:
+        """The history, with the states from which to go on."""
+        return self.history._replace(state=_stacked([_named(state) for state in self._states]))
+
+    def _kernel(self, algorithm: str, call: ModelCall) -> Any:
+        factory = algorithms()[algorithm]
+        if self._time_budget is not None and hasattr(kernel := factory(call.model), "out_of_time"):
+            if call.corpus.num_features * call.kwargs["num_parts"] > _SLOW_GRADIENT:
+                kernel.out_of_time = self._out_of_time
+            return kernel
+        # A user's kernel may keep data from `init`, so only our own can share compiled code.
+        if getattr(factory, "__module__", "").startswith("sharedparts."):
+            return _shared_kernel(factory, call.model, self.plan.num_warmup)
+        return factory(call.model)
+
+    def _out_of_time(self) -> bool:
+        return time.perf_counter() > self._deadline
+
+    def _start(self, call: ModelCall, seed: int, history: History | None) -> Any:
+        def start(key: Any) -> Any:
+            return jax.device_get(
+                self.kernel.init(key, self.plan.num_warmup, None, call.args, call.kwargs)
+            )
+
+        key, chains = jax.random.PRNGKey(seed), range(self.plan.num_chains)
+        if history is None:  # The keys are those that MCMC would use.
+            return list(map(start, jax.random.split(key, len(chains)) if chains[1:] else [key]))
+        like = start(key)
+        leaves = [[history.state[name][chain] for name in _named(like)] for chain in chains]
+        return [jax.tree.unflatten(jax.tree.structure(like), each) for each in leaves]
+
+    def _advance(self, state: Any, count: int) -> tuple[Any, Draw, Draw]:
+        with precision(self.float64):  # The setting belongs to the thread.
+            state, made = _chunk(self.kernel, self._capacity, self._call, state, count)
+            return state, *jax.tree.map(lambda values: np.asarray(values)[:count], made)
+
+    def _snapshot(self, states: Any) -> tuple[Any, Draw]:
+        with precision(self.float64):
+            return _stacked([self._snapshots(state) for state in states])
+
+
+@lru_cache(maxsize=16)
+def _shared_kernel(factory: Callable[[Model], Any], model: Model, num_warmup: int) -> Any:
+    """One kernel for each length of warm-up, which NUTS builds into its compiled step."""
+    return factory(model)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _chunk(kernel: Any, capacity: int, call: ModelCall, state: Any, count: int) -> Any:
+    """`count` steps, whose draws and statistics fill the first rows of buffers of one size."""
+    fields = [name for name in kernel.default_fields if name != kernel.sample_field]
+    fields += ["adapt_state.step_size"] * hasattr(getattr(state, "adapt_state", 0), "step_size")
+
+    def observe(state: Any) -> tuple[Draw, Draw]:
+        draw = kernel.postprocess_fn(call.args, call.kwargs)(getattr(state, kernel.sample_field))
+        stats = {name: attrgetter(name)(state) for name in fields}
+        return draw, {name: x for name, x in stats.items() if getattr(x, "shape", None) == ()}
+
+    def step(row: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        state = kernel.sample(carry[0], call.args, call.kwargs)
+        return state, jax.tree.map(lambda rows, x: rows.at[row].set(x), carry[1], observe(state))
+
+    buffers = jax.tree.map(
+        lambda like: jnp.zeros((capacity, *like.shape), like.dtype), jax.eval_shape(observe, state)
+    )
+    return jax.lax.fori_loop(0, count, step, (state, buffers))
+
+
+def _named(state: Any) -> Draw:
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(state)
+    }
+
+
+def _stacked(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

@@ -1,0 +1,1 @@
+"""The three Gibbs samplers. Each is a choice of moves."""

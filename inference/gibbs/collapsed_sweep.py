@@ -1,0 +1,127 @@
+"""One pass over the features with θ and φ collapsed, for both collapsed samplers."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from sharedparts.inference.conjugate.families import Moments, powers
+from sharedparts.inference.conjugate.problem import Problem
+from sharedparts.inference.conjugate.statistics import Statistics, expected_places, weight_counts
+from sharedparts.model.call import Draw
+from sharedparts.model.numerics.loops import as_one_kernel, increment, kernel_loop, read, write
+from sharedparts.model.numerics.plane import Vector
+from sharedparts.model.numerics.variates import pick, relative_weights
+
+# With more parts, XLA's library code takes over the sums across parts. Dispatch is minor by then.
+_MOST_PARTS_IN_ONE_KERNEL = 2048
+
+
+class Tracker:
+    """How a sampler keeps each part's position density up to date. This one has no positions.
+
+    `shared` is its cache for the whole corpus, and `local` its cache while one image is visited.
+    """
+
+    def open(self, shared: Any, image: Array) -> Any:
+        """The local cache."""
+
+    def remove(self, local: Any, point: Vector, part: Array) -> Any:
+        return local
+
+    def weights(self, local: Any, point: Vector, current: Array) -> Any:
+        """p_j(x) for every part j, up to a factor."""
+        return 1.0
+
+    def add(self, local: Any, point: Vector, part: Array) -> Any:
+        return local
+
+    def close(self, shared: Any, local: Any, image: Array, image_parts: Moments) -> Any:
+        """The shared cache, given the image's new statistics."""
+
+
+def density_weights(densities: Any, point: Vector, current: Array) -> Float[Array, " part"]:
+    own = read(densities, current).log_density(point)
+    return relative_weights(densities.log_density(point), own)
+
+
+def sweep(
+    uniforms: Float[Array, " feature"],
+    problem: Problem,
+    draw: Draw,
+    assignments: Int[Array, " feature"],
+    statistics: Statistics,
+    tracker: Tracker,
+    shared: Any,
+) -> tuple[Int[Array, " feature"], Statistics, Any]:
+    """Resample each z in turn ∝ (n_oj + α) (n_jw + β) / (n_j + Fβ) p_j(x), eq. (7).
+
+    Returns the new assignments, their statistics and the tracker's shared cache.
+    """
+    corpus, num_parts = problem.corpus, problem.num_parts
+    alphas, betas = problem.concentrations(draw)
+    flat_betas, beta_sums = betas.ravel(), betas.sum(axis=1)
+    anchors = expected_places(problem, draw)
+    image_bank, image_group = problem.image_bank, problem.image_group
+    small = num_parts <= _MOST_PARTS_IN_ONE_KERNEL
+    loop: Any = kernel_loop if small else jax.lax.fori_loop
+
+    def for_word(table: Array, start: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(table, start, num_parts, allow_negative_indices=False)
+
+    def visit_image(image: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+        updated, word_counts, group_counts, bank_counts, all_sums, shared = state
+        bank, group = read(image_bank, image), read(image_group, image)
+        alpha, beta_sum, anchor = read(alphas, group), read(beta_sums, bank), read(anchors, image)
+
+        def visit_feature(feature: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
+            updated, counts, sums, local = state
+            row = (bank * corpus.num_words + read(corpus.words, feature)) * num_parts
+            point, old = Vector.of(read(corpus.positions, feature)), read(assignments, feature)
+
+            def counted(counts: tuple[Array, ...], part: Array, change: int) -> tuple[Array, ...]:
+                places = row + part, part, part
+                return tuple(increment(*pair, change) for pair in zip(counts, places, strict=True))
+
+            of_word, in_group, in_part = counts = counted(counts, old, -1)
+            local = tracker.remove(local, point, old)
+            weights = (in_group + alpha) * (for_word(of_word, row) + for_word(flat_betas, row))
+            weights = weights / (in_part + beta_sum) * tracker.weights(local, point, old)
+            updated = write(updated, feature, pick(weights, read(uniforms, feature)))
+            # Read back, or XLA repeats the choice in every operation that uses it.
+            new = read(updated, feature)
+            sums = increment(sums, new, powers(point - read(anchor, new)))
+            return updated, counted(counts, new, 1), sums, tracker.add(local, point, new)
+
+        counts = word_counts, read(group_counts, group), read(bank_counts, bank)
+        updated, (word_counts, in_group, in_part), sums, local = loop(
+            read(corpus.offsets, image),
+            read(corpus.offsets, image + 1),
+            visit_feature,
+            (updated, counts, jnp.zeros((num_parts, 6)), tracker.open(shared, image)),
+        )
+        return (
+            updated,
+            word_counts,
+            write(group_counts, group, in_group),
+            write(bank_counts, bank, in_part),
+            write(all_sums, image, sums),
+            tracker.close(shared, local, image, Moments.of_sums(sums, anchor)),
+        )
+
+    start = (
+        jnp.zeros_like(assignments),
+        statistics.word_counts.ravel(),
+        weight_counts(problem, statistics),
+        statistics.word_counts.sum(axis=1),
+        jnp.zeros((corpus.num_images, num_parts, 6)),
+        shared,
+    )
+
+    def run() -> tuple[Any, ...]:
+        return loop(jnp.int32(0), jnp.int32(corpus.num_images), visit_image, start)
+
+    updated, word_counts, _, _, sums, shared = as_one_kernel(run) if small else run()
+    statistics = Statistics(word_counts.reshape(betas.shape), Moments.of_sums(sums, anchors))
+    return updated, statistics, shared

@@ -1,0 +1,1 @@
+"""One file a move. `docs/architecture.md` shows how to add one."""

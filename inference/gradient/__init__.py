@@ -1,0 +1,1 @@
+"""NUTS and SVI, with z summed out."""

@@ -1,0 +1,102 @@
+"""Stochastic variational inference behind the interface of a sampler."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, PRNGKeyArray
+from numpyro.infer.mcmc import MCMCKernel
+from numpyro.optim import Adam
+
+from sharedparts.inference.adapter import for_each_chain, start_each_chain
+from sharedparts.inference.gradient import coordinates
+from sharedparts.model.call import Draw, Model, ModelCall
+
+_STEPS_PER_ITERATION = 10
+# Parameters are measured in rough posterior standard deviations, so one schedule suits all.
+_OPTIMISER = Adam(lambda step: 0.2 / jnp.sqrt(1 + step / 5))
+
+
+class SVIState(NamedTuple):
+    z: Draw
+    loss: Array  # The negative ELBO, up to a constant.
+    iterations_left: Array
+    origin: Array
+    unit: Array
+    optimiser: Any
+    rng_key: PRNGKeyArray
+
+
+class MeanFieldSVI(MCMCKernel):
+    """Each warm-up iteration takes ten Adam steps on a diagonal normal guide. Draws come from it.
+
+    It starts where `TunedNUTS` does and works in the same coordinates.
+    """
+
+    sample_field = "z"
+    default_fields = ("z", "loss")
+    approximate = True
+    needs_float64 = True
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def init(
+        self,
+        rng_key: PRNGKeyArray,
+        num_warmup: int,
+        init_params: Draw | None,
+        model_args: tuple[Any, ...],
+        model_kwargs: dict[str, Any],
+    ) -> SVIState:
+        call = ModelCall(self.model, model_args, model_kwargs)
+        return start_each_chain(
+            lambda key: _init(*coordinates.start(call, key), num_warmup, key), rng_key
+        )
+
+    def sample(
+        self, state: SVIState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
+    ) -> SVIState:
+        call = ModelCall(self.model, model_args, model_kwargs)
+        return for_each_chain(partial(_step, call), state, state.rng_key)
+
+    def postprocess_fn(self, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Any:
+        return partial(coordinates.sites_at, ModelCall(self.model, model_args, model_kwargs))
+
+
+@jax.jit
+def _init(position: Draw, variances: Draw, num_warmup: int, key: PRNGKeyArray) -> SVIState:
+    origin, unit = ravel_pytree(position)[0], jnp.sqrt(ravel_pytree(variances)[0])
+    optimiser = _OPTIMISER.init(jnp.zeros((2, len(origin))))
+    left, key = jnp.int32(num_warmup), jax.random.fold_in(key, 1)
+    return SVIState(position, jnp.zeros(()), left, origin, unit, optimiser, key)
+
+
+def _step(call: ModelCall, state: SVIState) -> SVIState:
+    key, fit_key, draw_key = jax.random.split(state.rng_key, 3)
+    _, unravel = ravel_pytree(state.z)
+
+    def draw(guide: Array, key: PRNGKeyArray) -> Draw:
+        mean, log_scale = guide
+        noise = jax.random.normal(key, mean.shape)
+        return unravel(state.origin + state.unit * (mean + jnp.exp(log_scale) * noise))
+
+    def improve(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        def loss(guide: Array) -> tuple[Array, None]:
+            position = draw(guide, jax.random.fold_in(fit_key, index))
+            return coordinates.potential(call, position) - guide[1].sum(), None
+
+        (value, _), optimiser = _OPTIMISER.eval_and_stable_update(loss, carry[1])
+        return value, optimiser
+
+    steps = jnp.where(state.iterations_left > 0, _STEPS_PER_ITERATION, 0)
+    loss, optimiser = jax.lax.fori_loop(0, steps, improve, (state.loss, state.optimiser))
+    return state._replace(
+        z=draw(_OPTIMISER.get_params(optimiser), draw_key),
+        loss=loss,
+        iterations_left=state.iterations_left - 1,
+        optimiser=optimiser,
+        rng_key=key,
+    )

@@ -1,0 +1,1 @@
+"""Relabelling, output for ArviZ, and the diagnosis."""

@@ -1,0 +1,242 @@
+"""A search for the best mode of a small problem, so that chains start in the same one.
+
+Gibbs sweeps cannot separate two merged parts while a third is split in two, nor move an image
+whose features all sit on the wrong parts. This runs EM on a sample of the features, in rounds:
+split every part in two, then merge the most alike pairs until the right number is left.
+Meanwhile each image tries other reference positions.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import gammaln
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from sharedparts.inference.conjugate.conditionals import reference_conditional
+from sharedparts.inference.conjugate.families import Moments, NormalInverseWishart, powers
+from sharedparts.inference.conjugate.problem import Problem
+from sharedparts.inference.conjugate.statistics import Belief
+from sharedparts.model.numerics import streams
+from sharedparts.model.numerics.plane import Gaussian, Vector, take
+from sharedparts.model.scoring.placement import Mixture
+
+# The search ignores categories. That is harmless for a few parts, but many parts overlap, and are
+# then told apart by the categories that use them.
+_MOST_PARTS = 10
+_SAMPLED_FEATURES, _FEWEST_PER_IMAGE = 4000, 30
+_STEPS_AFTER_SPLIT, _STEPS_AFTER_MERGES = 10, 3
+_FEWEST_ROUNDS, _ROUNDS_PER_RESTART, _MOST_ROUNDS = 3, 6, 18
+# In evaluations of a feature under a part. About two seconds of one core.
+_BUDGET = 2e8
+
+
+class _Sample(NamedTuple):
+    """Equally many slots for each image, and the priors of an average part."""
+
+    words: Int[Array, "image slot"]
+    points: Vector
+    used: Bool[Array, "image slot"]
+    beta: Float[Array, "word 1"]
+    parts: NormalInverseWishart
+    references: NormalInverseWishart | None
+
+
+class _Fit(NamedTuple):
+    """A mixture with room for twice the parts. All categories have the same weights in it."""
+
+    mixture: Mixture
+    belief: Belief
+    reference_prior: Gaussian
+    moments: Moments
+    word_counts: Float[Array, "word part"]
+    score: Float[Array, ""]
+
+
+def num_rounds(problem: Problem) -> int:
+    """As many as the budget allows, which is none for a large corpus or for many parts."""
+    corpus, room = problem.corpus, 2 * problem.num_parts
+    if problem.parts is None or not 2 <= problem.num_parts <= min(_MOST_PARTS, corpus.num_features):
+        return 0
+    of_steps = _round_length(problem.num_parts) * 2 * len(corpus) * _num_slots(problem) * room
+    of_merges = problem.num_parts * room**2 * corpus.num_words
+    left = _BUDGET / problem.num_banks - 10 * corpus.num_features * room
+    affordable = int(left / (of_steps + of_merges))
+    return min(affordable, _MOST_ROUNDS) if affordable >= _FEWEST_ROUNDS else 0
+
+
+def search(
+    key: PRNGKeyArray, problem: Problem, references: Float[Array, "image 2"]
+) -> tuple[Int[Array, " feature"], Float[Array, "image 2"]]:
+    """Each feature's most likely part and each image's r, under the best fit found."""
+    corpus, num_slots = problem.corpus, _num_slots(problem)
+    slots, lengths = jnp.arange(num_slots), corpus.lengths[:, None]
+    # Slots step through a long image by the golden ratio, so that no order of features biases it.
+    spread_out = (slots * 0.618034 % 1 * lengths).astype(slots.dtype)
+    chosen = corpus.offsets[:-1, None] + jnp.where(lengths > num_slots, spread_out, slots)
+    words, points = take((corpus.words, Vector.of(corpus.positions)), chosen)
+
+    def of_bank(bank: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        member = problem.image_bank == bank
+        sample = _Sample(
+            words,
+            points,
+            (slots < lengths) & member[:, None],
+            problem.beta.base[bank, :, :1],
+            take(problem.parts, (bank, 0)),
+            take(problem.references, bank),
+        )
+        fit = _best_fit(key, sample, Vector.of(references), problem)
+        offsets = Vector.of(corpus.positions) - take(fit.belief.mean, corpus.image_index)
+        parts = fit.mixture.log_joints(corpus.words, offsets)[:, : problem.num_parts].argmax(-1)
+        return (
+            jnp.where(member[corpus.image_index], parts.astype(jnp.int32), found[0]),
+            jnp.where(member[:, None], fit.belief.mean.array(), found[1]),
+        )
+
+    nothing = jnp.zeros(corpus.num_features, jnp.int32), references
+    return jax.lax.fori_loop(0, problem.num_banks, of_bank, nothing)
+
+
+def _num_slots(problem: Problem) -> int:
+    num_images = len(problem.corpus)
+    wanted = max(_SAMPLED_FEATURES // num_images, _FEWEST_PER_IMAGE)
+    return min(wanted, -(-problem.corpus.num_features // num_images))
+
+
+def _round_length(num_parts: int) -> int:
+    return _STEPS_AFTER_SPLIT + num_parts + _STEPS_AFTER_MERGES
+
+
+def _best_fit(key: PRNGKeyArray, sample: _Sample, references: Vector, problem: Problem) -> _Fit:
+    """One flat loop of EM steps, because each appearance of a step would be compiled anew."""
+    num_parts, num_words = problem.num_parts, problem.corpus.num_words
+    round_length, room = _round_length(num_parts), jnp.arange(2 * num_parts)
+    restart_length = round_length * _ROUNDS_PER_RESTART
+    num_steps = round_length * num_rounds(problem)
+    # Steps read overlapping windows of these, which is random enough for a search.
+    sizes = len(sample.words), (num_words + 2) * num_parts
+    uniforms = streams.uniform(key, (num_steps + max(sizes),))
+
+    def step(index: Array, fits: tuple[_Fit, _Fit]) -> tuple[_Fit, _Fit]:
+        fit, best = fits
+        levels, noise = (jax.lax.dynamic_slice_in_dim(uniforms, index, size) for size in sizes)
+        phase, restart = index % round_length, index % restart_length == 0
+        active = jnp.clip(2 * num_parts + _STEPS_AFTER_SPLIT - 1 - phase, num_parts, len(room))
+        belief, shares, score = _place(sample, fit, index, levels)
+        belief = _either(restart, Belief.exactly(references), belief)
+        offsets = sample.points - take(belief.mean, (..., None))
+        shares = jnp.where(restart, (room < num_parts) / num_parts, shares)
+        merging = (phase >= _STEPS_AFTER_SPLIT) & (phase < _STEPS_AFTER_SPLIT + num_parts)
+        shares = jax.lax.switch(
+            jnp.where(phase == 0, 1, 2 * merging),
+            [
+                lambda: shares,
+                lambda: _split(sample, fit, shares, offsets, noise, restart),
+                lambda: shares @ _merger(sample, fit, active + 1),
+            ],
+        )
+        better = (phase == round_length - 1) & (score > best.score)
+        best = jax.lax.cond(better, lambda: fit._replace(score=score), lambda: best)
+        return _maximise(sample, shares * sample.used[..., None], belief, room < active), best
+
+    shares = jnp.zeros((*sample.words.shape, len(room)))
+    shapes = jax.eval_shape(partial(_maximise, sample), shares, Belief.exactly(references), room)
+    blank = jax.tree.map(jnp.ones_like, shapes)._replace(score=jnp.array(-jnp.inf, float))
+    return jax.lax.fori_loop(0, num_steps, step, (blank, blank))[1]
+
+
+def _either(condition: Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(partial(jnp.where, condition), chosen, other)
+
+
+def _place(sample: _Sample, fit: _Fit, index: Array, levels: Array) -> tuple[Belief, Array, Array]:
+    """Move each image to where one feature's word suggests, if that fits it better.
+
+    Also returns each feature's shares in the parts, and the log density of the whole sample.
+    """
+    mixture, belief = fit.mixture, fit.belief
+    candidates = take(belief.mean, None)
+    if sample.references is not None:
+        voter = jnp.arange(len(levels)), index % jnp.maximum(sample.used.sum(axis=1), 1)
+        odds = jnp.exp(mixture.log_words[sample.words[voter]] + mixture.log_weights).cumsum(-1)
+        parts = jnp.sum(odds < levels[:, None] * odds[:, -1:], axis=-1)
+        votes = take(sample.points, voter) - take(mixture.mean, parts)
+        candidates = jax.tree.map(lambda *pair: jnp.stack(pair), belief.mean, votes)
+    logits = mixture.log_joints(sample.words, sample.points - take(candidates, (..., None)))
+    totals = jax.nn.logsumexp(logits, axis=-1)
+    scores = jnp.where(sample.used, totals, 0).sum(axis=-1)
+    if sample.references is not None:
+        scores += fit.reference_prior.log_density(candidates)
+    moved = scores[-1] > scores[0]
+    mean = _either(moved, take(candidates, -1), belief.mean)
+    logits -= totals[..., None]
+    shares = jnp.exp(jnp.where(moved[:, None, None], logits[-1], logits[0]))
+    return Belief(mean, belief.cov), shares, jnp.where(sample.used[:, 0], scores.max(0), 0).sum()
+
+
+def _maximise(sample: _Sample, shares: Array, belief: Belief, active: Array) -> _Fit:
+    """The parts given their shares of the features, and then r given the parts."""
+    anchors = take(sample.points, (slice(None), slice(1)))
+    sums = jnp.einsum("msp,msk->mpk", shares, powers(sample.points - anchors), precision="highest")
+    image_parts = _soft_moments(sums, anchors)
+    moments = take(_pooled(belief.relative(image_parts)), 0)
+    parts = sample.parts.given(moments).point_estimate()
+    word_counts = jnp.zeros((len(sample.beta), len(active))).at[sample.words].add(shares)
+    word_probs = (word_counts + sample.beta) / (moments.count + sample.beta.sum())
+    log_weights = jnp.where(active, jnp.log((moments.count + 1) / sample.used.sum()), -jnp.inf)
+    prior = take(parts, 0)
+    if sample.references is not None:
+        count = sample.used[:, 0] * 1.0
+        of_images = take(_pooled(Moments(count, belief.mean, belief.cov * count)), 0)
+        prior = sample.references.given(of_images).point_estimate()
+        belief = reference_conditional(image_parts, parts, prior)
+    mixture = Mixture(log_weights, jnp.log(word_probs), *parts)
+    return _Fit(mixture, belief, Gaussian.of(*prior), moments, word_counts, jnp.zeros(()))
+
+
+def _soft_moments(sums: Array, anchors: Vector) -> Moments:
+    """`Moments.of_sums` for counts that may be below one."""
+    count = sums[..., 0]
+    _, mean, cov = Moments.of_sums(sums / (count[..., None] + 1e-20), anchors)
+    return Moments(count, mean, cov * count)
+
+
+def _pooled(moments: Moments) -> Moments:
+    return moments.pooled(jnp.zeros(len(moments.count), int), 1)
+
+
+def _split(
+    sample: _Sample, fit: _Fit, shares: Array, offsets: Vector, noise: Array, restart: Array
+) -> Array:
+    """Divide each part by a random score of word and position. A restart has only the words."""
+    half = shares.shape[-1] // 2
+    noise = (2 * noise - 1).reshape(-1, half)
+    mean, cov = take((fit.mixture.mean, fit.mixture.cov), slice(half))
+    # Multiplying by the covariance turns the direction towards the part's long axis.
+    direction = cov * (1 / (cov.xx + cov.yy)) @ Vector(*noise[:2])
+    along = (take(offsets, (..., None)) - mean).dot(direction) / jnp.sqrt(cov.quadratic(direction))
+    side = jax.nn.sigmoid(jnp.where(restart, 0, 3 * along) + 2 * noise[2:][sample.words])
+    return jnp.concatenate([shares[..., :half] * side, shares[..., :half] * (1 - side)], axis=-1)
+
+
+def _merger(sample: _Sample, fit: _Fit, active: Array) -> Float[Array, "part part"]:
+    """The map of parts that joins the best pair, and moves the last part into the gap."""
+
+    def log_evidence(moments: Moments, word_counts: Array) -> Array:
+        of_words = gammaln(word_counts + sample.beta[:, 0]).sum(axis=-1)
+        of_words -= gammaln(moments.count + sample.beta.sum())
+        return sample.parts.log_evidence(moments) + of_words + gammaln(moments.count + 1)
+
+    # A last, empty partner gives each part's evidence by itself.
+    own = fit.moments, fit.word_counts.T
+    partners = jax.tree.map(lambda leaf: jnp.concatenate([leaf, 0 * leaf[:1]]), own)
+    moments, word_counts = take(own, (slice(None), None))
+    joined = log_evidence(moments.plus(partners[0]), word_counts + partners[1])
+    gains = joined[:, :-1] - joined[:, -1:] - joined[:, -1]
+    parts = jnp.arange(len(gains))
+    allowed = (parts[:, None] < parts) & (parts < active)
+    kept, gone = jnp.divmod(jnp.where(allowed, gains, -jnp.inf).argmax(), len(parts))
+    targets = jnp.where(parts == gone, kept, jnp.where(parts == active - 1, gone, parts))
+    return jax.nn.one_hot(targets, len(parts))

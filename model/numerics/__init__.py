@@ -1,0 +1,1 @@
+"""Small matrices, fast loops, random numbers and precision. Nothing here knows the model."""

@@ -1,0 +1,65 @@
+"""`jax.random`'s Threefry streams, with the cipher's rounds written out.
+
+On a CPU, JAX compiles each use of its own as a loop over whole arrays. The loops were half of a
+sweep's compile time, and they run several times slower than straight code.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray, UInt32
+
+from sharedparts.model.numerics.loops import as_one_kernel
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+
+
+def split(key: PRNGKeyArray, count: int = 2) -> PRNGKeyArray:
+    """`jax.random.split`."""
+    if not _is_threefry(key):
+        return jax.random.split(key, count)
+    data = jax.random.key_data(key)
+    words = as_one_kernel(lambda: jnp.stack(_threefry(data, count), axis=-1))
+    return (
+        words if key.dtype == jnp.uint32 else jax.random.wrap_key_data(words, impl="threefry2x32")
+    )
+
+
+def uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    """Uniform numbers strictly between 0 and 1, so that their logs and quantiles are finite."""
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if not _is_threefry(key):
+        return jax.random.uniform(key, shape, minval=jnp.finfo(dtype).eps)
+    data = jax.random.key_data(key)
+
+    def steps() -> Array:
+        high, low = _threefry(data, math.prod(shape))
+        if dtype == jnp.float32:
+            return ((high ^ low) >> 9).astype(jnp.int32)
+        return high.astype(jnp.int64) << 20 | (low >> 12).astype(jnp.int64)
+
+    # Left in the open, the cipher would be copied into every operation that uses its result.
+    return (as_one_kernel(steps).astype(dtype).reshape(shape) + 0.5) * jnp.finfo(dtype).eps
+
+
+def normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    return math.sqrt(2) * jax.lax.erf_inv(2 * uniform(key, shape) - 1)
+
+
+def _is_threefry(key: PRNGKeyArray) -> bool:
+    return jax.random.key_impl(key) == "threefry2x32"
+
+
+@jax.jit(static_argnums=1)
+def _threefry(key: UInt32[Array, "2"], count: int) -> tuple[Array, Array]:
+    """Threefry-2x32-20 (Salmon et al., 2011) of the counters 0, 1, …"""
+    schedule = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
+    high, low = schedule[0], schedule[1] + jnp.arange(count, dtype=jnp.uint32)
+    for block in range(1, 6):
+        for rotation in _ROTATIONS[(block - 1) % 2]:
+            high = high + low
+            low = (low << rotation | low >> 32 - rotation) ^ high
+        high, low = high + schedule[block % 3], low + schedule[(block + 1) % 3] + block
+    return high, low

@@ -1,0 +1,93 @@
+"""Random variates in the forms that the sweeps need, where `jax.random` is too slow."""
+
+import itertools
+import math
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
+
+from sharedparts.model.numerics import streams
+from sharedparts.model.numerics.loops import read
+
+# The polynomial that matches 2^x at Chebyshev's points of [−½, ½], highest power first.
+_NODES = np.polynomial.chebyshev.chebpts1(6) / 2
+_POWER_OF_TWO = np.polyfit(_NODES, 2**_NODES, 5).tolist()
+
+
+def pick(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
+    """An index with probability proportional to `weights`, from one uniform number in [0, 1).
+
+    A prefix sum over all parts is a long chain of dependent additions. So the weights are laid
+    in a grid, whose columns add up as vectors: first a column is chosen, and then a row in it.
+    """
+    size = len(weights)
+    width = min(size, 8 if size <= 64 else 16)
+    weights = jnp.pad(weights, (0, -size % width))
+    grid = weights.reshape(-1, width)
+    totals = list(itertools.accumulate(sum(grid[1:], grid[0])))
+    level = (1 - uniform) * totals[-1]
+    column, passed = jnp.int32(0), jnp.zeros_like(level)
+    for total in totals[:-1]:
+        column, passed = column + (total < level), jnp.where(total < level, total, passed)
+
+    entries = (read(weights, column + row * width) for row in range(len(grid)))
+    totals = list(itertools.accumulate(entries))
+    # Rounding must not carry the level past the last part that has any weight.
+    level = jnp.minimum(level - passed, totals[-1])
+    return column + width * sum((total < level).astype(jnp.int32) for total in totals[:-1])
+
+
+def relative_weights(log_weights: Float[Array, " part"], current: Float[Array, ""]) -> Array:
+    """Weights relative to that of a feature's current part, which saves finding their maximum.
+
+    The cap prevents overflow. It only binds in states whose probability is below e^−60.
+    """
+    gaps = log_weights - current
+    gaps = jnp.where(gaps < 60, gaps, 60)
+    return _exp(jnp.where(gaps > -70, gaps, -70)) if gaps.dtype == jnp.float32 else jnp.exp(gaps)
+
+
+def _exp(x: Float32[Array, "*batch"]) -> Array:
+    """exp(x) for |x| < 80, to 1 part in 100,000, in half the instructions of XLA's own."""
+    bits = partial(jax.lax.bitcast_convert_type, new_dtype=jnp.int32)
+    exponent = x * math.log2(math.e)
+    # Adding 1.5 × 2²³ rounds to a whole number, and leaves that number in the lowest bits.
+    shift = jnp.float32(1.5 * 2**23)
+    whole = bits(exponent + shift) - bits(shift)
+    fraction = exponent - whole.astype(x.dtype)
+    power = reduce(lambda total, term: total * fraction + term, _POWER_OF_TWO)
+    return jax.lax.bitcast_convert_type(bits(power) + (whole << 23), jnp.float32)
+
+
+def log_gammas(key: PRNGKeyArray, shapes: Any) -> Any:
+    """Logs of gamma variates for a pytree of shapes, by Marsaglia and Tsang's rejection method.
+
+    `jax.random.loggamma` loops over the elements on a CPU. This proposes for all at once.
+    """
+    flat, unravel = ravel_pytree(shapes)
+    # Gamma(a) = Gamma(a + 1) U^(1/a), which in logs does not underflow however small a is.
+    d = flat + 2 / 3
+    width = jax.lax.rsqrt(9 * d)
+
+    def propose(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        key, values = state
+        key, subkey = streams.split(key)
+        uniforms = streams.uniform(subkey, (2, len(d)))
+        normal = jnp.sqrt(2) * jax.lax.erf_inv(2 * uniforms[0] - 1)
+        step = normal * width
+        log_cube = 3 * jnp.log1p(step)
+        excess = log_cube - step * (3 + step * (3 + step))
+        # Asked this way round, a NaN shape gives NaN instead of an endless loop.
+        rejected = (step <= -1) | (jnp.log(uniforms[1]) >= normal**2 / 2 + d * excess)
+        return key, jnp.where(jnp.isinf(values) & ~rejected, log_cube, values)
+
+    key, boost_key = streams.split(key)
+    pending = jnp.full_like(d, jnp.inf)
+    _, log_cubes = jax.lax.while_loop(lambda s: jnp.isinf(s[1]).any(), propose, (key, pending))
+    boost = jnp.log(streams.uniform(boost_key, d.shape)) / flat
+    return unravel(jnp.log(d) + log_cubes + boost)

@@ -1,0 +1,1 @@
+"""The likelihood of a new image, or of a window of a scene."""

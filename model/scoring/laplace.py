@@ -1,0 +1,121 @@
+"""Finding the modes of p(r | image, category), and integrating over them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from sharedparts.model.numerics.loops import increment, read, write
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
+from sharedparts.model.scoring.placement import Expansion, Mixture, Tiles
+
+_NUM_VOTES = 6
+_FEW_FEATURES = 64  # Up to here every start is climbed: it is cheap, and modes often tie.
+_MOST_STEPS = 30
+_CONVERGED_GAIN = 0.02
+
+
+class Mode(NamedTuple):
+    log_mass: Array  # Laplace's approximation of the integral around this mode.
+    point: Vector
+    precision: Symmetric
+    complete: Symmetric
+
+
+def find_modes(mixture: Mixture, prior: Gaussian, tiles: Tiles) -> Mode:
+    """Climb from several starts. Entries that found no new mode have a log mass of −∞."""
+    starts, values = _starts(mixture, prior, tiles)
+    # A start is worth a climb if it could plausibly overtake the best, given a sample of one tile.
+    margin = 15 + 1.5 * jnp.sqrt(tiles.length)
+    promising = (values > values.max() - margin) | (tiles.length <= _FEW_FEATURES)
+    order = jnp.argsort(-values)
+
+    def visit(rank: Array, modes: Mode) -> Mode:
+        start = read(starts, order[rank])
+
+        def is_known(point: Vector, metric: Symmetric, radius: float) -> Array:
+            near = metric.quadratic(modes.point - point) < radius**2
+            return (near & (modes.log_mass > -jnp.inf)).any()
+
+        def climb() -> Mode:
+            mode = _climb(mixture, prior, tiles, start)
+            repeated = is_known(mode.point, modes.precision, 1.0)
+            return write(
+                modes, rank, mode._replace(log_mass=jnp.where(repeated, -jnp.inf, mode.log_mass))
+            )
+
+        # A start within a part's width of a known mode would lead there.
+        per_feature = modes.complete * (1 / jnp.maximum(tiles.length, 1))
+        return jax.lax.cond(is_known(start, per_feature, 1.5), lambda: modes, climb)
+
+    zero = jnp.zeros_like(values)
+    unit = Symmetric(zero + 1, zero, zero + 1)
+    return jax.lax.fori_loop(0, promising.sum(), visit, Mode(zero - jnp.inf, starts, unit, unit))
+
+
+def _starts(mixture: Mixture, prior: Gaussian, tiles: Tiles) -> tuple[Vector, Array]:
+    """The prior mean, the match of centroids, and where a few features' words would put r."""
+    words, points, real = tiles.tile(0)
+    count = jnp.maximum(real.sum(), 1)
+    of_word = mixture.log_weights + mixture.log_words[words]
+    expected = points.array() - jax.nn.softmax(of_word) @ mixture.mean.array()
+    centroid = jnp.where(real[:, None], expected, 0).sum(axis=0) / count
+
+    def vote(times_named: Array, of_voter: Array) -> tuple[Array, Array]:
+        # Each vote names a new part while any is left, so that equally good modes are all found.
+        part = jnp.where(times_named == times_named.min(), of_voter, -jnp.inf).argmax()
+        return increment(times_named, part, 1), part
+
+    voters = jnp.arange(_NUM_VOTES) % count
+    _, parts = jax.lax.scan(vote, jnp.zeros(of_word.shape[1], int), of_word[voters])
+    votes = (take(points, voters) - take(mixture.mean, parts)).array()
+    starts = Vector.of(jnp.vstack([prior.mean.array(), centroid, votes]))
+
+    terms = jax.nn.logsumexp(mixture.log_joints(words, points - take(starts, (..., None))), -1)
+    values = jnp.where(real, terms, 0).sum(axis=-1) * tiles.length / count
+    return starts, values + prior.log_density(starts)
+
+
+def _climb(mixture: Mixture, prior: Gaussian, tiles: Tiles, start: Vector) -> Mode:
+    """Newton's method. A step is at most a part's width, and is shortened if it leads downhill."""
+
+    def expand(point: Vector) -> Expansion:
+        value, gradient, complete, missing = mixture.expand(tiles, point)
+        gradient += prior.precision @ (prior.mean - point)
+        return Expansion(
+            value + prior.log_density(point), gradient, complete + prior.precision, missing
+        )
+
+    def unfinished(state: tuple[Any, ...]) -> Array:
+        count, _, here, step = state
+        return (count == 0) | (
+            (count < _MOST_STEPS) & (step.dot(here.gradient) > 2 * _CONVERGED_GAIN)
+        )
+
+    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, point, here, step = state
+        there = expand(point + step)
+        onward = there.precision().inverse() @ there.gradient
+        # An EM step is always safe, however long.
+        safe = there.complete.inverse().quadratic(there.gradient) + jnp.maximum(tiles.length, 1)
+        onward *= jnp.sqrt(jnp.minimum(safe / there.complete.quadratic(onward), 1))
+        return count + 1, *jax.tree.map(
+            lambda better, worse: jnp.where(there.value >= here.value, better, worse),
+            (point + step, there, onward),
+            (point, here, step * 0.3),
+        )
+
+    zero = jnp.zeros(())
+    nowhere = Expansion(zero - jnp.inf, Vector(zero, zero), prior.precision, prior.precision * 0)
+    _, point, here, step = jax.lax.while_loop(
+        unfinished, advance, (0, start, nowhere, nowhere.gradient)
+    )
+    precision = here.precision()
+    log_volume = jnp.log(2 * jnp.pi) - jnp.log(precision.determinant()) / 2
+    return Mode(
+        here.value + step.dot(here.gradient) / 2 + log_volume,
+        point + step,
+        precision,
+        here.complete,
+    )

@@ -1,0 +1,112 @@
+"""One image under one category and one Θ̂, as a function of its reference position r."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from sharedparts.model.numerics.loops import read
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
+
+
+class Tiles(NamedTuple):
+    """An image's features in tiles of equal size. Each tile is a fair sample of the image."""
+
+    words: Int[Array, "tile feature"]
+    points: Vector
+    length: Int[Array, ""]
+
+    @property
+    def size(self) -> int:
+        return self.words.shape[1]
+
+    @property
+    def num_used(self) -> Array:
+        return (self.length + self.size - 1) // self.size
+
+    def tile(self, index: Any) -> tuple[Array, Vector, Array]:
+        """Its words, its points, and which of them are features rather than padding."""
+        words, points = read((self.words, self.points), index)
+        return words, points, index * self.size + jnp.arange(self.size) < self.length
+
+
+class Expansion(NamedTuple):
+    """A log density of r to second order. Its negative Hessian is `complete - missing`."""
+
+    value: Array
+    gradient: Vector
+    complete: Symmetric  # The precision of r if the parts were known, as in eq. (9).
+    missing: Symmetric
+
+    def precision(self) -> Symmetric:
+        """The negative Hessian, made positive definite where the density is not concave."""
+        cov, missing = self.complete.inverse(), self.missing
+        half_trace = (cov.xx * missing.xx + cov.yy * missing.yy) / 2 + cov.xy * missing.xy
+        gap = half_trace**2 - cov.determinant() * missing.determinant()
+        largest_share = half_trace + jnp.sqrt(jnp.maximum(gap, 0))
+        return self.complete - missing * (0.99 / jnp.maximum(largest_share, 0.99))
+
+
+class Mixture(NamedTuple):
+    """A category's density of (w, x − r)."""
+
+    log_weights: Float[Array, " part"]
+    log_words: Float[Array, "word part"]
+    mean: Vector
+    cov: Symmetric
+
+    def log_joints(self, words: Array, offsets: Vector) -> Float[Array, "*batch feature part"]:
+        gaussians = Gaussian.of(self.mean, self.cov)
+        gaussians = Gaussian(self.mean, gaussians.precision, gaussians.log_peak + self.log_weights)
+        return self.log_words[words] + gaussians.log_density(take(offsets, (..., None)))
+
+    def log_likelihood(self, tiles: Tiles, reference: Vector) -> Array:
+        """Eq. (14) on x − r."""
+
+        def add_tile(index: Array, total: Array) -> Array:
+            words, points, real = tiles.tile(index)
+            terms = jax.nn.logsumexp(self.log_joints(words, points - reference), axis=-1)
+            return total + jnp.where(real, terms, 0).sum()
+
+        return jax.lax.fori_loop(0, tiles.num_used, add_tile, jnp.zeros(()))
+
+    def expand(self, tiles: Tiles, reference: Vector) -> Expansion:
+        """Eq. (14) and its derivatives in r.
+
+        Part j pulls r by A_j (y − μ_j), with A = Λ⁻¹ and y = x − r. The gradient is the mean pull
+        and the missing information is its variance. Both are polynomials in y, so their averages
+        over parts are one matrix product with a table of coefficients.
+        """
+        a = self.cov.inverse()
+        first, second, b = Vector(a.xx, a.xy), Vector(a.xy, a.yy), a @ self.mean
+        columns = [first.outer(), _both(first, second), second.outer()]
+        columns += [_both(first, b), _both(second, b), b.outer()]
+        layout = jnp.ones_like(a.xx), a, b, columns
+        coefficients = jnp.stack(jax.tree.leaves(layout))
+
+        def add_tile(index: Array, totals: Array) -> Array:
+            words, points, real = tiles.tile(index)
+            y = points - reference
+            logits = self.log_joints(words, y)
+            peak = logits.max(axis=-1)
+            weights = jnp.exp(jnp.maximum(logits - peak[:, None], -50))
+            sums = jnp.matmul(coefficients, weights.T, precision="highest")
+            _, a, b, c = jax.tree.unflatten(jax.tree.structure(layout), sums / sums[0])
+            pull = a @ y - b
+            square = c[0] * y.x**2 + c[1] * (y.x * y.y) + c[2] * y.y**2
+            square = square - c[3] * y.x - c[4] * y.y + c[5]
+            terms = Expansion(peak + jnp.log(sums[0]), pull, a, square - pull.outer())
+            return totals + jnp.where(real, jnp.stack(jax.tree.leaves(terms)), 0).sum(axis=1)
+
+        totals = jax.lax.fori_loop(0, tiles.num_used, add_tile, jnp.zeros(9))
+        return Expansion(
+            totals[0], Vector(*totals[1:3]), Symmetric(*totals[3:6]), Symmetric(*totals[6:])
+        )
+
+
+def _both(u: Vector, v: Vector) -> Symmetric:
+    """u vᵀ + v uᵀ."""
+    return Symmetric(2 * u.x * v.x, u.x * v.y + u.y * v.x, 2 * u.y * v.y)

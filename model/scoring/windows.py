@@ -1,0 +1,134 @@
+"""The likelihood ratio of an object at each place in clutter.
+
+A feature inside the object's window comes from the background with probability ε, and
+otherwise from the object. Against background alone, the log likelihood ratio of place r is
+
+    score(r) = Σ over features in the window of  log[ε + (1 − ε) A p(w, x − r | o) / p(w)]
+
+where A is the window's area and p(w) the background's word probability. On a lattice each term
+depends only on the word and its cell of the window, so the terms are tabulated once.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy import sparse
+
+from sharedparts.model.numerics.plane import Symmetric, Vector
+
+# Far above the true share of clutter. Neighbouring features overlap and so fail together, and a
+# large ε keeps a hidden or unusual patch from outvoting the rest of the object.
+CLUTTER_SHARE = 0.98
+
+
+class Template(NamedTuple):
+    """The terms of one category's score, for each cell of its window and each word.
+
+    Attributes:
+        terms: Rows × words × columns.
+        corner: The offset (x, y) of the first cell's centre from the object's place.
+        spacing: The side of a cell.
+    """
+
+    terms: Float[np.ndarray, "row word column"]
+    corner: Float[np.ndarray, " 2"]
+    spacing: float
+
+
+class ScoreMap(NamedTuple):
+    """`scores[i, j]` is the score of the place `corner + spacing * (j, i)`."""
+
+    scores: Float[np.ndarray, "row column"]
+    corner: Float[np.ndarray, " 2"]
+    spacing: float
+
+
+def make_template(
+    estimates: Mapping[str, Any],
+    category: int,
+    background: Float[np.ndarray, " word"],
+    window: Float[np.ndarray, "2 2"],
+    spacing: float,
+    *,
+    clutter_share: float = CLUTTER_SHARE,
+    blur: float = 0.0,
+) -> Template:
+    """Tabulate the terms of a category's score.
+
+    An object's place is where the origin of a typical training image would lie, so r is the
+    place plus the category's mean reference position.
+
+    Args:
+        estimates: The model's sites, with a leading axis of states. Each feature's density is
+            averaged over the states.
+        category: The index o.
+        background: p(w).
+        window: The offsets from the place of the first cell and of the last.
+        spacing: The side of a cell.
+        clutter_share: ε.
+        blur: A standard deviation that widens every part, as R does in eq. (12).
+    """
+    columns, rows = np.round((window[1] - window[0]) / spacing).astype(int) + 1
+    offsets = window[0] + spacing * np.stack(np.meshgrid(range(columns), range(rows)), axis=-1)
+    states = [
+        _parts_of({name: np.asarray(site[state]) for name, site in estimates.items()}, category)
+        for state in range(len(estimates["part_weights"]))
+    ]
+    density = sum(
+        (weights * _normal(offsets, mean, cov + blur**2 * np.eye(2))) @ word_probs
+        for weights, word_probs, mean, cov in states
+    ) / len(states)
+    area = rows * columns * spacing**2
+    terms = np.log(clutter_share + (1 - clutter_share) * area * density / background)
+    return Template(np.ascontiguousarray(terms.swapaxes(1, 2), np.float32), window[0], spacing)
+
+
+def score_map(
+    template: Template,
+    words: Int[np.ndarray, " feature"],
+    positions: Float[np.ndarray, "feature 2"],
+) -> ScoreMap:
+    """The score of every place on a lattice whose window can hold a feature.
+
+    Positions are rounded to the lattice, so features on a grid of its spacing are scored exactly.
+    """
+    rows, num_words, columns = template.terms.shape
+    if len(words) == 0:
+        return ScoreMap(np.zeros((0, 0), np.float32), np.zeros(2), template.spacing)
+    first = positions.min(axis=0)
+    x, y = np.round((positions - first) / template.spacing).astype(int).T
+    height, width = y.max() + 1, x.max() + 1
+    counts = sparse.csr_array(
+        (np.ones(len(words), np.float32), (y * width + x, words)), (height * width, num_words)
+    )
+    # Summing over the window's rows first leaves rows + columns passes, not rows × columns.
+    votes = np.zeros((height + rows - 1, width, columns), np.float32)
+    for row, terms in enumerate(template.terms[::-1]):
+        votes[row : row + height] += (counts @ terms).reshape(height, width, columns)
+    scores = np.zeros((height + rows - 1, width + columns - 1), np.float32)
+    for column in range(columns):
+        scores[:, column : column + width] += votes[..., -1 - column]
+    last_cell = template.corner + template.spacing * np.array([columns - 1, rows - 1])
+    return ScoreMap(scores, first - last_cell, template.spacing)
+
+
+def _parts_of(state: dict[str, Any], category: int) -> tuple[Any, Any, Any, Any]:
+    shared = state["word_probs"].ndim == 2
+    word_probs, mean, cov = (
+        (state[name] if shared else state[name][category]).astype(float)
+        for name in ("word_probs", "part_mean", "part_cov")
+    )
+    if "reference_mean" in state:
+        mean = mean + state["reference_mean"][category]
+    return state["part_weights"][category], word_probs, mean, cov
+
+
+def _normal(points: Any, mean: Any, cov: Any) -> Any:
+    """The density of each point under each part."""
+    offsets = Vector.of(points[..., None, :]) - Vector.of(mean)
+    precision: Any = np.linalg.inv(cov)
+    distances = Symmetric.of(precision).quadratic(offsets)
+    # Far tails are cut off above the subnormal numbers, which are slow.
+    return np.exp(-0.5 * np.minimum(distances, 200)) / (2 * np.pi * np.sqrt(np.linalg.det(cov)))

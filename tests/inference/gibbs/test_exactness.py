@@ -1,0 +1,98 @@
+"""The exact samplers against enumeration, and against Geweke's joint-distribution test."""
+
+import dataclasses
+import itertools
+
+import jax
+import joint
+import numpy as np
+import pytest
+from scipy import special, stats
+
+from sharedparts.inference import BlockedGibbs, CollapsedGibbs
+from sharedparts.inference.conjugate.problem import read_problem
+from sharedparts.inference.start import first_assignments as start
+from sharedparts.model import Corpus, author_topic, lda, shared_parts, unshared_parts
+from sharedparts.model.call import ModelCall
+
+KERNELS = [CollapsedGibbs, BlockedGibbs]
+CORPUS = Corpus.from_arrays(
+    [[0, 1], [2, 0], [1]], [[(0, -2), (2, -1)], [(1.5, -3), (0.2, -1.7)], [(3, 0)]], [1, 0, 1]
+)
+PRIORS = joint.FIXED
+
+
+def log_joint(model, parts):
+    """log p(z, w, x) by the chain rule, one feature at a time, with SciPy's Student-t."""
+    images = CORPUS.image_index
+    categories = CORPUS.category_index[images]
+    groups = images if model is lda else categories
+    owners = parts + 2 * categories * (model is unshared_parts)
+    total = 0.0
+    for i, (part, word) in enumerate(zip(parts, CORPUS.words, strict=True)):
+        counts = np.bincount(parts[:i][groups[:i] == groups[i]], minlength=2) + PRIORS.alpha
+        total += np.log(counts[part] / counts.sum())
+        earlier = np.flatnonzero(owners[:i] == owners[i])
+        counts = np.bincount(CORPUS.words[earlier], minlength=3) + PRIORS.beta
+        total += np.log(counts[word] / counts.sum())
+        if model in (shared_parts, unshared_parts):
+            points = CORPUS.positions[earlier] - PRIORS.origin
+            strength, dof = PRIORS.part_mean_strength + len(points), PRIORS.part_cov_dof - 1
+            dof, mean = dof + len(points), points.sum(axis=0) / strength
+            scale = PRIORS.part_cov_scale + points.T @ points - strength * np.outer(mean, mean)
+            student = stats.multivariate_t(mean, scale * (strength + 1) / (strength * dof), df=dof)
+            total += student.logpdf(CORPUS.positions[i] - PRIORS.origin)
+    return total
+
+
+@pytest.mark.parametrize("model", [shared_parts, unshared_parts, author_topic, lda])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_assignments_follow_the_enumerated_posterior(kernel, model, unoptimised):
+    everything = np.array(list(itertools.product([0, 1], repeat=5)))
+    log_joints = np.array([log_joint(model, parts) for parts in everything])
+    problem = read_problem(ModelCall(model, (CORPUS, 2, PRIORS, False), {}))
+
+    @jax.jit(**unoptimised)
+    def run(problem, state):
+        def advance(state, _):
+            state = kernel(model).step(problem, state)
+            return state, (state.assignments, state.log_joint)
+
+        return jax.lax.scan(advance, state, length=12_000)[1]
+
+    def p_value(visits):
+        kept = np.bincount(visits[50::8], minlength=32)  # Nearly independent, at this spacing.
+        expected = special.softmax(log_joints) * kept.sum()
+        cells = np.where(expected < 5, -1, np.arange(32))
+        pooled = [[counts[cells == c].sum() for c in set(cells)] for counts in (kept, expected)]
+        return stats.chisquare(*pooled).pvalue
+
+    state = start.init(jax.random.key(0), problem, {"assignments": everything[9]})
+    parts, reported = jax.device_get(run(problem, state))
+    visits = parts @ 2 ** np.arange(5)[::-1]
+    np.testing.assert_allclose(reported, log_joints[visits], atol=1e-3)
+    assert p_value(visits) > 1e-3
+
+    wrong = dataclasses.replace(problem, beta=problem.beta._replace(base=problem.beta.base * 3))
+    assert p_value(np.asarray(run(wrong, state)[0]) @ 2 ** np.arange(5)[::-1]) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("model", "priors"),
+    [
+        pytest.param(shared_parts, joint.LEARNED, id="shared-learned"),
+        pytest.param(unshared_parts, joint.FIXED, id="unshared", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_geweke_with_reference_positions(kernel, model, priors, unoptimised):
+    run, problem = joint.runner(kernel(model), **unoptimised), joint.problem_of(model, priors)
+
+    def worst(problem):
+        scores = joint.geweke(run, problem, model, priors, replicates=1000, steps=6)
+        return np.abs(list(scores.values())).max()
+
+    assert worst(problem) < 4  # For 25 scores, a false alarm has probability 0.002.
+    # A conditional for the covariances with one degree of freedom too many.
+    wrong = problem.parts._replace(dof=problem.parts.dof + 1)
+    assert worst(dataclasses.replace(problem, parts=wrong)) > 4

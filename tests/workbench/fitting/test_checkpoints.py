@@ -1,0 +1,76 @@
+import pytest
+
+from sharedparts import load
+from sharedparts.fitting import checkpoints
+from sharedparts.model import Priors
+
+
+class Killed(BaseException):
+    """Stands for a kill: nothing is saved on the way out."""
+
+
+def stop_after(monkeypatch, iteration, error):
+    write_if_due = checkpoints.Checkpoint.write_if_due
+
+    def then_stop(self, chains):
+        if chains.history.iteration > iteration:
+            raise error
+        write_if_due(self, chains)
+
+    monkeypatch.setattr(checkpoints.Checkpoint, "write_if_due", then_stop)
+
+
+@pytest.fixture
+def interrupted(quick, planted, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        stop_after(patch, 10, KeyboardInterrupt)
+        with pytest.raises(KeyboardInterrupt):
+            quick().fit(planted[0], checkpoint=tmp_path / "checkpoint")
+    return tmp_path / "checkpoint"
+
+
+@pytest.mark.parametrize(("iteration", "error"), [(10, KeyboardInterrupt), (75, Killed)])
+def test_a_resumed_fit_equals_an_unbroken_one(
+    fitted, quick, planted, tmp_path, monkeypatch, iteration, error
+):
+    path = tmp_path / "checkpoint"
+    with monkeypatch.context() as patch:
+        if error is Killed:
+            patch.setattr(checkpoints, "_SHORTEST_INTERVAL", 0)
+            patch.setattr(checkpoints, "_MOST_OVERHEAD", float("inf"))
+        stop_after(patch, iteration, error)
+        with pytest.raises(error):
+            quick().fit(planted[0], checkpoint=path)
+
+    reached = []
+    monkeypatch.setattr(
+        checkpoints.Checkpoint, "write_if_due", lambda _, c: reached.append(c.history.iteration)
+    )
+    resumed = quick().fit(planted[0], checkpoint=path, resume=True)
+    assert reached[0] > 10
+    assert resumed.posterior_.identical(fitted.posterior_)
+    assert (resumed.log_likelihood(planted[1]) == fitted.log_likelihood(planted[1])).all()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"random_state": 1}, {"priors": Priors(beta=3.0)}, {"num_warmup": 41}]
+)
+def test_other_settings_are_refused(interrupted, quick, planted, settings):
+    with pytest.raises(ValueError, match=f"other settings: {next(iter(settings))}"):
+        quick(**settings).fit(planted[0], checkpoint=interrupted, resume=True)
+
+
+def test_other_data_is_refused(interrupted, quick, planted):
+    with pytest.raises(ValueError, match="other data"):
+        quick().fit(planted[1], checkpoint=interrupted, resume=True)
+
+
+def test_a_checkpoint_is_not_a_run(interrupted):
+    with pytest.raises(ValueError, match="fit --resume"):
+        load(interrupted)
+
+
+def test_resuming_nothing_starts_afresh(fitted, quick, planted, tmp_path):
+    with pytest.warns(UserWarning, match="starts from the beginning"):
+        run = quick().fit(planted[0], checkpoint=tmp_path / "none", resume=True)
+    assert run.posterior_.identical(fitted.posterior_)

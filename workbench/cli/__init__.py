@@ -1,0 +1,5 @@
+"""The `sharedparts` command."""
+
+from sharedparts.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,265 @@
+"""The `sharedparts` command. Each command imports what it needs, so that --help is quick."""
+
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import sharedparts
+from sharedparts.cli import options
+from sharedparts.cli.options import note, print_json
+from sharedparts.files import check_writable
+
+app = typer.Typer(
+    help="Learn object categories from photos, as mixtures of parts that they share.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command()
+def demo(
+    output: Annotated[Path, Option("--output", "-o", help="The folder to write.")] = Path("demo"),
+) -> None:
+    """Draw a data set, fit it, evaluate it, and write pictures and a report."""
+    from sharedparts.cli.demo import run_demo
+
+    run_demo(output)
+
+
+@app.command()
+def extract(
+    data: Annotated[Path, Argument(help="A folder of photos, or a CSV of paths and labels.")],
+    output: Annotated[Path, Option("--output", "-o", help="The corpus file to write.")],
+    vocabulary: Annotated[
+        Path | None, Option(help="Use the words of this earlier corpus or run.")
+    ] = None,
+    words: options.Words = None,
+    features: options.Features = None,
+    seed: options.Seed = 0,
+    mirror: options.Mirror = False,
+    strict: options.Strict = False,
+) -> None:
+    """Turn photos into a corpus file, to fit many times."""
+    from sharedparts.features import Vocabulary
+
+    options.check_output(output, data, vocabulary)
+    if vocabulary is None:
+        chosen = options.given(num_words=words, features=features)
+        describe = Vocabulary(**chosen, random_state=seed, strict=strict).fit_transform
+    else:
+        earlier = sharedparts.load_corpus(vocabulary)
+        if earlier.vocabulary is None:
+            raise ValueError(f"{vocabulary} was not made from photos, so it has no vocabulary.")
+        options.check_vocabulary(earlier, words, features)
+        earlier.vocabulary.strict = strict
+        describe = earlier.vocabulary.transform
+    corpus = describe(data, mirror=mirror)
+    sharedparts.save_corpus(corpus, output)
+    print(f"Wrote {output}: {corpus}")
+
+
+@app.command()
+def fit(
+    data: options.Data,
+    output: Annotated[Path, Option("--output", "-o", help="The run file to write.")],
+    parts: options.Parts = None,
+    words: options.Words = None,
+    features: options.Features = None,
+    model: options.Model = None,
+    inference: Annotated[
+        str, Option(help="gibbs-em, collapsed, blocked, nuts or svi.")
+    ] = "gibbs-em",
+    reference: options.Reference = True,
+    prior: options.Prior = None,
+    background: Annotated[
+        Path | None, Option(help="Photos with no object, to learn a background model from.")
+    ] = None,
+    chains: options.Chains = None,
+    warmup: options.Warmup = None,
+    draws: options.Draws = None,
+    seed: options.Seed = 0,
+    mirror: options.Mirror = False,
+    resume: Annotated[bool, Option("--resume", help="Go on from OUTPUT.checkpoint.")] = False,
+    strict: options.Strict = False,
+) -> None:
+    """Fit the model, save the run, and say whether it converged."""
+    options.check_output(output, data, background)
+    checkpoint = check_writable(f"{output}.checkpoint")
+    run = options.estimator(
+        parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
+    )
+    run.inference, run.mirror = inference, mirror
+    source = run._open(data, labelled=True)
+    options.check_vocabulary(source, words, features)
+    try:
+        run.fit(source, background=background, checkpoint=checkpoint, resume=resume).save(output)
+    except (KeyboardInterrupt, OSError):
+        if checkpoint.exists():
+            note(f"The chains so far are in {checkpoint}. To go on, add --resume.")
+        raise
+    checkpoint.unlink(missing_ok=True)
+    print(f"Wrote {output}: {run.num_parts_} parts for {run.corpus_}")
+    print(run.diagnosis_)
+
+
+@app.command()
+def predict(
+    run: options.Run,
+    paths: options.Paths,
+    json: options.Json = False,
+    strict: options.Strict = False,
+) -> None:
+    """Label each photo."""
+    data = paths[0] if len(paths) == 1 else paths
+    table = options.loaded(run, strict).predict_proba(data, as_frame=True).dropna()
+    rows = [
+        {"image": image, "label": max(row, key=row.__getitem__), "probabilities": row}
+        for image, row in zip(table.index, table.to_dict("records"), strict=True)
+    ]
+    if json:
+        return print_json(rows)
+    for row in rows:
+        print(row["image"], row["label"], f"{row['probabilities'][row['label']]:.2f}", sep="\t")
+
+
+@app.command()
+def evaluate(
+    run: options.Run,
+    data: options.Data,
+    negatives: options.Negatives = None,
+    json: options.Json = False,
+    strict: options.Strict = False,
+) -> None:
+    """Measure accuracy, confusion and calibration, and with negatives, detection."""
+    result = sharedparts.evaluate(options.loaded(run, strict), data, negatives)
+    if not json:
+        return print(result)
+    curves = {
+        label: {"false_positive_rate": false.tolist(), "true_positive_rate": true.tolist()}
+        for label, (false, true) in result.roc.items()
+    }
+    print_json(vars(result) | {"confusion": result.confusion.to_dict("index"), "roc": curves})
+
+
+@app.command()
+def compare(
+    data: options.Data,
+    test: Annotated[
+        Path | None, Option(help="Held-out data.", show_default="a quarter of DATA")
+    ] = None,
+    inference: Annotated[
+        list[str] | None, Option(help="An algorithm to run. Repeat for more.", show_default="all")
+    ] = None,
+    time_budget: Annotated[float, Option(help="Seconds of sampling for each.")] = 60,
+    plot: Annotated[Path | None, Option(help="Draw held-out likelihood against time here.")] = None,
+    parts: Annotated[int, Option(help="The number of parts.")] = 32,
+    words: options.Words = None,
+    features: options.Features = None,
+    model: options.Model = None,
+    reference: options.Reference = True,
+    prior: options.Prior = None,
+    chains: options.Chains = None,
+    warmup: options.Warmup = None,
+    draws: options.Draws = None,
+    seed: options.Seed = 0,
+    json: options.Json = False,
+    strict: options.Strict = False,
+) -> None:
+    """Run inference algorithms side by side."""
+    from dataclasses import replace
+
+    if plot is not None:
+        options.check_picture(plot)
+    base = options.estimator(
+        parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
+    )
+    source = base._open(data, labelled=True)
+    options.check_vocabulary(source, words, features)
+    names = ",".join(inference or sharedparts.inference.algorithms()).split(",")
+    estimators = {name: replace(base, inference=name) for name in names}
+    table = sharedparts.compare(estimators, source, test, time_budget=time_budget)
+    if json:
+        print_json(table.rename_axis("algorithm").reset_index().to_dict("records"))
+    else:
+        print(table.rename_axis(None).T.to_string(float_format="{:.4g}".format))
+    if plot is not None:
+        options.save_picture(lambda ax: sharedparts.plots.held_out_against_time(table, ax=ax), plot)
+
+
+@app.command()
+def detect(
+    run: options.Run,
+    paths: options.Paths,
+    scales: Annotated[
+        tuple[float, float],
+        Option(metavar="MIN MAX", help="Sizes to look for. 1 is the training size in pixels."),
+    ] = (1.0, 1.0),
+    threshold: Annotated[
+        float | None,
+        Option(help="The lowest score to report; -inf for all.", show_default="from training"),
+    ] = None,
+    draw: Annotated[Path | None, Option(help="Write the photos with their boxes here.")] = None,
+    coco: Annotated[Path | None, Option(help="Write COCO results to this file.")] = None,
+    json: options.Json = False,
+    strict: options.Strict = False,
+) -> None:
+    """Find objects in cluttered photos."""
+    from sharedparts import boxes
+
+    if coco is not None:
+        options.check_output(coco, run, *paths)
+    if draw is not None:
+        draw.mkdir(exist_ok=True)
+        check_writable(draw / "boxes")
+    fitted = options.loaded(run, strict)
+    table = fitted.detect(paths, scales=scales, threshold=threshold)
+    rows = table.to_dict("records")
+    for row in rows:
+        row["box"] = [row.pop(side) for side in ("x", "y", "width", "height")]
+    if json:
+        print_json(rows)
+    else:
+        for row in rows:
+            box = (f"{value:.0f}" for value in row["box"])
+            print(row["image"], row["label"], f"{row['score']:.1f}", *box, sep="\t")
+    note(f"Found {len(rows)} objects in {len(table.attrs['images'])} photos.")
+    if draw is not None:
+        boxes.save_drawings(table, draw)
+    if coco is not None:
+        boxes.write_coco(table, fitted.classes_, coco)
+
+
+@app.command()
+def report(
+    run: options.Run,
+    output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.")],
+    test: Annotated[Path | None, Option(help="Labelled data to evaluate on.")] = None,
+    negatives: options.Negatives = None,
+) -> None:
+    """Write one self-contained page about a run."""
+    options.check_output(output, run, test, negatives)
+    sharedparts.write_report(sharedparts.load(run), output, test=test, negatives=negatives)
+    print(f"Wrote {output}")
+
+
+def main() -> None:
+    """Run a command. A user's mistake gives a short message and exit status 2."""
+
+    def show_warning(message: Any, *_: Any, **__: Any) -> None:
+        note(f"Warning: {message}")
+
+    with suppress(AttributeError):  # File names need not be valid in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    with warnings.catch_warnings():
+        warnings.showwarning = show_warning
+        try:
+            app(prog_name="sharedparts")
+        except (ValueError, OSError, ModuleNotFoundError) as error:
+            note(f"Error: {error}")
+            sys.exit(2)

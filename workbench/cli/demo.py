@@ -1,0 +1,114 @@
+"""The whole pipeline on drawn toys, from pixels to a report."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sharedparts import plots
+from sharedparts.boxes import plot_boxes
+from sharedparts.estimator import SharedParts
+from sharedparts.evaluation import evaluate
+from sharedparts.features import DenseSift
+from sharedparts.files import PathName, check_writable, replacing
+from sharedparts.plots.canvas import offscreen
+from sharedparts.report.page import write_report
+from sharedparts.toys.pictures import SIDE, draw_toys
+from sharedparts.toys.scenes import draw_scenes
+
+_OUTPUTS = {
+    "toys": "the drawn photos",
+    "run.nc": "the fitted run, for the other commands",
+    "parts.png": "each category's parts",
+    "patches.png": "what each part looks like",
+    "traces.png": "the chains' traces",
+    "detection.png": "toys found among clutter",
+    "report.html": "the report: open it in a browser",
+}
+_MARKER = ".sharedparts-demo"
+
+
+def run_demo(folder: PathName) -> None:
+    """Draw toys, fit and evaluate the model, print the results, and write pictures and a report.
+
+    A second run replaces the first one's files. No other file in the folder is touched.
+    """
+    folder = _claimed(Path(folder).expanduser())
+    toys = folder / "toys"
+    truth = draw_toys(toys)
+    counts = truth["split"].value_counts()
+    print(
+        f"Drew {counts['train']} training and {counts['test']} test photos of "
+        f"{truth['label'].nunique()} kinds of toy. Fitting them starts with a pause to compile.",
+        flush=True,
+    )
+    # A higher contrast limit drops the patches that only graze a toy's outline.
+    features = DenseSift(min_contrast=4)
+    run = SharedParts(num_parts=24, num_words=200, features=features, num_warmup=200)
+    run.fit(toys / "train", background=toys / "background" / "train")
+    run.progress = False
+    run.save(folder / "run.nc")
+    print(f"\n{run.diagnosis_}\n")
+    if run.diagnosis_.disputed_parts:
+        print(
+            "A toy can be cut into parts in many ways, so chains often settle in different modes. "
+            "The pictures show one chain, and predictions pool them all.\n"
+        )
+
+    test, negatives = toys / "test", toys / "background" / "test"
+    evaluation = evaluate(run, test, negatives)
+    error, spread = position_errors(run, truth)
+    scene = draw_scenes(toys / "scenes", num_scenes=1, num_objects=6, seed=4)  # One of each.
+    boxes = run.detect(scene.attrs["images"])
+    print(f"Held-out accuracy: {evaluation.balanced_accuracy:.3f} (balanced)")
+    print(f"Mean detection AUC: {np.mean(list(evaluation.detection_auc.values())):.3f}")
+    print(
+        f"Reference positions: {error:.1f} pixels from the test toys' true positions, "
+        f"which vary by {spread:.1f} (root mean squares)"
+    )
+    print(f"Drawn in a cluttered scene: {_listed(scene)}")
+    print(f"Found there:                {_listed(boxes)}", flush=True)
+
+    with offscreen():
+        _save(plots.category_parts(run), folder / "parts.png")
+        _save(plots.part_patches(run), folder / "patches.png")
+        _save(plots.traces(run), folder / "traces.png")
+        _save(plot_boxes(boxes, scene.attrs["images"][0]), folder / "detection.png")
+    write_report(run, folder / "report.html", test=test, negatives=negatives)
+    print("\nWrote")
+    for name, meaning in _OUTPUTS.items():
+        print(f"  {folder / name}{' ' * (15 - len(name))}{meaning}")
+
+
+def position_errors(run: SharedParts, truth: pd.DataFrame) -> tuple[float, float]:
+    """How far the test toys are from where r puts them, and from the mean training position."""
+    train, test = (truth[truth["split"] == split] for split in ("train", "test"))
+    shifts = (test[["x", "y"]] - train[["x", "y"]].mean()).to_numpy()
+    errors = SIDE * run.reference_positions(test["path"].tolist()) - shifts
+    error, spread = (float(np.sqrt((gaps**2).sum(axis=1).mean())) for gaps in (errors, shifts))
+    return error, spread
+
+
+def _claimed(folder: Path) -> Path:
+    """Mark the folder as the demo's, unless files of the same names are someone else's."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file. Give the demo a folder to write in.")
+    taken = [name for name in _OUTPUTS if (folder / name).exists() or (folder / name).is_symlink()]
+    if taken and not (folder / _MARKER).exists():
+        raise FileExistsError(
+            f"The demo would replace {folder / taken[0]}, which it did not write. "
+            "Choose another folder."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    check_writable(folder / _MARKER).write_text("The demo may replace: " + ", ".join(_OUTPUTS))
+    return folder
+
+
+def _listed(boxes: pd.DataFrame) -> str:
+    return ", ".join(sorted(boxes["label"])) or "nothing"
+
+
+def _save(axes: Any, path: Path) -> None:
+    with replacing(path) as temporary:
+        np.ravel(axes)[0].figure.savefig(temporary, dpi=110, bbox_inches="tight")

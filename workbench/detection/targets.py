@@ -1,0 +1,102 @@
+"""What a fitted run looks for in a scene: a template, a box and a resize factor a category."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharedparts.features import DenseSift
+from sharedparts.model import Corpus
+from sharedparts.model.scoring.windows import Template, make_template
+
+# Lengths in cells of the template.
+_BLUR = 0.5  # Parts can be thinner than the grid that they were fitted on.
+_WANDERING, _PLAIN_MARGINS = 1.5, 8
+_OVERHANG = 3  # A patch is not flat if its rim touches the object, so features lie outside it.
+
+
+class Target(NamedTuple):
+    """One category. Lengths are in working pixels: those of a training photo once resized.
+
+    Attributes:
+        template: The terms of the score.
+        box: The centre (x, y) of the typical box, from the object's place, and its size.
+        factor: Working pixels in a pixel of a typical training photo.
+    """
+
+    template: Template
+    box: NDArray[np.float64]
+    factor: float
+
+
+def targets_of(run: Any) -> list[Target]:
+    """One target for each of the run's categories, made once for each fit."""
+    if "targets" not in run._cache:
+        _check(run)
+        background = background_words(run)
+        run._cache["targets"] = [
+            make_target(run.corpus_, run.estimates_, category, background)
+            for category in range(len(run.classes_))
+        ]
+    return run._cache["targets"]
+
+
+def background_words(run: Any) -> NDArray[np.float64]:
+    """p(w): the word frequencies of all training photos, averaged with any background photos'.
+
+    Scenes hold pieces of objects too. Against pure background, any window full of an object's
+    words scores well, however they are arranged.
+    """
+    corpora = [run.corpus_] + ([] if run.background_ is None else [run.background_.corpus])
+    counts = np.array([np.bincount(one.words, minlength=one.num_words) + 1 for one in corpora])
+    return np.mean(counts / counts.sum(axis=1, keepdims=True), axis=0)
+
+
+def make_target(corpus: Corpus, estimates: Any, category: int, background: Any) -> Target:
+    photos = corpus[corpus.category_index == category]
+    size = np.median(photos.image_sizes, axis=0)
+    factor = corpus.vocabulary.resize_factor(*size)
+    unit = factor * np.sqrt(size.prod())  # Of the corpus's positions.
+    spacing = _spacing(corpus.vocabulary.features_)
+
+    # Features keep away from a photo's edges, so the window is smaller than the box.
+    centres, extents = _feature_rectangles(photos) * unit
+    centre, extent = centres.mean(axis=0), np.median(extents, axis=0)
+    window = np.array([centre - extent / 2, centre + extent / 2])
+    template = make_template(
+        estimates, category, background, window / unit, spacing / unit, blur=_BLUR * spacing / unit
+    )
+
+    # An object that wanders over a plain ground was not cropped, so the frame is not its box.
+    wanders = centres.std(axis=0).max() > _WANDERING * spacing
+    loose = wanders & (size * factor - extent > _PLAIN_MARGINS * spacing)
+    outline = np.maximum(extent - _OVERHANG * spacing, extent / 2 + spacing)
+    box = np.where(loose, [centre, outline], [(0, 0), size * factor]).ravel()
+    return Target(template._replace(corner=window[0], spacing=spacing), box, factor)
+
+
+def _feature_rectangles(photos: Corpus) -> NDArray[np.float64]:
+    """The centre and the size of the rectangle around each photo's features."""
+    starts = photos.offsets[:-1][photos.lengths > 0]
+    low, high = (end.reduceat(photos.positions, starts) for end in (np.minimum, np.maximum))
+    return np.array([(low + high) / 2, high - low])
+
+
+def _spacing(features: Any) -> float:
+    """The side of a cell: the features' own grid, or one as fine as the default grid."""
+    if isinstance(features, DenseSift):
+        return features.step
+    return DenseSift.step * np.sqrt(features.area / DenseSift.area)
+
+
+def _check(run: Any) -> None:
+    if "part_mean" not in run.estimates_:
+        raise ValueError(
+            "This run's model has no positions, so it cannot place objects. "
+            "Fit the shared or the unshared model."
+        )
+    if run.corpus_.vocabulary is None or run.corpus_.image_sizes is None:
+        raise ValueError(
+            "This run was fitted to a corpus that was not made from photos, so it cannot search "
+            "photos. Fit it to photos cropped to the objects."
+        )

@@ -1,0 +1,67 @@
+"""Saving unfinished chains, and taking them up again only for the same data and settings."""
+
+import hashlib
+import json
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from sharedparts.inference.chains import Chains
+from sharedparts.inference.history import History
+from sharedparts.results import Task
+from sharedparts.storage.netcdf import opened, write_groups
+from sharedparts.storage.runfile import history_groups, read_history
+
+_SHORTEST_INTERVAL = 10.0
+_MOST_OVERHEAD = 0.03
+
+
+class Checkpoint:
+    def __init__(self, path: Path, task: Task) -> None:
+        self.path, self._task = path, task
+        self._due = time.monotonic() + _SHORTEST_INTERVAL
+
+    def earlier_history(self, resume: bool) -> History | None:
+        if resume != self.path.exists():
+            message = f"There is no checkpoint {self.path}, so the fit starts from the beginning."
+            if not resume:
+                message = f"This fit will replace the checkpoint {self.path}, not resume from it."
+            warnings.warn(message, stacklevel=2)
+        if not (resume and self.path.exists()):
+            return None
+        with opened(self.path, "checkpoint") as tree:
+            saved = json.loads(tree.attrs["settings"])
+            for name, value in self._task.recipe.items():
+                if saved.get(name) != value:
+                    raise self._mismatch(
+                        f"other settings: {name} was {saved.get(name)}, not {value}"
+                    )
+            if tree.attrs["data"] != self._fingerprint():
+                raise self._mismatch("other data, or other features or words")
+            return read_history(tree, {})
+
+    def write_if_due(self, chains: Chains) -> None:
+        if time.monotonic() >= self._due:
+            self.write(chains)
+
+    def write(self, chains: Chains) -> None:
+        began, history = time.monotonic(), chains.resumable()
+        attrs = {"settings": json.dumps(self._task.recipe), "data": self._fingerprint()}
+        write_groups(self.path, "checkpoint", history_groups(history, history.draws()), attrs)
+        now = time.monotonic()
+        self._due = now + max(_SHORTEST_INTERVAL, (now - began) / _MOST_OVERHEAD)
+
+    def _fingerprint(self) -> str:
+        corpus = self._task.corpus
+        digest = hashlib.sha256(json.dumps([corpus.categories, corpus.num_words]).encode())
+        for array in (corpus.words, corpus.positions, corpus.offsets, corpus.category_index):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def _mismatch(self, cause: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint {self.path} was made from {cause}. Repeat the earlier fit exactly, "
+            "or start again without resuming."
+        )

@@ -1,0 +1,89 @@
+"""The steps of a fit: describing the photos, and running the chains."""
+
+import dataclasses
+import secrets
+
+from tqdm import tqdm
+
+from sharedparts.data import Source
+from sharedparts.features import Vocabulary
+from sharedparts.fitting.checkpoints import Checkpoint
+from sharedparts.fitting.limits import check_memory
+from sharedparts.inference.chains import Chains
+from sharedparts.inference.history import History, Plan
+from sharedparts.model import Corpus
+from sharedparts.results import Results, Task, assemble
+from sharedparts.settings import Settings, model_of, parts_for, priors_for, recipe
+
+
+def training_corpus(settings: Settings, source: Source) -> Corpus:
+    """Learn a vocabulary from photos, and describe them. A corpus is taken as it is."""
+    if isinstance(source, Corpus):
+        if settings.mirror:
+            raise ValueError("mirror needs photos. For a corpus, mirror them when you extract it.")
+        return source
+    labels = set(source.labels or ())
+    for label in labels:
+        if label != label.encode(errors="replace").decode():
+            raise ValueError(f"The category {label!r} is not named in UTF-8. Rename its folder.")
+    check_memory(settings, len(source), 0, len(labels), settings.num_words)
+    vocabulary = Vocabulary(
+        settings.num_words,
+        settings.features,
+        random_state=settings.random_state,
+        strict=settings.strict,
+        progress=settings.progress,
+    )
+    return vocabulary.fit_transform(source, mirror=settings.mirror)
+
+
+def task_for(settings: Settings, corpus: Corpus) -> Task:
+    if corpus.num_features == 0:
+        raise ValueError("The corpus has no features, so there is nothing to fit.")
+    sizes = corpus.num_features, corpus.num_categories
+    check_memory(settings, len(corpus), *sizes, corpus.num_words)
+    num_parts, priors = parts_for(settings, *sizes), priors_for(settings, corpus)
+    return Task(recipe(settings), model_of(settings), corpus, num_parts, priors)
+
+
+def start(task: Task, history: History | None = None, time_budget: float | None = None) -> Chains:
+    stated = task.recipe
+    counts = stated["num_chains"], stated["num_warmup"], stated["num_samples"]
+    plan = Plan(*counts, stated["max_draws_mb"] * 2**20, stated["average_estimates"])
+    seed = secrets.randbits(32) if stated["random_state"] is None else stated["random_state"]
+    history = history and history.thinned_for(plan)
+    return Chains(stated["inference"], task.call(), plan, seed, history, time_budget)
+
+
+def sample(
+    task: Task, progress: bool, history: History | None = None, checkpoint: Checkpoint | None = None
+) -> Results:
+    """Run the chains to their end, from the start or from a history."""
+    chains = start(task, history)
+    done, total = chains.history.iteration, chains.plan.num_iterations
+    with tqdm(
+        desc="Sampling", initial=done, total=total, unit="sweep", disable=not progress
+    ) as bar:
+        try:
+            for iteration in chains.rounds():
+                bar.update(iteration - bar.n)
+                if checkpoint:
+                    checkpoint.write_if_due(chains)
+            return assemble(task, chains)
+        except KeyboardInterrupt:
+            if checkpoint:
+                checkpoint.write(chains)
+            raise
+
+
+def extended(results: Results, num_samples: int, progress: bool) -> Results:
+    if results.history is None:
+        raise ValueError(
+            "A run with added categories cannot be extended. Fit its corpus_ anew instead."
+        )
+    stated = results.task.recipe
+    longer = stated | {"num_samples": stated["num_samples"] + int(num_samples)}
+    task = dataclasses.replace(results.task, recipe=longer)
+    return dataclasses.replace(
+        sample(task, progress, results.history), background=results.background
+    )

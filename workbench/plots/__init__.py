@@ -1,0 +1,25 @@
+"""Pictures of what a run has learned. Each takes Matplotlib axes, or makes them, and returns them.
+
+None changes Matplotlib's settings or backend. See docs/plots.md.
+"""
+
+from sharedparts.plots.chain_traces import traces
+from sharedparts.plots.checks import position_check, word_check
+from sharedparts.plots.held_out import confusion_matrix, held_out_against_time, roc_curves
+from sharedparts.plots.one_image import photo_parts
+from sharedparts.plots.parts import category_parts
+from sharedparts.plots.patches import part_patches
+from sharedparts.plots.sharing import sharing_matrix
+
+__all__ = [
+    "category_parts",
+    "confusion_matrix",
+    "held_out_against_time",
+    "part_patches",
+    "photo_parts",
+    "position_check",
+    "roc_curves",
+    "sharing_matrix",
+    "traces",
+    "word_check",
+]

@@ -1,0 +1,68 @@
+"""How the chains moved, from their first iteration."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from sharedparts.plots.canvas import AxesArray, NothingToDrawError, colour_of, grid_axes, open_frame
+
+if TYPE_CHECKING:
+    from sharedparts.estimator import SharedParts
+
+# The first of these that a sampler reports is its measure of fit.
+_FITS = {
+    "log_joint": "Log joint",
+    "lp": "Log posterior density",
+    "loss": "Loss (−ELBO)",
+    "feature_log_likelihood": "Log likelihood a feature",
+}
+_SECOND = {"occupied_parts": "Occupied parts", "n_steps": "Leapfrog steps"}
+
+
+def traces(run: SharedParts | xr.DataTree, *, axes: Any = None) -> AxesArray:
+    """The fit from the start (warm-up is shaded), the fit after warm-up, and the occupied parts.
+
+    `run` may also be a tree from `to_arviz`. NUTS shows leapfrog steps in the third panel, and
+    an algorithm that reports neither has two panels.
+    """
+    tree = run if isinstance(run, xr.DataTree) else run.posterior_
+    reported = tree["sample_stats"].data_vars if "sample_stats" in tree.children else {}
+    fit = next((name for name in _FITS if name in reported), None)
+    if fit is None:
+        raise NothingToDrawError(
+            f"There is nothing to trace: the run reports none of {list(_FITS)}."
+        )
+    second = [name for name in _SECOND if name in reported][:1]
+    panels = grid_axes(axes, 2 + len(second), 3.5, 2.8)
+    _trace(panels[0], tree, fit, _FITS[fit], with_warmup=True)
+    _trace(panels[1], tree, fit, f"{_FITS[fit]} after warm-up", with_warmup=False)
+    for name in second:
+        _trace(panels[2], tree, name, _SECOND[name], with_warmup=True)
+        panels[2].set_ylim(0, 1.1 * panels[2].dataLim.ymax)
+        panels[2].yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    panels[0].legend(frameon=False, fontsize="small", ncols=1 + len(panels[0].lines) // 7)
+    return panels
+
+
+def _trace(ax: Axes, tree: xr.DataTree, name: str, title: str, with_warmup: bool) -> None:
+    stats = tree["sample_stats"][name].dropna("draw", how="all")  # Thinning leaves gaps.
+    warmup = tree.children.get("warmup_sample_stats", xr.DataTree())
+    num_warmup = warmup.sizes.get("draw", 0)
+    iterations, values = num_warmup + 1 + stats["draw"].values, stats.values
+    if with_warmup and name in warmup:
+        iterations = np.concatenate([np.arange(1, num_warmup + 1), iterations])
+        values = np.concatenate([warmup[name].values, values], axis=1)
+        ax.axvspan(0, num_warmup + 0.5, color="0.93", linewidth=0, label="warm-up")
+    for chain, line in enumerate(values):
+        ax.plot(iterations, line, color=colour_of(chain), linewidth=1, label=f"chain {chain}")
+    ax.set_title(title, size="medium", loc="right")  # The axis's multiplier sits on the left.
+    ax.set_xlabel("Iteration", size="small")
+    ax.ticklabel_format(axis="y", useOffset=False)
+    ax.tick_params(labelsize="small")
+    ax.margins(x=0)
+    open_frame(ax)

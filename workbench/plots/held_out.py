@@ -1,0 +1,102 @@
+"""Plots of held-out results: ROC curves, the confusion matrix, and likelihood against time."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from sharedparts.plots.canvas import NothingToDrawError, colour_of, open_frame, single_axes
+from sharedparts.plots.text import name_legend, name_ticks, shortened
+
+if TYPE_CHECKING:
+    from sharedparts.evaluation import Evaluation
+
+_LEGEND_ROWS = 20
+_MOST_ANNOTATED = 30  # Categories. Beyond this, cells are too small for their counts.
+
+
+def roc_curves(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
+    """Each category against the negatives, worst first in the legend, with its AUC.
+
+    Of more than 20 categories, the worst 20 are named and the rest are grey.
+    """
+    if not evaluation.roc:
+        raise NothingToDrawError(
+            "ROC curves need photos without the objects: evaluate(run, data, negatives=...)."
+        )
+    ax = single_axes(ax, 7, 4.4)
+    ax.plot([0, 1], [0, 1], ":", color="0.6", linewidth=1)
+    worst_first = sorted(evaluation.roc, key=lambda label: evaluation.detection_auc[label])
+    named, others = worst_first[:_LEGEND_ROWS], worst_first[_LEGEND_ROWS:]
+    for label in others:
+        ax.plot(*evaluation.roc[label], color="0.85", linewidth=0.8)
+    lines = [
+        ax.plot(*evaluation.roc[label], color=colour_of(number), linewidth=1.4)[0]
+        for number, label in enumerate(named)
+    ]
+    name_legend(
+        ax,
+        lines,
+        [f"{evaluation.detection_auc[label]:.3f}  {shortened(label)}" for label in named],
+        title=f"AUC, worst {len(named)} of {len(worst_first)}" if others else "AUC",
+        alignment="left",
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        fontsize="small",
+        labelspacing=0.25,
+    )
+    ax.set(xlim=(-0.02, 1), ylim=(0, 1.02), aspect="equal")
+    ax.set(xlabel="False positive rate", ylabel="True positive rate")
+    open_frame(ax)
+    return ax
+
+
+def confusion_matrix(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
+    """Counts of true against predicted category, shaded by their share of the row."""
+    table = evaluation.confusion
+    counts = table.to_numpy()
+    side = min(2.8 + 0.28 * max(counts.shape), 15)
+    ax = single_axes(ax, side, side)
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    ax.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+    size = min(9, 700 / max(counts.shape))
+    if max(counts.shape) <= _MOST_ANNOTATED:
+        for row, column in np.argwhere(counts).tolist():
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            count = f"{counts[row, column]:g}"
+            ax.text(column, row, count, ha="center", va="center", color=colour, size=size - 1)
+    name_ticks(ax.yaxis, list(table.index), size=size)
+    slanted = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
+    name_ticks(ax.xaxis, list(table.columns), size=size, **slanted)  # type: ignore[arg-type]
+    ax.set(xlabel="Predicted", ylabel="True")
+    ax.set_title(f"Balanced accuracy {evaluation.balanced_accuracy:.3f}", size="medium")
+    return ax
+
+
+def held_out_against_time(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """One curve for each row of a table from `sharedparts.compare`."""
+    columns = ["name", "seconds", "held_out_log_likelihood"]
+    curves = pd.DataFrame(table.attrs.get("curves", []), columns=columns)
+    curves = curves[curves["name"].isin(table.index)]
+    if curves.empty:
+        raise ValueError("This table has no curves. Pass one that sharedparts.compare returned.")
+    ax = single_axes(ax, 7, 4)
+    lines, names = [], []
+    for number, (name, curve) in enumerate(curves.groupby("name", sort=False)):
+        points = curve["seconds"], curve["held_out_log_likelihood"]
+        lines += ax.plot(*points, marker=".", color=colour_of(number))
+        names.append(shortened(name))
+    name_legend(ax, lines, names, loc="lower right")
+    # Speeds differ by orders of magnitude, but every curve starts at 0.
+    earliest = curves["seconds"][curves["seconds"] > 0].min()
+    linear_until = 10 ** np.floor(np.log10(earliest)) if earliest > 0 else 1
+    ax.set_xscale("symlog", linthresh=linear_until, linscale=0.4)
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.set_xlim(-0.2 * linear_until, 1.3 * max(curves["seconds"].max(), linear_until))
+    ax.set(xlabel="Seconds of sampling", ylabel="Held-out log likelihood a feature")
+    ax.grid(color="0.92")
+    open_frame(ax)
+    return ax

@@ -1,0 +1,113 @@
+"""What a part looks like: patches cut from the training photos."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import cv2
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+
+from sharedparts.features.arrays import Pixels
+from sharedparts.plots.canvas import colour_of, single_axes
+from sharedparts.plots.chain_view import ChainState, Floats, category_numbers, checked_number
+from sharedparts.plots.pixels import Photo, photo_of, require_photos
+from sharedparts.plots.text import name_ticks, shortened
+
+if TYPE_CHECKING:
+    from sharedparts.estimator import SharedParts
+
+_TILE, _GAP = 48, 3  # In the mosaic's pixels.
+_MOST_ROWS = 16
+
+
+def part_patches(
+    run: SharedParts,
+    parts: Sequence[int] | None = None,
+    *,
+    category: Any = None,
+    num_patches: int = 10,
+    patch_size: float = 0.18,
+    chain: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """A row for each part: the patches where it fits best, each from a different photo.
+
+    Categories contribute in proportion to their weight on the part, and the heaviest are named.
+
+    Args:
+        run: A run that was fitted to photos which are still in place.
+        parts: The parts' numbers. None takes 16: each category's heaviest, in turns.
+        category: Use only this category's photos and weights. The unshared model needs one.
+        num_patches: The most patches in a row.
+        patch_size: A patch's side, as a share of the square root of its photo's area.
+        chain: The chain whose last point estimate is used.
+        ax: Where to draw.
+    """
+    state = ChainState(run, chain)
+    require_photos(state.corpus)
+    weights, labels = state.weights, state.corpus.categories
+    if category is not None:
+        weights = weights * np.eye(len(labels))[category_numbers(labels, [category])].T
+    elif state.unshared:
+        raise ValueError("Each category of the unshared model has its own parts. Pass category=.")
+    if parts is None:
+        by_turns = np.argsort(-weights[weights.any(axis=1)]).T.ravel()
+        parts = sorted(list(dict.fromkeys(by_turns.tolist()))[:_MOST_ROWS])
+    rows = [checked_number("part", part, weights.shape[1]) for part in np.ravel(parts).tolist()]
+    if not (rows and num_patches >= 1 and patch_size > 0):
+        raise ValueError("Ask for at least one part and one patch, of a size above 0.")
+
+    photo = lru_cache(64)(lambda image: photo_of(state.corpus, image))
+    mosaic = np.full((len(rows), _TILE + _GAP, num_patches, _TILE + _GAP, 3), 255, np.uint8)
+    for row, part in enumerate(rows):
+        for column, feature in enumerate(typical_features(state, part, weights)[:num_patches]):
+            image, position = state.corpus.image_index[feature], state.corpus.positions[feature]
+            mosaic[row, :_TILE, column, :_TILE] = _patch(photo(image), position, patch_size)
+
+    ax = single_axes(ax, 2.6 + 0.5 * num_patches, 0.2 + 0.5 * len(rows))
+    pixels = mosaic.reshape(len(rows) * (_TILE + _GAP), -1, 3)
+    extent = 0, num_patches, len(rows) - 0.5, -0.5
+    ax.imshow(pixels, extent=extent, origin="upper", interpolation="none")
+    for row, part in enumerate(rows):
+        ax.add_patch(Rectangle((-0.3, row - 0.5), 0.22, 0.94, facecolor=colour_of(part)))
+    names = [f"{_users(weights[:, part], labels)}  ·  {part}" for part in rows]
+    name_ticks(ax.yaxis, names, longest=60, size="small")
+    ax.set(xlim=(-0.3, num_patches), xticks=[])
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    return ax
+
+
+def typical_features(state: ChainState, part: int, weights: Floats) -> list[int]:
+    """Each image's likeliest feature under the part, unless another part explains it better."""
+    corpus, ranked = state.corpus, []
+    offsets = corpus.positions - state.references[corpus.image_index]
+    for category in np.flatnonzero(weights[:, part]).tolist():
+        features = np.flatnonzero(corpus.category_index[corpus.image_index] == category)
+        fit = state.log_joint(category, corpus.words[features], offsets[features], [part])[:, 0]
+        features = features[np.argsort(-fit)]
+        best = features[np.sort(np.unique(corpus.image_index[features], return_index=True)[1])]
+        owners = state.log_joint(category, corpus.words[best], offsets[best]).argmax(axis=1)
+        for rank, feature in enumerate(best[owners == part]):
+            ranked.append(((rank + 0.5) / weights[category, part], int(feature)))
+    return [feature for _, feature in sorted(ranked)]
+
+
+def _patch(photo: Photo, position: Floats, size: float) -> Pixels:
+    height, width = photo.pixels.shape[:2]
+    unit = np.sqrt(width * height)
+    centre = position * unit + (np.array([width, height]) - 1) / 2
+    side = max(round(size * unit), 1)
+    cut = cv2.getRectSubPix(np.ascontiguousarray(photo.pixels), (side, side), centre.tolist())
+    smoothing = cv2.INTER_AREA if side > _TILE else cv2.INTER_LINEAR
+    return np.asarray(cv2.resize(cut, (_TILE, _TILE), interpolation=smoothing), np.uint8)
+
+
+def _users(weights: Floats, labels: tuple[Any, ...]) -> str:
+    users = [user for user in np.argsort(-weights) if weights[user] > weights.max() / 3]
+    names = ", ".join(shortened(labels[user], 16) for user in users[:2])
+    return names + (f" +{len(users) - 2}" if len(users) > 2 else "")

@@ -1,0 +1,78 @@
+"""From a corpus's images and positions back to photos and their pixels."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike, NDArray
+
+from sharedparts.features.arrays import Pixels, resized
+from sharedparts.features.photos import UnusablePhotoError, read_photo
+from sharedparts.model import Corpus
+from sharedparts.plots.canvas import NothingToDrawError
+
+_LARGEST_SIDE = 640
+
+
+class MissingPhotoError(FileNotFoundError):
+    """A run keeps only the paths of its photos, and one no longer leads to the same photo."""
+
+
+class Photo(NamedTuple):
+    """`pixels` may be reduced. `size` is the upright original's width and height."""
+
+    pixels: Pixels
+    size: NDArray[np.float64]
+
+    def to_pixels(self, positions: ArrayLike) -> NDArray[np.float64]:
+        """Positions in the original's pixels, whose centres are at whole numbers."""
+        return np.asarray(positions) * np.sqrt(self.size.prod()) + (self.size - 1) / 2
+
+    @property
+    def corner(self) -> NDArray[np.float64]:
+        """The position of the bottom right corner. The top left is its negative."""
+        return self.size / np.sqrt(self.size.prod()) / 2
+
+    def show_faded(self, ax: Axes, low: ArrayLike, high: ArrayLike) -> None:
+        """Pale and grey between those corners, so that colour can stand for parts."""
+        (left, top), (right, bottom) = np.asarray(low), np.asarray(high)
+        grey = self.pixels @ np.array([0.3, 0.59, 0.11]) / 255
+        extent = left, right, bottom, top
+        ax.imshow(grey, cmap="gray", vmin=-0.7, vmax=0.92, extent=extent, origin="upper")
+
+
+def has_photos(corpus: Corpus) -> bool:
+    return corpus.vocabulary is not None and corpus.image_sizes is not None
+
+
+def require_photos(corpus: Corpus) -> None:
+    if not has_photos(corpus):
+        raise NothingToDrawError("This corpus was not made from photos, so there are none to show.")
+
+
+def photo_of(corpus: Corpus, image: int) -> Photo:
+    """That image's photo, reflected if the image is the mirrored twin of the one before."""
+    path, size = corpus.names[image], np.asarray(corpus.image_sizes[image], float)
+    if not Path(path).is_file():
+        advice = "" if Path(path).is_absolute() else ", or work in the folder where it was fitted"
+        raise MissingPhotoError(
+            f"The photo {path} has moved or been deleted. A run keeps only its photos' paths. "
+            f"Put the photos back{advice}."
+        )
+    try:
+        pixels = read_photo(path)
+    except UnusablePhotoError as error:
+        raise MissingPhotoError(f"A photo has changed since the fit. {error}") from None
+    if pixels.shape[1::-1] != tuple(size):
+        raise MissingPhotoError(
+            f"The photo {path} has changed since the fit, when it was {size[0]:g} × {size[1]:g} "
+            "pixels. Put the original back."
+        )
+    if size.max() > _LARGEST_SIDE:
+        pixels = resized(pixels, _LARGEST_SIDE / size.max())
+    return Photo(pixels[:, ::-1] if is_reflection(corpus, image) else pixels, size)
+
+
+def is_reflection(corpus: Corpus, image: int) -> bool:
+    return image > 0 and corpus.names[image - 1] == corpus.names[image]

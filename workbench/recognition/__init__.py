@@ -1,0 +1,1 @@
+"""Scores and probabilities of whole images."""

@@ -1,0 +1,1 @@
+"""Run, checkpoint and corpus files."""

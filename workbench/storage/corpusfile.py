@@ -1,0 +1,72 @@
+"""A corpus and its vocabulary as NetCDF groups."""
+
+import json
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from sharedparts.features import FeatureType, Vocabulary
+from sharedparts.files import PathName
+from sharedparts.model import Corpus
+from sharedparts.storage.netcdf import Groups, opened, write_groups
+
+
+def save_corpus(corpus: Corpus, path: PathName) -> None:
+    """Write a corpus, with its vocabulary, to a NetCDF file."""
+    write_groups(path, "corpus", corpus_groups(corpus))
+
+
+def load_corpus(path: PathName, *, features: FeatureType | None = None) -> Corpus:
+    """Read a corpus file, or a run's training corpus. `features` is your own feature function."""
+    with opened(path, "corpus", "run") as tree:
+        return read_corpus(tree["corpus"], read_vocabulary(tree, features))
+
+
+def corpus_groups(corpus: Corpus) -> Groups:
+    groups = {"corpus": corpus_dataset(corpus)}
+    if (vocabulary := corpus.vocabulary) is None:
+        return groups
+    if not isinstance(vocabulary, Vocabulary):
+        raise ValueError(f"Only a Vocabulary can be saved with a corpus, not {vocabulary!r:.60}.")
+    centres = {"centres": (("word", "component"), vocabulary.centres_)}
+    settings = {"settings": json.dumps(vocabulary.settings())}
+    return groups | {"vocabulary": xr.Dataset(centres, attrs=settings)}
+
+
+def corpus_dataset(corpus: Corpus) -> xr.Dataset:
+    if corpus.words is None:
+        raise ValueError("A corpus without observations cannot be saved.")
+    variables = {
+        "word": ("feature", np.asarray(corpus.words)),
+        "position": (("feature", "axis"), np.asarray(corpus.positions)),
+        "length": ("image", np.asarray(corpus.lengths)),
+        "category_index": ("image", np.asarray(corpus.category_index)),
+    }
+    if corpus.image_sizes is not None:
+        variables["image_size"] = (("image", "axis"), np.asarray(corpus.image_sizes))
+    # JSON keeps any file name intact, and keeps the label 7 apart from the label "7".
+    texts = {"categories": json.dumps(corpus.categories), "names": json.dumps(corpus.names)}
+    return xr.Dataset(variables, attrs=texts | {"num_words": corpus.num_words})
+
+
+def read_vocabulary(tree: xr.DataTree, features: FeatureType | None) -> Vocabulary | None:
+    if "vocabulary" not in tree.children:
+        return None
+    group = tree["vocabulary"]
+    settings = json.loads(group.attrs["settings"])
+    return Vocabulary.restore(settings, group.dataset["centres"].values, features)
+
+
+def read_corpus(group: Any, vocabulary: Vocabulary | None) -> Corpus:
+    categories, ends = json.loads(group.attrs["categories"]), group["length"].values.cumsum()[:-1]
+    return Corpus.from_arrays(
+        np.split(group["word"].values, ends),
+        np.split(group["position"].values, ends),
+        [categories[index] for index in group["category_index"].values] if categories else None,
+        int(group.attrs["num_words"]),
+        categories=categories,
+        names=json.loads(group.attrs["names"]),
+        image_sizes=group["image_size"].values if "image_size" in group else None,
+        vocabulary=vocabulary,
+    )

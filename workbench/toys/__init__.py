@@ -1,0 +1,5 @@
+"""Drawn toys and scenes: data that needs no download."""
+
+from sharedparts.toys.pictures import draw_toys
+
+__all__ = ["draw_toys"]

@@ -1,0 +1,104 @@
+"""Drawn toys that share parts: a small data set that needs no download.
+
+| Top \\ base | wheels | hull    | legs  |
+|------------|--------|---------|-------|
+| cabin      | car    | ferry   |       |
+| face       | rover  |         | robot |
+| funnels    |        | steamer | stove |
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from sharedparts.toys import shapes
+
+CATEGORIES = tuple(shapes.RECIPES)
+SIDE = 200  # Of a picture, in pixels. A toy at scale 1 is about half as wide and tall.
+_MOST_SHIFT = 34
+_SCRAPS_IN_BACKGROUND = 7
+
+
+def draw_toys(
+    folder: str | os.PathLike[str],
+    *,
+    num_train: int = 12,
+    num_test: int = 8,
+    clutter: int = 0,
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Write pictures of six kinds of toy, each at a random place, and of clutter alone.
+
+    They go to `train/<category>`, `test/<category>`, `background/train` and `background/test`
+    under `folder`. Files of the same names are replaced, and no others are touched.
+
+    Args:
+        folder: Where to write.
+        num_train: Training pictures a category. The background gets twice as many.
+        num_test: Test pictures, likewise.
+        clutter: How many scraps to scatter behind each toy, which makes the task harder.
+        seed: One seed gives one set of pictures.
+
+    Returns:
+        One row a picture of a toy: `path`, `split`, `label`, the centre `x`, `y` of the toy's
+        body, and its box `left`, `top`, `width`, `height`, all in pixels.
+    """
+    rows: list[tuple[Any, ...]] = []
+    for split_number, (split, count) in enumerate({"train": num_train, "test": num_test}.items()):
+        for label_number, label in enumerate(CATEGORIES):
+            for number in range(count):
+                rng = np.random.default_rng([seed, split_number, label_number, number])
+                image = blank((SIDE, SIDE), rng)
+                draw_clutter(image, clutter, rng)
+                x, y = (SIDE // 2 + rng.integers(-_MOST_SHIFT, _MOST_SHIFT + 1, 2)).tolist()
+                box = draw_object(image, label, (x, y), rng.uniform(0.94, 1.06), rng)
+                path = _save(image, Path(folder, split, label, f"{label}_{number:03}.png"))
+                rows.append((path, split, label, x, y, *box))
+        for number in range(2 * count):
+            rng = np.random.default_rng([seed, split_number, len(CATEGORIES), number])
+            image = blank((SIDE, SIDE), rng)
+            draw_clutter(image, _SCRAPS_IN_BACKGROUND + clutter, rng)
+            _save(image, Path(folder, "background", split, f"clutter_{number:03}.png"))
+    columns = ["path", "split", "label", "x", "y", "left", "top", "width", "height"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def blank(size: tuple[int, int], rng: np.random.Generator) -> Image.Image:
+    """A pale, flat picture of that width and height, in which SIFT finds nothing."""
+    return Image.new("RGB", size, tuple(rng.integers(232, 250, 3).tolist()))
+
+
+def draw_object(
+    image: Image.Image,
+    category: str,
+    centre: tuple[float, float],
+    scale: float,
+    rng: np.random.Generator,
+) -> tuple[int, int, int, int]:
+    """Draw one toy with its body at `centre`, and return its box: x, y, width and height."""
+    if category not in CATEGORIES:
+        raise ValueError(f"There is no toy called {category!r}. Choose from {CATEGORIES}.")
+    pen = shapes.Pen(scale)
+    base, top = shapes.RECIPES[category]
+    for shape in (top, shapes.body, base):
+        shape(pen, rng)
+    return pen.stamp(image, centre, tilt=rng.uniform(-5, 5))
+
+
+def draw_clutter(image: Image.Image, count: int, rng: np.random.Generator) -> None:
+    """Scatter `count` scraps over the picture."""
+    for _ in range(count):
+        pen = shapes.Pen(1.0)
+        shapes.scrap(pen, rng)
+        x, y = rng.uniform(0, image.size)
+        pen.stamp(image, (x, y), tilt=rng.uniform(0, 360))
+
+
+def _save(image: Image.Image, path: Path) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path)
+    return str(path)

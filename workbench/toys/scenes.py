@@ -1,0 +1,62 @@
+"""Drawn scenes with several toys among clutter, and the toys' true boxes."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sharedparts.toys import pictures
+
+_ROOM = 140  # The side of the square that a toy at scale 1 has to itself, in pixels.
+
+
+def draw_scenes(
+    folder: str | os.PathLike[str],
+    *,
+    num_scenes: int = 4,
+    num_objects: int = 3,
+    clutter: int = 30,
+    size: tuple[int, int] = (640, 480),
+    scales: tuple[float, float] = (1, 1),
+    seed: int = 0,
+) -> pd.DataFrame:
+    """Write scenes of the toys of `draw_toys`, as `scene_000.png` and so on.
+
+    Args:
+        folder: Where to write. Files of the same names are replaced.
+        num_scenes: How many scenes.
+        num_objects: Toys a scene, which do not overlap. With 0, scenes are clutter alone.
+        clutter: Scraps a scene.
+        size: A scene's width and height.
+        scales: The range of the toys' sizes, relative to those of `draw_toys`.
+        seed: One seed gives one set of scenes.
+
+    Returns:
+        The true boxes, as `detect` lists them but without scores.
+    """
+    room = _ROOM * scales[1]
+    columns, rows = (int(side // room) for side in size)
+    if num_objects > columns * rows:
+        raise ValueError(
+            f"A scene of {size[0]} × {size[1]} pixels has room for {columns * rows} toys at scale "
+            f"{scales[1]:g}, not {num_objects}. Make it larger."
+        )
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    paths = [str(Path(folder, f"scene_{number:03}.png")) for number in range(num_scenes)]
+    boxes: list[tuple[Any, ...]] = []
+    for number, path in enumerate(paths):
+        rng = np.random.default_rng([seed, number])
+        image = pictures.blank(size, rng)
+        pictures.draw_clutter(image, clutter, rng)
+        for slot in rng.permutation(columns * rows)[:num_objects]:
+            label, scale = str(rng.choice(pictures.CATEGORIES)), rng.uniform(*scales)
+            slot_size = np.divide(size, (columns, rows))
+            spare = (slot_size - _ROOM * scale) * rng.uniform(-0.5, 0.5, 2)
+            x, y = slot_size * np.add((slot % columns, slot // columns), 0.5) + spare
+            boxes.append((path, label, *pictures.draw_object(image, label, (x, y), scale, rng)))
+        image.save(path)
+    truth = pd.DataFrame(boxes, columns=["image", "label", "x", "y", "width", "height"])
+    truth.attrs["images"] = paths
+    return truth
