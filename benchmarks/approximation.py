@@ -13,9 +13,10 @@ from arviz_stats.base import array_stats
 from caltech import keypoint_corpus
 
 from sharedparts.inference import BlockedGibbs, CollapsedGibbsEM
-from sharedparts.inference.conjugate.problem import read_problem
 from sharedparts.inference.gibbs.estimates import estimate
 from sharedparts.inference.posterior.alignment import with_origin_fixed
+from sharedparts.inference.problem import read_problem
+from sharedparts.inference.reading import read_structure
 from sharedparts.model import Priors, log_likelihood, shared_parts, simulate
 from sharedparts.model.call import ModelCall
 
@@ -35,8 +36,13 @@ def summaries(kernel, corpus, parts):
     """Draws of each site, from the true assignments so that the parts' numbers agree."""
     args = corpus, 4, PRIORS
     state = kernel.init(jax.random.key(0), 0, {"assignments": parts}, args, {})
-    _, draws = run(kernel, read_problem(ModelCall(shared_parts, args, {})), state, 6000)
-    draws = with_origin_fixed(jax.device_get(draws), corpus)
+    _, draws = run(
+        kernel,
+        read_problem(call := ModelCall(shared_parts, args, {}), read_structure(call)),
+        state,
+        6000,
+    )
+    draws = with_origin_fixed(jax.device_get(draws), state.structure, corpus)
     return {name: value[200:].reshape(5800, -1).astype(float) for name, value in draws.items()}
 
 
@@ -63,7 +69,7 @@ def distances():
 def schedules():
     train, test = keypoint_corpus().subsample(images_per_category=12).split(0.25)
     args = train, 32, Priors(alpha=1.0, beta=0.2, part_cov_dof=6, part_cov_scale=0.03)
-    problem = read_problem(ModelCall(shared_parts, args, {}))
+    problem = read_problem(call := ModelCall(shared_parts, args, {}), read_structure(call))
     print(train, "and held out", test)
     for schedule in ("image", "feature"):
         kernel, scores = CollapsedGibbsEM(shared_parts, schedule=schedule), []

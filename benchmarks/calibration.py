@@ -12,9 +12,8 @@ import joint
 import numpy as np
 from scipy import stats
 
-from sharedparts.inference import BlockedGibbs, CollapsedGibbs
-from sharedparts.inference.conjugate import conditionals
-from sharedparts.inference.conjugate.statistics import Belief
+from sharedparts.inference import BlockedGibbs, CollapsedGibbs, conditionals
+from sharedparts.inference.conditionals import Belief
 from sharedparts.model import shared_parts
 
 MODEL, PRIORS = shared_parts, joint.LEARNED

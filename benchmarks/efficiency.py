@@ -15,6 +15,7 @@ import numpy as np
 
 from sharedparts.inference import algorithms
 from sharedparts.inference.posterior.datatree import posterior_tree
+from sharedparts.inference.reading import read_structure
 from sharedparts.model import Priors, shared_parts, simulate
 from sharedparts.model.call import ModelCall
 
@@ -49,7 +50,7 @@ def measure(name):
     draws, divergences, steps = jax.tree.map(
         lambda *parts: np.concatenate(parts).reshape(NUM_CHAINS, -1, *parts[0].shape[1:]), *kept
     )
-    tree = posterior_tree(call, draws, {})
+    tree = posterior_tree(call, read_structure(call), draws, {})
     ess = min(float(site.min()) for site in arviz_stats.ess(tree).data_vars.values())
     r_hat = max(float(site.max()) for site in arviz_stats.rhat(tree).data_vars.values())
     print(

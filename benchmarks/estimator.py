@@ -13,10 +13,8 @@ from sharedparts.model import Corpus
 
 def random_corpus(num_categories, num_images, length):
     rng = np.random.default_rng(0)
-    words, positions = (
-        rng.integers(600, size=(num_images, length)),
-        rng.random((num_images, length, 2)),
-    )
+    words = rng.integers(600, size=(num_images, length))
+    positions = rng.random((num_images, length, 2))
     return Corpus.from_arrays(words, positions, np.arange(num_images) % num_categories, 600)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from numpyro.infer import MCMC
 
 from sharedparts.inference import BlockedGibbs, algorithms
-from sharedparts.inference.conjugate.problem import read_problem
+from sharedparts.inference.problem import read_problem
+from sharedparts.inference.reading import read_structure
 from sharedparts.model import Corpus, log_likelihood, shared_parts, simulate
 from sharedparts.model.call import ModelCall
 
@@ -40,7 +41,7 @@ def large_corpus(num_images=3000, length=1000):
 
 def time_blocked(corpus, num_parts):
     kernel, args = BlockedGibbs(shared_parts), (corpus, num_parts)
-    problem = read_problem(ModelCall(shared_parts, args, {}))
+    problem = read_problem(call := ModelCall(shared_parts, args, {}), read_structure(call))
     run = jax.jit(lambda p, s: jax.lax.fori_loop(0, NUM_SWEEPS, lambda _, s: kernel.step(p, s), s))
     state = jax.block_until_ready(run(problem, kernel.init(jax.random.key(0), 0, None, args, {})))
     begun = time.perf_counter()

@@ -10,8 +10,8 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import stats
 
-from sharedparts.inference.conjugate.problem import read_problem
-from sharedparts.inference.gibbs.state import GibbsState
+from sharedparts.inference.problem import read_problem
+from sharedparts.inference.reading import read_structure
 from sharedparts.model import Corpus, Priors, unshared_parts
 from sharedparts.model.call import ModelCall
 
@@ -34,7 +34,13 @@ LEARNED = dataclasses.replace(FIXED, alpha=dist.Gamma(4.0, 3.0), beta=dist.Gamma
 
 
 def problem_of(model, priors):
-    return read_problem(ModelCall(model, (BLANK, NUM_PARTS, priors), {}))
+    call = ModelCall(model, (BLANK, NUM_PARTS, priors), {})
+    return read_problem(call, read_structure(call))
+
+
+def with_priors(problem, **changes):
+    """The problem with other conjugate priors than its model's, which makes a wrong sampler."""
+    return dataclasses.replace(problem, conjugate_priors=problem.priors._replace(**changes))
 
 
 def from_prior(rng, model, priors, count):
@@ -78,8 +84,9 @@ def runner(kernel, **jit_options):
         def one(replicate):
             key, draw, (parts, words, positions) = replicate
             corpus = dataclasses.replace(problem.corpus, words=words, positions=positions)
-            state = GibbsState(draw, parts, None, np.float32(0), np.int32(0), key)
-            state = kernel.step(dataclasses.replace(problem, corpus=corpus), state)
+            own = dataclasses.replace(problem, call=problem.call.with_corpus(corpus))
+            state = kernel.start(key, own, {"assignments": parts})._replace(draw=draw)
+            state = kernel.step(own, state)
             return state.draw, state.assignments
 
         return jax.lax.map(one, (key, draw, features))

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from sharedparts.inference import BlockedGibbs
-from sharedparts.inference.conjugate.problem import read_problem
+from sharedparts.inference.problem import read_problem
 from sharedparts.model import Priors, shared_parts
 from sharedparts.model.call import ModelCall
 
@@ -29,10 +29,10 @@ def successes(layout, num_parts, shift_sd, beta, seed):
     corpus, truth = layouts.planted(layout, num_parts, shift_sd, seed, beta=beta)
     priors = Priors(alpha=1.0, beta=min(beta, 5), part_cov_dof=6, part_cov_scale=0.07)
     args = corpus, num_parts, priors, shift_sd > 0
-    problem = read_problem(ModelCall(shared_parts, args, {}))
     at_random = {"assignments": np.random.default_rng(seed).integers(num_parts, size=len(truth))}
     for given in (None, at_random):
-        state = swept(problem, KERNEL.init(jax.random.key(seed), 0, given, args, {}))
+        state = KERNEL.init(jax.random.key(seed), 0, given, args, {})
+        state = swept(read_problem(ModelCall(shared_parts, args, {}), state.structure), state)
         table = np.zeros((num_parts, num_parts))
         np.add.at(table, (truth, np.asarray(state.assignments)), 1)
         yield table[linear_sum_assignment(table, maximize=True)].sum() >= 0.98 * len(truth)

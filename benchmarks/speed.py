@@ -18,6 +18,7 @@ from numpyro.infer import MCMC
 
 from sharedparts.inference import algorithms
 from sharedparts.inference.gradient import coordinates
+from sharedparts.inference.reading import read_structure
 from sharedparts.model import Corpus, shared_parts
 from sharedparts.model.call import ModelCall, latent_values
 
@@ -53,8 +54,9 @@ def tomotopy_lda(corpus, num_parts, num_sweeps):
 
 def leapfrog(corpus, num_parts):
     """One gradient in float64. A NUTS draw takes up to 1,023 of them."""
-    gradient = jax.jit(jax.grad(coordinates.potential, argnums=1))
+    gradient = jax.jit(jax.grad(coordinates.potential, argnums=2))
     call = ModelCall(shared_parts, (corpus, num_parts), {})
+    structure = read_structure(call)
     free = {"part_weights": num_parts - 1, "word_probs": corpus.num_words - 1}
     position = {
         name: np.zeros((len(like), 3 if name.endswith("cov") else free.get(name, 2)))
@@ -63,7 +65,7 @@ def leapfrog(corpus, num_parts):
 
     def advance():
         with jax.enable_x64():
-            jax.block_until_ready(gradient(call, position))
+            jax.block_until_ready(gradient(call, structure, position))
 
     return advance, corpus.num_features
 

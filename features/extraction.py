@@ -3,16 +3,17 @@
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import joblib
 import numpy as np
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from sharedparts.features.arrays import Described, Pixels, resized
+from sharedparts.features.arrays import Described, Pixels, Points, resized
 from sharedparts.features.descriptors.dense import DenseSift
+from sharedparts.features.descriptors.kinds import Describer
 from sharedparts.features.listing import PhotoList
 from sharedparts.features.photos import (
     SkippedPhotoWarning,
@@ -24,12 +25,12 @@ from sharedparts.features.photos import (
 Result = TypeVar("Result")
 
 
-def resize_factor(features: Any, width: float, height: float) -> float:
+def resize_factor(features: Describer, width: float, height: float) -> float:
     return min(math.sqrt(features.area / (width * height)), features.max_enlargement)
 
 
 def describe_photo(
-    path: str, features: Any, mirror: bool = False
+    path: str, features: Describer, mirror: bool = False
 ) -> tuple[tuple[int, int], list[Described]]:
     """The photo's upright size, and the positions and descriptors of it and perhaps its mirror.
 
@@ -51,7 +52,7 @@ def describe_photo(
     return (width, height), views
 
 
-def _dithered(points: Any, step: int, image: Pixels) -> Any:
+def _dithered(points: Points, step: int, image: Pixels) -> Points:
     """Grid points moved at random within their cells, in the same way for the same pixels.
 
     A small photo has few rows of points, and a Gaussian gains density by shrinking onto one.
@@ -92,7 +93,7 @@ def _attempt(task: Callable[[str], Result], path: str, strict: bool) -> Result |
 
 
 def _report(photos: PhotoList, faults: dict[int, str]) -> None:
-    def listed(indices: Any) -> str:
+    def listed(indices: Iterable[int]) -> str:
         return "".join(f"\n  {faults[index]}" for index in indices)
 
     if len(faults) == len(photos):

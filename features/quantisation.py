@@ -3,15 +3,15 @@
 import zlib
 from collections.abc import Iterable
 from itertools import product
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from sharedparts.features.arrays import Pixels, Tiling
+from sharedparts.features.arrays import Descriptors, Pixels, Points, Tiling
+from sharedparts.features.descriptors.kinds import FeatureType
 
-Descriptors = NDArray[np.float32]
+_Keyed = tuple[NDArray[np.float64], Descriptors]
 
 
 def sample_descriptors(batches: Iterable[Descriptors], size: int, seed: int) -> Descriptors:
@@ -21,7 +21,7 @@ def sample_descriptors(batches: Iterable[Descriptors], size: int, seed: int) -> 
     so the order and names of photos, and any that were skipped, do not change the sample.
     """
 
-    def smallest(held: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+    def smallest(held: list[_Keyed]) -> _Keyed:
         keys, rows = (np.concatenate(column) for column in zip(*held, strict=True))
         winners = np.argsort(keys)[:size]
         return keys[winners], rows[winners]
@@ -70,8 +70,8 @@ def nearest_words(descriptors: Descriptors, centres: Descriptors) -> NDArray[np.
 
 
 def words_by_tile(
-    image: Pixels, features: Any, centres: Descriptors
-) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+    image: Pixels, features: FeatureType, centres: Descriptors
+) -> tuple[NDArray[np.int32], Points]:
     """The words and points of an image of any size, holding one tile's descriptors at a time."""
     core, margin = getattr(features, "tiling", Tiling())
     words, points = [], []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from sharedparts.features import extraction, quantisation
-from sharedparts.features.arrays import Pixels, check_settings
+from sharedparts.features.arrays import Descriptors, Pixels, Points, check_settings
 from sharedparts.features.descriptors import kinds
 from sharedparts.features.listing import PhotoData, PhotoList, photo_list
 from sharedparts.model import Corpus
@@ -85,7 +85,7 @@ class Vocabulary:
         """The factor by which the sides of such a photo are scaled before it is described."""
         return extraction.resize_factor(self._fitted_features(), width, height)
 
-    def words_in(self, image: Pixels) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+    def words_in(self, image: Pixels) -> tuple[NDArray[np.int32], Points]:
         """The words of an RGB or grey array, not resized, and their points (x, y) in its pixels."""
         image = np.asarray(image)
         if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,)):
@@ -134,12 +134,12 @@ class Vocabulary:
     def _is_fitted(self) -> bool:
         return hasattr(self, "centres_")
 
-    def _fitted_features(self) -> Any:
+    def _fitted_features(self) -> kinds.Describer:
         if not self._is_fitted:
             raise ValueError("This vocabulary has no words yet. Call fit on training photos first.")
         return self.features_
 
-    def _set_words(self, features: Any, centres: ArrayLike) -> None:
+    def _set_words(self, features: kinds.Describer, centres: ArrayLike) -> None:
         self.features_ = features
         self.centres_ = np.array(centres, np.float32, order="C")
         self.centres_.flags.writeable = False  # Corpora share this array.
@@ -154,7 +154,7 @@ class Vocabulary:
         photos = photo_list(data, strict=self.strict)
         usable = []
 
-        def batches() -> Iterator[NDArray[np.float32]]:
+        def batches() -> Iterator[Descriptors]:
             task = partial(extraction.describe_photo, features=features)
             for index, (_, [(_, descriptors)]) in self._for_each(task, photos, "Learning words"):
                 usable.append(index)
@@ -164,16 +164,20 @@ class Vocabulary:
         self._set_words(features, quantisation.learn_centres(sample, self.num_words, seed))
         return _chosen(photos, usable)
 
-    def _for_each(self, task: Any, photos: PhotoList, title: str) -> Iterator[tuple[int, Any]]:
+    def _for_each(
+        self, task: Callable[[str], extraction.Result], photos: PhotoList, title: str
+    ) -> Iterator[tuple[int, extraction.Result]]:
         progress = title if self.progress else None
         return extraction.for_each_photo(task, photos, strict=self.strict, progress=progress)
 
 
-def _photo_words(features: Any, centres: Any, mirror: bool, path: str) -> tuple[Any, list[Any]]:
+def _photo_words(
+    features: kinds.Describer, centres: Descriptors, mirror: bool, path: str
+) -> tuple[tuple[int, int], list[tuple[NDArray[np.int32], Points]]]:
     size, views = extraction.describe_photo(path, features, mirror)
     return size, [(quantisation.nearest_words(found, centres), places) for places, found in views]
 
 
-def _chosen(photos: PhotoList, indices: Any) -> PhotoList:
+def _chosen(photos: PhotoList, indices: Sequence[int]) -> PhotoList:
     labels = None if photos.labels is None else [photos.labels[index] for index in indices]
     return PhotoList([photos.paths[index] for index in indices], labels)

@@ -1,6 +1,5 @@
 """Samplers and baselines for the models, and their output for ArviZ."""
 
-from sharedparts.inference.conjugate.problem import UnsupportedModelError
 from sharedparts.inference.gibbs.blocked import BlockedGibbs
 from sharedparts.inference.gibbs.collapsed import CollapsedGibbs
 from sharedparts.inference.gibbs.estimates import sample_assignments
@@ -8,17 +7,21 @@ from sharedparts.inference.gibbs.gibbs_em import CollapsedGibbsEM
 from sharedparts.inference.gradient.nuts import TunedNUTS
 from sharedparts.inference.gradient.preliminary_run import starting_point
 from sharedparts.inference.posterior.diagnosis import Diagnosis, diagnose
-from sharedparts.inference.posterior.export import to_arviz
+from sharedparts.inference.posterior.export import describe_moves, to_arviz
+from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.inference.registry import algorithms, register
+from sharedparts.inference.sweep import Move
 
 __all__ = [
     "BlockedGibbs",
     "CollapsedGibbs",
     "CollapsedGibbsEM",
     "Diagnosis",
+    "Move",
     "TunedNUTS",
     "UnsupportedModelError",
     "algorithms",
+    "describe_moves",
     "diagnose",
     "register",
     "sample_assignments",

@@ -5,7 +5,7 @@ progress bars, checkpoints and time budgets.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from operator import attrgetter
@@ -15,13 +15,17 @@ import jax
 import jax.numpy as jnp
 import joblib
 import numpy as np
+from numpyro.infer.mcmc import MCMCKernel
 
-from sharedparts.inference import algorithms
 from sharedparts.inference.history import History, Plan
 from sharedparts.inference.posterior.alignment import with_origin_fixed
-from sharedparts.inference.snapshots import Snapshots
+from sharedparts.inference.problem import read_problem
+from sharedparts.inference.registry import Algorithm, algorithms
+from sharedparts.inference.snapshots import snapshot
 from sharedparts.model.call import Draw, Model, ModelCall
+from sharedparts.model.numerics.plane import stacked
 from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
+from sharedparts.model.structure import Structure
 
 _SECONDS_PER_CHUNK = 0.5
 _LONGEST_CHUNK, _CHUNK_BYTES = 200, 2**23
@@ -36,6 +40,7 @@ class Chains:
         self,
         algorithm: str,
         call: ModelCall,
+        structure: Structure,
         plan: Plan,
         seed: int,
         history: History | None = None,
@@ -43,15 +48,14 @@ class Chains:
     ) -> None:
         began = time.perf_counter()
         self.plan, self._time_budget, self._deadline = plan, time_budget, np.inf
-        self.kernel = self._kernel(algorithm, call)
+        self.kernel = self._kernel(algorithm, call, structure.num_parts)
         corpus = call.corpus
         self.float64 = history.float64 if history else float64_is_on()
         self.float64 |= getattr(self.kernel, "needs_float64", False)
         self.float64 |= needs_float64(corpus.positions, corpus.spread)
         with precision(self.float64):
             self._states = self._start(call, seed, history)
-            self._call = jax.tree.map(jnp.asarray, call)
-            self._snapshots = Snapshots(self.kernel, call)
+            self._problem = read_problem(call, structure)
             like = jax.tree.leaves(getattr(self._states[0], self.kernel.sample_field))
             size = sum(leaf.nbytes for leaf in like)
             self._capacity = int(np.clip(_CHUNK_BYTES // size, 1, _LONGEST_CHUNK))
@@ -80,9 +84,11 @@ class Chains:
                 states, draws, stats = zip(*results, strict=True)
                 history = history.plus(self.plan, draws, stats)
                 if self.plan.averages and history.iteration > self.plan.num_warmup:
-                    corpus = jax.device_get(self._call.corpus)
+                    corpus = jax.device_get(self._problem.corpus)
                     history = history.plus_to_sums(
-                        with_origin_fixed(self._snapshot(states)[1], corpus)
+                        with_origin_fixed(
+                            self._snapshot(states)[1], self._problem.structure, corpus
+                        )
                     )
                 elif self.plan.keeps_estimate(history.iteration):
                     history = history.plus_estimates(self._snapshot(states)[1])
@@ -92,18 +98,22 @@ class Chains:
                 wanted = count * _SECONDS_PER_CHUNK / seconds
                 count = int(np.clip(wanted, 1, min(2 * count, self._capacity)))
 
-    def snapshot(self) -> tuple[Any, Draw]:
+    def snapshot(self) -> tuple[np.ndarray | None, Draw]:
         """Each chain's present assignments and Θ̂."""
         return self._snapshot(self._states)
 
+    def last_states(self) -> Any:
+        """The kernel's state, with a leading axis of chains."""
+        return stacked(self._states)
+
     def resumable(self) -> History:
         """The history, with the states from which to go on."""
-        return self.history._replace(state=_stacked([_named(state) for state in self._states]))
+        return self.history._replace(state=_named(self.last_states()))
 
-    def _kernel(self, algorithm: str, call: ModelCall) -> Any:
+    def _kernel(self, algorithm: str, call: ModelCall, num_parts: int) -> MCMCKernel:
         factory = algorithms()[algorithm]
         if self._time_budget is not None and hasattr(kernel := factory(call.model), "out_of_time"):
-            if call.corpus.num_features * call.kwargs["num_parts"] > _SLOW_GRADIENT:
+            if call.corpus.num_features * num_parts > _SLOW_GRADIENT:
                 kernel.out_of_time = self._out_of_time
             return kernel
         # A user's kernel may keep data from `init`, so only our own can share compiled code.
@@ -115,7 +125,7 @@ class Chains:
         return time.perf_counter() > self._deadline
 
     def _start(self, call: ModelCall, seed: int, history: History | None) -> Any:
-        def start(key: Any) -> Any:
+        def start(key: jax.Array) -> Any:
             return jax.device_get(
                 self.kernel.init(key, self.plan.num_warmup, None, call.args, call.kwargs)
             )
@@ -124,27 +134,33 @@ class Chains:
         if history is None:  # The keys are those that MCMC would use.
             return list(map(start, jax.random.split(key, len(chains)) if chains[1:] else [key]))
         like = start(key)
-        leaves = [[history.state[name][chain] for name in _named(like)] for chain in chains]
+        # What a sweep only reports is not saved, and is as at the start until the next sweep.
+        saved = {
+            name: history.state.get(name, [leaf] * len(chains))
+            for name, leaf in _named(like).items()
+        }
+        leaves = [[values[chain] for values in saved.values()] for chain in chains]
         return [jax.tree.unflatten(jax.tree.structure(like), each) for each in leaves]
 
     def _advance(self, state: Any, count: int) -> tuple[Any, Draw, Draw]:
         with precision(self.float64):  # The setting belongs to the thread.
-            state, made = _chunk(self.kernel, self._capacity, self._call, state, count)
+            state, made = _chunk(self.kernel, self._capacity, self._problem.call, state, count)
             return state, *jax.tree.map(lambda values: np.asarray(values)[:count], made)
 
-    def _snapshot(self, states: Any) -> tuple[Any, Draw]:
+    def _snapshot(self, states: Any) -> tuple[np.ndarray | None, Draw]:
         with precision(self.float64):
-            return _stacked([self._snapshots(state) for state in states])
+            found = [snapshot(self.kernel, self._problem, state) for state in states]
+        return stacked(jax.device_get(found))
 
 
 @lru_cache(maxsize=16)
-def _shared_kernel(factory: Callable[[Model], Any], model: Model, num_warmup: int) -> Any:
+def _shared_kernel(factory: Algorithm, model: Model, num_warmup: int) -> MCMCKernel:
     """One kernel for each length of warm-up, which NUTS builds into its compiled step."""
     return factory(model)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _chunk(kernel: Any, capacity: int, call: ModelCall, state: Any, count: int) -> Any:
+def _chunk(kernel: MCMCKernel, capacity: int, call: ModelCall, state: Any, count: int) -> Any:
     """`count` steps, whose draws and statistics fill the first rows of buffers of one size."""
     fields = [name for name in kernel.default_fields if name != kernel.sample_field]
     fields += ["adapt_state.step_size"] * hasattr(getattr(state, "adapt_state", 0), "step_size")
@@ -154,7 +170,7 @@ def _chunk(kernel: Any, capacity: int, call: ModelCall, state: Any, count: int) 
         stats = {name: attrgetter(name)(state) for name in fields}
         return draw, {name: x for name, x in stats.items() if getattr(x, "shape", None) == ()}
 
-    def step(row: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def step(row: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         state = kernel.sample(carry[0], call.args, call.kwargs)
         return state, jax.tree.map(lambda rows, x: rows.at[row].set(x), carry[1], observe(state))
 
@@ -169,7 +185,3 @@ def _named(state: Any) -> Draw:
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(state)
     }
-
-
-def _stacked(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

@@ -7,12 +7,13 @@ includes all that a longer one would keep of those draws, and extending equals r
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sharedparts.model.call import Draw
+from sharedparts.model.numerics.plane import stacked
 
 _FEWEST_KEPT = 4  # However large a draw is.
 
@@ -67,7 +68,7 @@ class History(NamedTuple):
     @classmethod
     def empty(cls, plan: Plan, draws: Draw, stats: Draw, float64: bool) -> History:
         """`draws` and `stats` have no rows, and only give the names and shapes."""
-        draws, stats = _by_chain([draws] * plan.num_chains), _by_chain([stats] * plan.num_chains)
+        draws, stats = stacked([draws] * plan.num_chains), stacked([stats] * plan.num_chains)
         return cls(0, float64, (draws,), np.zeros(0, np.int64), stats, {}, {}, {})
 
     def draws(self) -> Draw:
@@ -78,12 +79,12 @@ class History(NamedTuple):
         count = len(next(iter(draws[0].values())))
         numbers = self.iteration - plan.num_warmup + np.arange(count)
         kept = (numbers >= 0) & ((numbers + 1) % self._stride(plan) == 0)
-        block = {name: values[:, kept] for name, values in _by_chain(draws).items()}
+        block = {name: values[:, kept] for name, values in stacked(draws).items()}
         return self._replace(
             iteration=self.iteration + count,
             blocks=(*self.blocks, block) if kept.any() else self.blocks,
             numbers=np.concatenate([self.numbers, numbers[kept]]),
-            stats=_joined([self.stats, _by_chain(stats)]),
+            stats=_joined([self.stats, stacked(stats)]),
         )
 
     def plus_estimates(self, estimates: Draw) -> History:
@@ -107,11 +108,7 @@ class History(NamedTuple):
         return plan.draw_stride(sum(x.itemsize * int(np.prod(x.shape[2:])) for x in sites))
 
 
-def _by_chain(chains: Sequence[Draw]) -> Draw:
-    return {name: np.stack([chain[name] for chain in chains]) for name in chains[0]}
-
-
-def _joined(blocks: Sequence[Any]) -> Draw:
+def _joined(blocks: Sequence[Draw]) -> Draw:
     if len(blocks) == 1:
         return blocks[0]
     return {name: np.concatenate([block[name] for block in blocks], axis=1) for name in blocks[0]}

@@ -10,6 +10,7 @@ from sharedparts.inference.gibbs.gibbs_em import CollapsedGibbsEM
 from sharedparts.inference.gradient.nuts import TunedNUTS
 from sharedparts.inference.gradient.svi import MeanFieldSVI
 from sharedparts.model.call import Model
+from sharedparts.model.structure import Structure
 
 Algorithm = Callable[[Model], MCMCKernel]
 
@@ -20,7 +21,7 @@ _ALGORITHMS: dict[str, Algorithm] = {
     "nuts": TunedNUTS,
     "svi": MeanFieldSVI,
 }
-_BUILT_IN = frozenset(_ALGORITHMS)
+_BUILT_IN = frozenset({*_ALGORITHMS, "auto"})
 
 
 def register(name: str, algorithm: Algorithm) -> None:
@@ -42,3 +43,10 @@ def algorithms() -> dict[str, Algorithm]:
     ['gibbs-em', 'collapsed', 'blocked', 'nuts', 'svi']
     """
     return dict(_ALGORITHMS)
+
+
+def resolved(name: str, structure: Structure) -> str:
+    """The name "auto" is the paper's sampler where that can run, and otherwise the blocked one."""
+    if name != "auto":
+        return name
+    return "gibbs-em" if structure.conjugate else "blocked"

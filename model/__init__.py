@@ -2,6 +2,7 @@
 
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.models import author_topic, lda, shared_parts, unshared_parts
+from sharedparts.model.observation import observe, per_category
 from sharedparts.model.priors import Priors
 from sharedparts.model.scoring.likelihood import log_likelihood
 from sharedparts.model.simulation import simulate
@@ -12,6 +13,8 @@ __all__ = [
     "author_topic",
     "lda",
     "log_likelihood",
+    "observe",
+    "per_category",
     "shared_parts",
     "simulate",
     "unshared_parts",

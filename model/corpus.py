@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sharedparts.model.validation import checked_image, distinct_labels, label_indices
+from sharedparts.model.validation import (
+    checked_covariates,
+    checked_images,
+    distinct_labels,
+    label_indices,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,7 +42,7 @@ class Corpus:
 
     Attributes:
         words: The word w of each feature. None after `without_observations`.
-        positions: The position x of each feature, features × 2. Likewise.
+        positions: The position x of each feature, features × `num_axes`. Likewise.
         image_index: The image of each feature.
         offsets: Image m owns the features `offsets[m]:offsets[m + 1]`.
         category_index: The category o of each image, or -1 in a corpus without labels.
@@ -47,6 +52,7 @@ class Corpus:
         num_words: The size F of the vocabulary.
         names: A name for each image. A photo's name is its path.
         vocabulary: What turned photos into these words, if anything.
+        covariates: Numbers about the images, by name. Each array has a row an image.
     """
 
     words: Any
@@ -60,6 +66,13 @@ class Corpus:
     num_words: int = _static()
     names: tuple[str, ...] = _static(())
     vocabulary: Any = dataclasses.field(default=None, metadata={"static": True})
+    covariates: dict[str, Any] = dataclasses.field(default_factory=dict)
+    num_axes: int = _static(2)
+
+    def __post_init__(self) -> None:
+        # JAX rebuilds a corpus with placeholders and with batches, so only plain arrays are read.
+        if isinstance(self.positions, np.ndarray) and self.positions.ndim == 2:
+            object.__setattr__(self, "num_axes", self.positions.shape[1])
 
     @classmethod
     def from_arrays(
@@ -73,9 +86,11 @@ class Corpus:
         names: Iterable[Any] | None = None,
         image_sizes: ArrayLike | None = None,
         vocabulary: Hashable = None,
+        covariates: Mapping[str, ArrayLike] | None = None,
     ) -> Corpus:
         """Make a corpus from one entry an image: its words, its positions (n × 2), its label.
 
+        Positions may have any number of axes, though the tools for photos need two.
         `num_words` defaults to the largest word plus one, and `categories` to the sorted
         distinct labels. A corpus without labels can be scored but not fitted.
         """
@@ -91,9 +106,7 @@ class Corpus:
         if not words:
             raise ValueError("A corpus needs at least one image.")
 
-        images = [
-            checked_image(*image, num_words) for image in zip(names, words, positions, strict=True)
-        ]
+        images = checked_images(names, words, positions, num_words)
         flat_words, flat_positions = (np.concatenate(part) for part in zip(*images, strict=True))
         if labels is None:
             known, category_index = (), np.full(len(names), -1, np.int32)
@@ -111,6 +124,7 @@ class Corpus:
             num_words=int(flat_words.max(initial=0) + 1 if num_words is None else num_words),
             names=tuple(names),
             vocabulary=vocabulary,
+            covariates=checked_covariates(names, covariates or {}),
         )
 
     @classmethod
@@ -146,6 +160,8 @@ class Corpus:
         """One row a feature, as `from_frame` takes it."""
         import pandas as pd
 
+        if self.num_axes != 2:
+            raise ValueError(f"A frame holds x and y, but positions have {self.num_axes} axes.")
         columns = {"image": np.asarray(self.names)[self.image_index], "word": self.words}
         columns |= {"x": self.positions[:, 0], "y": self.positions[:, 1]}
         if self.categories:
@@ -197,6 +213,7 @@ class Corpus:
             category_index=np.asarray(self.category_index)[images],
             image_sizes=None if self.image_sizes is None else self.image_sizes[images],
             names=tuple(self.names[image] for image in images),
+            covariates={name: np.asarray(rows)[images] for name, rows in self.covariates.items()},
         )
 
     def split(self, test_size: float = 0.25, *, seed: int = 0) -> tuple[Corpus, Corpus]:
@@ -246,7 +263,13 @@ class Corpus:
             names=self.names,
             image_sizes=self.image_sizes,
             vocabulary=self.vocabulary,
+            covariates=self.covariates,
         )
+
+    def with_covariates(self, **covariates: ArrayLike) -> Corpus:
+        """The same images with these covariates too, each an array with a row an image."""
+        added = checked_covariates(self.names, covariates)
+        return dataclasses.replace(self, covariates=self.covariates | added)
 
     def with_categories(self, categories: Sequence[Hashable]) -> Corpus:
         """The same images, with their labels matched by name to `categories`."""
@@ -277,7 +300,7 @@ def _layout(lengths: Any) -> dict[str, Any]:
 
 
 def _spread(positions: NDArray[np.float64]) -> np.float64:
-    """Root mean variance of the two axes. Identical positions have no scale, so they get 1."""
+    """Root mean variance of the axes. Identical positions have no scale, so they get 1."""
     if len(positions) == 0 or (positions == positions[0]).all():
         return np.float64(1.0)
     return np.sqrt(positions.var(axis=0).mean())

@@ -1,63 +1,101 @@
-"""Eq. (2) for one feature of a training image, under every part."""
+"""Eq. (2) for each image of a corpus, with every site given a value."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics.loops import read
-from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
+from sharedparts.model.places import Place
+from sharedparts.model.rows import Owner, Rows
 
 PerPart = Float[Array, " part"]
 
+_TILE_ENTRIES = 2**17  # Features × parts that stay in the processor's cache.
 
-def feature_log_joints(
-    draw: dict[str, Any], corpus: Corpus, image_group: Int[Array, " image"]
-) -> Callable[[Array, Array, Array], tuple[PerPart, PerPart]]:
-    """A function from a feature's word, position and image to log p(z, w) and log p(z, w, x).
 
-    `image_group` is each image's row of `part_weights`.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Mixture:
+    """What `observe` was told, in one form. Every use of the likelihood starts from this.
+
+    Attributes:
+        weights: Of the parts. They count in proportion to their sum.
+        places: Families that together cover the parts, in order. None if positions are left out.
     """
-    unshared = draw["word_probs"].ndim == 3
-    log_weights = jnp.log(draw["part_weights"])
-    log_words = jnp.log(draw["word_probs"]).mT.reshape(-1, log_weights.shape[-1])
-    parts = None
-    if "part_mean" in draw:
-        parts = Gaussian.of(Vector.of(draw["part_mean"]), Symmetric.of(draw["part_cov"]))
 
-    def log_joints(word: Array, position: Array, image: Array) -> tuple[PerPart, PerPart]:
-        bank = read(corpus.category_index, image) if unshared else 0
-        of_word = read(log_weights, read(image_group, image))
-        of_word += read(log_words, bank * corpus.num_words + word)
-        if parts is None:
-            return of_word, of_word
-        point = Vector.of(position)
-        if "reference" in draw:
-            point -= Vector.of(read(draw["reference"], image))
-        return of_word, of_word + (read(parts, bank) if unshared else parts).log_density(point)
+    categories: Int[Array, " image"]
+    weights: Rows[Float[Array, "row part"]]
+    word_probs: Rows[Float[Array, "row part word"]]
+    places: tuple[Place, ...]
 
-    return log_joints
+    @property
+    def num_parts(self) -> int:
+        return self.weights.values.shape[-1]
+
+    def spans(self) -> Iterator[tuple[Place, slice]]:
+        """Each family of places, with the parts that it covers."""
+        first = 0
+        for place in self.places:
+            yield place, slice(first, first := first + place.num_parts)
+
+    def owners(self) -> set[Owner]:
+        """Whose rows its arrays have."""
+        of_places = [rows for place in self.places for rows in (place, *vars(place).values())]
+        return {x.owner for x in (self.weights, self.word_probs, *of_places) if hasattr(x, "owner")}
+
+    def shares(self) -> Rows[Float[Array, "row part"]]:
+        weights = self.weights.values
+        return Rows(weights / weights.sum(axis=-1, keepdims=True), self.weights.owner)
+
+    def locations(self) -> Float[Array, "image part axis"]:
+        """Where each part lies in each image."""
+        pieces = [place.loc.by_image(self.categories) for place in self.places]
+        count = len(self.categories)
+        return jnp.concatenate([jnp.broadcast_to(p, (count, *p.shape[1:])) for p in pieces], axis=1)
+
+    def word_log_joints(self) -> Callable[[Array, Array], PerPart]:
+        """A function from a feature's word and image to log p(z, w)."""
+        log_weights = jax.tree.map(safe_log, self.shares())
+        _, _, num_words = self.word_probs.values.shape
+        log_words = safe_log(self.word_probs.values).mT.reshape(-1, self.num_parts)
+        first_words = Rows(
+            jnp.arange(len(self.word_probs.values)) * num_words, self.word_probs.owner
+        )
+
+        def log_joints(word: Array, image: Array) -> PerPart:
+            owners = image, read(self.categories, image)
+            return log_weights.at(*owners) + read(log_words, first_words.at(*owners) + word)
+
+        return log_joints
+
+    def log_joints(self) -> Callable[[Array, Array, Array], PerPart]:
+        """A function from a feature's word, position and image to log p(z, w, x)."""
+        of_word, densities = self.word_log_joints(), [place.density() for place in self.places]
+
+        def log_joints(word: Array, position: Array, image: Array) -> PerPart:
+            category = read(self.categories, image)
+            pieces = [density(position, image, category, None) for density in densities]
+            return of_word(word, image) + (jnp.concatenate(pieces) if pieces else 0)
+
+        return log_joints
+
+    def log_likelihoods(self, words: Array, positions: Array, images: Array) -> Array:
+        """log p(w, x) of each feature, a few at a time, to keep no features × parts array."""
+        log_joints = self.log_joints()
+
+        @jax.checkpoint
+        def of_feature(feature: tuple[Array, Array, Array]) -> Array:
+            return jax.nn.logsumexp(log_joints(*feature))
+
+        tile = max(1, _TILE_ENTRIES // self.num_parts)
+        return jax.lax.map(of_feature, (words, positions, images), batch_size=tile)
 
 
-def image_groups(
-    draw: dict[str, Any], corpus: Corpus, by_image: bool | None = None
-) -> Int[Array, " image"]:
-    """Each image's row of `part_weights`: its category's, or its own if `by_image`, as in LDA.
-
-    Unless stated, that is read from the shapes, which cannot always tell LDA from author-topic.
-    """
-    own = np.arange(corpus.num_images, dtype=np.int32)
-    if by_image is None:
-        by_image = draw["part_weights"].shape[-2] != corpus.num_categories
-        if "part_mean" not in draw and corpus.num_images == corpus.num_categories:
-            labels = corpus.category_index
-            if not isinstance(labels, jax.core.Tracer) and not np.array_equal(labels, own):
-                raise ValueError(
-                    "With as many images as categories, these draws could be LDA's or "
-                    "author-topic's. Pass by_image=True for LDA, or by_image=False."
-                )
-    return jnp.asarray(own) if by_image else corpus.category_index
+def safe_log(probabilities: Array) -> Array:
+    """A probability that underflowed must not make a density, or its gradient, undefined."""
+    return jnp.log(jnp.maximum(probabilities, jnp.finfo(probabilities.dtype).tiny))

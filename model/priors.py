@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
+from jaxtyping import Array, ArrayLike
 from numpyro.distributions import Distribution
 
 from sharedparts.model.corpus import Corpus
@@ -30,7 +33,7 @@ class Priors:
             number a part, or a NumPyro distribution over a positive number, to learn it.
         beta: β, the same for each part's word probabilities.
         part_cov_dof: ν_p of the inverse-Wishart prior on part covariances, as in SciPy.
-        part_cov_scale: Δ_p, a 2 × 2 matrix or a multiple of the identity. None follows the
+        part_cov_scale: Δ_p, a matrix or a multiple of the identity. None follows the
             spread of the positions.
         part_mean_strength: κ_p. A part's mean has the part's covariance divided by this.
         reference_cov_dof: ν_o, as above for the covariance of reference positions.
@@ -58,18 +61,29 @@ class Priors:
                 object.__setattr__(self, name, _checked(name, value))
 
     def for_corpus(self, corpus: Corpus) -> Priors:
-        """These priors with nothing left unstated, and with scales as 2 × 2 matrices."""
+        """These priors with nothing left unstated, and with scales as matrices."""
+        size = corpus.num_axes
+        for name in ("part_cov_scale", "reference_cov_scale", "origin"):
+            if np.shape(getattr(self, name))[-1:] not in [(), (size,)]:
+                raise ValueError(f"The prior's {name} must have {size} axes, as the positions do.")
 
         def matrix(scale: Any, share: float) -> Any:
             scale = share * corpus.spread**2 if scale is None else scale
-            return scale * np.eye(2) if jnp.ndim(scale) == 0 else (scale + scale.T) / 2
+            return scale * np.eye(size) if jnp.ndim(scale) == 0 else (scale + scale.T) / 2
 
         return dataclasses.replace(
             self,
             part_cov_scale=matrix(self.part_cov_scale, PART_SCALE),
             reference_cov_scale=matrix(self.reference_cov_scale, REFERENCE_SCALE),
-            origin=np.zeros(2) if self.origin is None else self.origin,
+            origin=np.zeros(size) + (0 if self.origin is None else self.origin),
         )
+
+    def concentrations(self, corpus: Corpus, num_parts: int) -> tuple[Array, Array]:
+        """α and β as vectors. Within a model, one that is a distribution becomes a site."""
+        if not isinstance(corpus, Corpus) or not corpus.categories:
+            raise ValueError("A model's first argument must be a Corpus with labels.")
+        alpha = concentration("alpha", self.alpha, num_parts)
+        return alpha, concentration("beta", self.beta, corpus.num_words)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self)), None
@@ -80,6 +94,16 @@ class Priors:
         for field, value in zip(dataclasses.fields(cls), values, strict=True):
             object.__setattr__(priors, field.name, value)
         return priors
+
+
+def concentration(name: str, stated: ArrayLike | Distribution, size: int) -> Array:
+    """A Dirichlet concentration of that size: as stated, or sampled if it is a distribution."""
+    if not isinstance(size, Integral) or size < 1:
+        raise ValueError(f"The numbers of parts and words must be whole and positive, not {size}.")
+    value = numpyro.sample(name, stated) if isinstance(stated, Distribution) else stated
+    if (shape := jnp.shape(value)) not in [(), (size,)]:
+        raise ValueError(f"The prior's {name} has {shape[0]} entries. Give one, or {size}.")
+    return jnp.ones(size) * value
 
 
 def _checked(name: str, stated: Any) -> Any:
@@ -97,10 +121,9 @@ def _checked(name: str, stated: Any) -> Any:
         value = np.asarray(np.nan)
     require(np.isfinite(value), "finite and numeric")
     if name == "origin":
-        require(value.shape in [(), (2,)], "a point (x, y)")
-        return np.broadcast_to(value, 2).copy()
-    if name.endswith("scale") and value.ndim > 0:
-        require(value.shape == (2, 2), "a number or a 2 × 2 matrix")
+        require(value.ndim <= 1, "a point, such as (x, y)")
+    elif name.endswith("scale") and value.ndim > 0:
+        require(value.shape == (len(value),) * 2, "a number or a square matrix")
         require(np.allclose(value, value.T, atol=0), "symmetric")
         require(np.linalg.eigvalsh(value) > 0, "positive definite")
     elif name in ("alpha", "beta"):

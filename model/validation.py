@@ -1,17 +1,56 @@
 """Checks on what goes into a corpus. Each error names the image and the cause."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+Image = tuple[NDArray[np.int32], NDArray[np.float64]]
 
-def checked_image(
+
+def checked_images(
+    names: Sequence[str],
+    words: Sequence[ArrayLike],
+    positions: Sequence[ArrayLike],
+    num_words: int | None,
+) -> list[Image]:
+    """Each image's words and positions as arrays. The first with features sets the axes."""
+    images = [
+        _checked_image(*each, num_words) for each in zip(names, words, positions, strict=True)
+    ]
+    num_axes = next((points.shape[1] for _, points in images if len(points)), 2)
+    for name, (_, points) in zip(names, images, strict=True):
+        if len(points) and points.shape[1] != num_axes:
+            raise ValueError(
+                f"Image {name}: positions must have shape (n, {num_axes}), as earlier images' do, "
+                f"not {points.shape}."
+            )
+    return [(own, points.reshape(-1, num_axes)) for own, points in images]
+
+
+def checked_covariates(
+    names: Sequence[str], covariates: Mapping[str, ArrayLike]
+) -> dict[str, NDArray[np.number]]:
+    """Whole numbers stay whole, so that a model can index by them."""
+    arrays = {key: np.asarray(rows) for key, rows in covariates.items()}
+    for key, rows in arrays.items():
+        if not isinstance(key, str) or rows.dtype.kind not in "biuf":
+            raise ValueError(f"The covariate {key!r} must have text as its name, and hold numbers.")
+        if rows.shape[:1] != (len(names),):
+            raise ValueError(
+                f"The covariate {key!r} has shape {rows.shape}. Give a row for each of the "
+                f"{len(names)} images."
+            )
+        if len(faults := np.argwhere(~np.isfinite(rows))):
+            raise ValueError(f"Image {names[faults[0, 0]]}: its {key!r} is NaN or infinite.")
+    return arrays
+
+
+def _checked_image(
     name: str, words: ArrayLike, positions: ArrayLike, num_words: int | None
-) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
-    """One image's words and positions as arrays."""
+) -> Image:
     try:
         words, positions = np.asarray(words, float), np.asarray(positions, float)
     except (TypeError, ValueError) as error:
@@ -20,7 +59,7 @@ def checked_image(
         positions = positions.reshape(0, 2)
     if words.ndim != 1:
         raise ValueError(f"Image {name}: words must be a flat list, not of shape {words.shape}.")
-    if positions.ndim != 2 or positions.shape[1] != 2:
+    if positions.ndim != 2:
         raise ValueError(f"Image {name}: positions must have shape (n, 2), not {positions.shape}.")
     if len(words) != len(positions):
         raise ValueError(

@@ -3,18 +3,28 @@
 import copy
 import dataclasses
 
+from sharedparts.estimator import results_of
+from sharedparts.model.parameters import Parameters
+
 ODD_NAMES = ("$5 to $\\bad{", "_hidden", "<script>alert(1)</script>", "кот & γάτα", "猫", "a\x07b")
 
 
 def altered(run, *, sites=None, without=(), **corpus_fields):
-    results = run._results
+    results = results_of(run)
     corpus = dataclasses.replace(run.corpus_, **corpus_fields)
     estimates = {name: site for name, site in run.estimates_.items() if name not in without}
+    estimates |= sites or {}
+    unshared = estimates["word_probs"].ndim == 4
+    changed = {"unshared": unshared, "has_positions": "part_mean" in estimates}
     twin = copy.copy(run)
     twin._fitted = dataclasses.replace(
         results,
         task=dataclasses.replace(results.task, corpus=corpus),
-        estimates=estimates | (sites or {}),
+        structure=dataclasses.replace(
+            results.structure, images_move="reference" in estimates, **changed
+        ),
+        estimates=estimates,
+        parameters=Parameters.of(estimates, unshared),
         cache=dict(results.cache),
     )
     return twin

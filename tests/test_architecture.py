@@ -3,46 +3,137 @@ import doctest
 import importlib
 import subprocess
 import sys
+import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MAY_IMPORT = {
-    "model": {"model"},
-    "inference": {"model", "inference"},
-    "features": {"model", "features"},
+# From the bottom up. A module may import its own layer and those before it.
+LAYERS = {
+    "model": [
+        "numerics",
+        "validation corpus priors distributions rows places mixture parameters structure",
+        "observation models simulation",
+        "call probing",
+        "scoring",
+    ],
+    "inference": [
+        "adapter history statistics symmetries density problem conditionals sweep",
+        "reading",
+        "start",
+        "gibbs.moves",
+        "gibbs",
+        "gradient",
+        "posterior",
+        "registry snapshots chains",
+    ],
+    "features": [
+        "arrays",
+        "descriptors",
+        "photos tables listing caltech quantisation extraction vocabulary",
+    ],
+    "workbench": [
+        "files settings results",
+        "toys toy_scenes",
+        "storage",
+        "data",
+        "fitting",
+        "recognition",
+        "detection",
+        "estimator evaluation comparison",
+        "plots boxes",
+        "report",
+        "cli __main__",
+    ],
 }
+MAY_IMPORT = {"model": [], "inference": ["model"], "features": ["model"]}
+MAY_IMPORT["workbench"] = list(MAY_IMPORT)
 FILES_AND_PICTURES = {"cv2", "PIL", "matplotlib", "pathlib", "h5py", "h5netcdf", "arviz_plots"}
+SOURCES = [path for folder in LAYERS for path in sorted((ROOT / folder).rglob("*.py"))]
 
 
-def imports(folder):
-    for path in (ROOT / folder).glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name.split(".")) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0, f"{path} has a relative import"
-                yield from ((path.name, [*node.module.split("."), a.name]) for a in node.names)
+def place_of(path):
+    """Such as ("inference", "gibbs", "blocked")."""
+    return tuple(
+        part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"
+    )
 
 
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_folders_import_only_what_the_design_allows(folder):
-    found = list(imports(folder))
-    assert found
-    for file, (package, *inside) in found:
-        if package == "sharedparts":
-            assert set(inside[:1]) & MAY_IMPORT[folder], f"{folder}/{file} imports {inside}"
-        if folder != "features":
-            assert package not in FILES_AND_PICTURES, f"{folder}/{file} imports {package}"
+def module_of(path):
+    return ".".join(["sharedparts", *place_of(path)]).replace(".workbench", "")
+
+
+def layer_of(folder, *inside):
+    """None for a folder's own `__init__` and the names that it gathers."""
+    for depth in (2, 1):
+        for number, layer in enumerate(LAYERS[folder]):
+            if ".".join(inside[:depth]) in layer.split():
+                return number
+    return None
+
+
+def nodes(path):
+    return ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+
+
+def imports(path):
+    for node in nodes(path):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_imports_point_one_way(folder):
+    for path in (path for path in SOURCES if place_of(path)[0] == folder and place_of(path)[1:]):
+        own = layer_of(*place_of(path))
+        assert own is not None, f"Give {path} a place in LAYERS."
+        for package, *inside in imports(path):
+            assert folder in ("features", "workbench") or package not in FILES_AND_PICTURES, path
+            if package == "sharedparts" and inside:
+                target = inside if inside[0] in LAYERS else ["workbench", *inside]
+                if target[0] == folder:
+                    assert layer_of(*target) in range(own + 1), f"{path} imports {inside}"
+                else:
+                    assert target[0] in MAY_IMPORT[folder], f"{path} imports {inside}"
+
+
+def test_no_two_files_share_a_name():
+    names = Counter(path.name for path in SOURCES if path.stem != "__init__")
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_the_estimator_touches_its_private_attributes():
+    private = {"_fitted", "_results", "_open", "_corpus"}
+    touching = {
+        path.name
+        for path in SOURCES
+        for node in nodes(path)
+        if isinstance(node, ast.Attribute) and node.attr in private
+    }
+    assert touching == {"estimator.py"}
+
+
+def test_only_one_file_uses_experimental_features():
+    assert [path.name for path in SOURCES if "jax.experimental" in path.read_text("utf-8")] == [
+        "loops.py"
+    ]
+
+
+def test_every_folder_is_packaged():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert set(listed) == {module_of(path.parent / "__init__.py") for path in SOURCES}
 
 
 def test_examples_in_docstrings_run():
     results = [
-        doctest.testmod(importlib.import_module(f"sharedparts.{module}"))
-        for path in ROOT.glob("*/*.py")
-        if path.parent.name in (*MAY_IMPORT, "workbench") and ">>>" in path.read_text("utf-8")
-        for module in [f"{path.parent.name}.{path.stem}".removeprefix("workbench.")]
+        doctest.testmod(importlib.import_module(module_of(path)))
+        for path in SOURCES
+        if ">>>" in path.read_text("utf-8")
     ]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0

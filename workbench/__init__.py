@@ -40,6 +40,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the command's --help need not wait for JAX."""
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("sharedparts")
     if name in ("features", "inference", "model", "plots"):
         return importlib.import_module(f"sharedparts.{name}")
     if name in _HOMES:

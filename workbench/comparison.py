@@ -9,16 +9,19 @@ import pandas as pd
 from tqdm import tqdm
 
 from sharedparts import settings
-from sharedparts.data import Data, Source, check_known_labels, in_words_of, open_data
-from sharedparts.estimator import SharedParts
+from sharedparts.data import Data, Source, check_known_labels
+from sharedparts.estimator import SharedParts, reader_of
 from sharedparts.evaluation import balanced_accuracy
 from sharedparts.features.arrays import check_settings
 from sharedparts.features.listing import PhotoList
 from sharedparts.fitting import sampling
+from sharedparts.fitting.assembly import assemble
 from sharedparts.inference import Diagnosis, diagnose
+from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
-from sharedparts.recognition.scores import Scores, category_scores, own_category_scores
-from sharedparts.results import Task, assemble
+from sharedparts.model.numerics.precision import precision
+from sharedparts.recognition.scores import Scores, category_scores
+from sharedparts.results import Task
 
 
 def compare(
@@ -69,7 +72,7 @@ def compare(
     return table
 
 
-def per_feature(totals: Scores, lengths: Any) -> tuple[float, float]:
+def per_feature(totals: Scores, lengths: np.ndarray) -> tuple[float, float]:
     """The mean per feature, and its standard error with images as the independent units."""
     mean, count = totals.sum() / lengths.sum(), len(totals)
     squares = ((totals - mean * lengths) ** 2).sum()
@@ -80,8 +83,8 @@ def per_feature(totals: Scores, lengths: Any) -> tuple[float, float]:
 def _corpora(
     estimators: list[SharedParts], train: Data, test: Data | None
 ) -> tuple[Corpus, Corpus]:
-    first = estimators[0]
-    source = first._open(train, labelled=True)
+    first, reader = estimators[0], reader_of(estimators[0])
+    source = reader.open(train, labelled=True)
     vocabularies = [(each.num_words, each.features, each.mirror) for each in estimators]
     if isinstance(source, PhotoList) and any(each != vocabularies[0] for each in vocabularies):
         raise ValueError(
@@ -91,10 +94,10 @@ def _corpora(
     if test is None:
         source, held_out = _split(source)
     else:
-        held_out = open_data(test, labelled=True, strict=first.strict)
+        held_out = reader.open(test, labelled=True)
     corpus = sampling.training_corpus(first, source)
     check_known_labels(held_out, corpus.categories)
-    held_out = in_words_of(corpus, held_out, strict=first.strict, progress=first.progress)
+    held_out = reader.in_words_of(corpus, held_out)
     return corpus, held_out.with_categories(corpus.categories)
 
 
@@ -128,12 +131,18 @@ def _trial(
     if "posterior" in results.posterior.children:
         diagnosis = diagnose(results.posterior)
     held_out, accuracy, curve = np.full(len(test), np.nan), np.nan, []
-    if not results.changed_site:
+    if results.structure.scoring != "none":
         scores = category_scores(results, test)
         held_out = scores[np.arange(len(test)), test.category_index]
-        accuracy = balanced_accuracy(test.category_index, scores.argmax(axis=1))
+        if results.structure.uses_category:
+            accuracy = balanced_accuracy(test.category_index, scores.argmax(axis=1))
         for at, estimates in moments:
-            then = own_category_scores(dataclasses.replace(results, estimates=estimates), test)
+            with precision(results.float64):
+                parameters = parameters_of(task.call(), results.structure, estimates)
+                scorer = dataclasses.replace(
+                    results.scorer(), states=estimates, parameters=parameters
+                )
+                then = scorer.of_own_category(test)
             curve.append((at, per_feature(then, test.lengths)[0]))
     row = {
         "compile_seconds": chains.set_up_seconds,
@@ -147,7 +156,7 @@ def _trial(
         "verdict": diagnosis.verdict,
         "approximate": diagnosis.approximate,
         "balanced_accuracy": accuracy,
-        "observed": "words and positions" if "part_mean" in results.estimates else "words",
+        "observed": "words and positions" if results.structure.has_positions else "words",
         "held_out_log_likelihood": per_feature(held_out, test.lengths)[0],
     }
     return row, held_out, curve

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from sharedparts.features import FeatureType
 from sharedparts.features.listing import PhotoList, find_photos, labelled_photos
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
@@ -16,51 +17,60 @@ Data = Corpus | PathName | Iterable[PathName] | PhotoList
 Source = Corpus | PhotoList
 
 
-def open_data(data: Any, *, labelled: bool, strict: bool = False, features: Any = None) -> Source:
-    """A corpus, or a list of photos that have not been described yet."""
-    is_path = isinstance(data, str | os.PathLike)
-    if is_path and is_netcdf(data):
-        data = load_corpus(data, features=features)
-    if isinstance(data, Corpus):
-        if data.words is None:
-            raise ValueError("This corpus has no observations.")
-        if labelled and not data.categories:
-            raise ValueError("This corpus has no labels, which are needed here.")
-        return data
-    if isinstance(data, PhotoList):
-        return data
-    if not is_path and (labelled or not isinstance(data, Iterable)):
-        raise ValueError(
-            "Expected a folder with one subfolder a category, a CSV of paths and labels, or a "
-            f"corpus, not {data!r:.60}."
-        )
-    return labelled_photos(data, strict=strict) if labelled else find_photos(data)
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """How one estimator opens data. `features` is a user's own function, which files lack."""
 
+    strict: bool
+    progress: bool
+    features: FeatureType | None = None
 
-def in_words_of(train: Corpus, source: Source, *, strict: bool, progress: bool) -> Corpus:
-    """Other images in the training corpus's vocabulary."""
-    if isinstance(source, PhotoList):
-        if train.vocabulary is None:
+    def open(self, data: Any, *, labelled: bool) -> Source:
+        """A corpus, or a list of photos that have not been described yet."""
+        is_path = isinstance(data, str | os.PathLike)
+        if is_path and is_netcdf(data):
+            data = load_corpus(data, features=self.features)
+        if isinstance(data, Corpus):
+            if data.words is None:
+                raise ValueError("This corpus has no observations.")
+            if labelled and not data.categories:
+                raise ValueError("This corpus has no labels, which are needed here.")
+            return data
+        if isinstance(data, PhotoList):
+            return data
+        if not is_path and (labelled or not isinstance(data, Iterable)):
             raise ValueError(
-                "The training corpus was not made from photos, so it has no vocabulary to "
-                "describe photos with. Pass a Corpus."
+                "Expected a folder with one subfolder a category, a CSV of paths and labels, or a "
+                f"corpus, not {data!r:.60}."
             )
-        vocabulary = copy.copy(train.vocabulary)
-        vocabulary.strict, vocabulary.progress = strict, progress
-        return vocabulary.transform(source)
-    if source.vocabulary is None and source.words.max(initial=0) < train.num_words:
-        # A hand-made corpus may just lack the last few words.
-        return dataclasses.replace(source, num_words=train.num_words, vocabulary=train.vocabulary)
-    if source.num_words != train.num_words or train.vocabulary not in (None, source.vocabulary):
-        raise ValueError(
-            f"This corpus has another vocabulary ({source.num_words} words) than the training "
-            f"corpus ({train.num_words} words), so its words mean other things. Make it with the "
-            "same Vocabulary, or with `extract --vocabulary`."
-        )
-    return source
+        return labelled_photos(data, strict=self.strict) if labelled else find_photos(data)
+
+    def in_words_of(self, train: Corpus, source: Source) -> Corpus:
+        """Other images in the training corpus's vocabulary."""
+        if isinstance(source, PhotoList):
+            if train.vocabulary is None:
+                raise ValueError(
+                    "The training corpus was not made from photos, so it has no vocabulary to "
+                    "describe photos with. Pass a Corpus."
+                )
+            vocabulary = copy.copy(train.vocabulary)
+            vocabulary.strict, vocabulary.progress = self.strict, self.progress
+            return vocabulary.transform(source)
+        if source.vocabulary is None and source.words.max(initial=0) < train.num_words:
+            # A hand-made corpus may just lack the last few words.
+            return dataclasses.replace(
+                source, num_words=train.num_words, vocabulary=train.vocabulary
+            )
+        if source.num_words != train.num_words or train.vocabulary not in (None, source.vocabulary):
+            raise ValueError(
+                f"This corpus has another vocabulary ({source.num_words} words) than the training "
+                f"corpus ({train.num_words} words), so its words mean other things. Make it with "
+                "the same Vocabulary, or with `extract --vocabulary`."
+            )
+        return source
 
 
-def check_known_labels(source: Source, categories: tuple[Any, ...]) -> None:
+def check_known_labels(source: Source, categories: tuple[object, ...]) -> None:
     """Refuse a label that the model lacks, before any photo is described."""
     labels = source.labels.tolist() if isinstance(source, Corpus) else source.labels
     for name, label in zip(names_of(source), labels or [], strict=True):

@@ -12,21 +12,28 @@ from numpy.typing import NDArray
 from sklearn.exceptions import NotFittedError
 
 from sharedparts import settings
-from sharedparts.data import Data, Source, in_words_of, names_of, open_data
+from sharedparts.data import Data, Reader, Source, names_of
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.arrays import check_settings
+from sharedparts.features.listing import PhotoData
 from sharedparts.files import PathName, check_writable
 from sharedparts.fitting import sampling
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.new_categories import with_new_categories
 from sharedparts.inference import Diagnosis, diagnose
+from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset
 from sharedparts.inference.posterior.export import with_groups
+from sharedparts.inference.reading.summary import with_deterministic
 from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import Draw, Model
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import Method
-from sharedparts.recognition.background import fit_background
-from sharedparts.recognition.scores import Scores, best_references, category_scores
+from sharedparts.recognition.scores import (
+    Scores,
+    best_references,
+    category_scores,
+    check_tells_categories_apart,
+)
 from sharedparts.recognition.temperature import probabilities, temperature_of
 from sharedparts.results import Background, Results
 from sharedparts.storage.runfile import as_sampled, read_run, write_run
@@ -44,11 +51,12 @@ class SharedParts(settings.Settings):
             at least two a category.
         num_words: The size of the vocabulary that is learned from photos.
         features: How photos are described. See `sharedparts.features.Vocabulary`.
-        model: "shared_parts", "unshared_parts", "author_topic", "lda", or a NumPyro function with
-            the same arguments.
+        model: "shared_parts", "unshared_parts", "author_topic", "lda", or a NumPyro function of a
+            corpus. It is also given `num_parts`, `priors` and `reference`, if it takes them.
         priors: A `Priors`, or a dict of its fields.
         reference: Whether each image has a reference position. False is the aligned model.
-        inference: A name from `sharedparts.inference.algorithms()`.
+        inference: A name from `sharedparts.inference.algorithms()`. "auto" takes "gibbs-em" if that
+            can sample the model, and otherwise "blocked". `inference_` says which.
         num_chains: Chains run side by side, one a core.
         num_warmup: Iterations before the first draw.
         num_samples: Draws from each chain.
@@ -59,6 +67,7 @@ class SharedParts(settings.Settings):
         max_draws_mb: Past this size, only every second, fourth, ... draw is stored.
         strict: Whether an unusable photo is an error, rather than skipped with a warning.
         progress: Whether to show progress bars on standard error.
+        model_kwargs: Further arguments of your own model: numbers, arrays or text.
     """
 
     _fitted: Results | None = None
@@ -87,18 +96,23 @@ class SharedParts(settings.Settings):
         clutter = None if background is None else self._open(background, labelled=False)
         task = sampling.task_for(self, sampling.training_corpus(self, source))
         if clutter is not None:
-            clutter = in_words_of(task.corpus, clutter, strict=self.strict, progress=self.progress)
+            alone = sampling.background_task(
+                task, reader_of(self).in_words_of(task.corpus, clutter)
+            )
+            alone.structure()  # If it cannot take one category, fail before the long fit.
         saver = None if path is None else Checkpoint(path, task)
         history = None if saver is None else saver.earlier_history(resume)
         self._fitted = sampling.sample(task, self.progress, history, saver)
         if clutter is not None:
-            self._fitted.background = fit_background(self._fitted, clutter)
+            sampling.add_background(self._fitted, alone)
         return self
 
     def extend(self, num_samples: int) -> SharedParts:
         """Take more draws from each chain, as if the fit had never stopped."""
         check_settings(1, whole=True, num_samples=num_samples)
         fitted, now = self._results.task.recipe, settings.recipe(self)
+        if self.inference == "auto":
+            now["inference"] = fitted["inference"]
         if changed := [name for name in fitted if fitted[name] != now[name]]:
             raise ValueError(f"{changed[0]} has changed since the fit. Call fit, not extend.")
         self._fitted = sampling.extended(self._results, num_samples, self.progress)
@@ -113,11 +127,14 @@ class SharedParts(settings.Settings):
 
     def predict(self, data: Data) -> NDArray[Any]:
         """The most likely category of each image."""
+        check_tells_categories_apart(self._results)
         scores = self.log_likelihood(data)
         labels, skipped = self.classes_[scores.argmax(axis=1)], np.isnan(scores).any(axis=1)
         return np.where(skipped, np.array(None), labels) if skipped.any() else labels
 
-    def predict_proba(self, data: Data, *, calibrated: bool = True, as_frame: bool = False) -> Any:
+    def predict_proba(
+        self, data: Data, *, calibrated: bool = True, as_frame: bool = False
+    ) -> Scores | pd.DataFrame:
         """p(category | image), image × category. `as_frame` labels the rows and columns.
 
         The raw probabilities are nearly all 0 or 1. Calibration tempers them, by a factor that is
@@ -147,18 +164,23 @@ class SharedParts(settings.Settings):
         return _rows(source, corpus, best_references(self._results, corpus))
 
     def detect(
-        self, photos: Any, *, scales: tuple[float, float] = (1, 1), threshold: float | None = None
+        self,
+        photos: PhotoData,
+        *,
+        scales: tuple[float, float] = (1, 1),
+        threshold: float | None = None,
     ) -> pd.DataFrame:
         """Boxes around the objects in cluttered photos: image, label, score, x, y, width, height.
 
         Args:
             photos: A photo or folder, or a list of them.
             scales: The smallest and largest size to look for. 1 is the training size in pixels.
-            threshold: The lowest score to report. None takes it from the training data.
+            threshold: The lowest score to report. None takes one for each category from the
+                training data, and `-inf` lists every candidate.
         """
         from sharedparts.detection.detector import detect
 
-        return detect(self, photos, scales=scales, threshold=threshold, strict=self.strict)
+        return detect(self._results, photos, scales, threshold, self.strict, self.progress)
 
     def to_arviz(
         self,
@@ -167,22 +189,30 @@ class SharedParts(settings.Settings):
         log_likelihood: bool = False,
         posterior_predictive: bool = False,
         prior_predictive: bool = False,
+        log_prior: bool = False,
     ) -> xr.DataTree:
         """`posterior_` with further groups, as in `sharedparts.inference.to_arviz`."""
-        wanted = log_likelihood, posterior_predictive, prior_predictive
-        tree = self.posterior_.copy()
-        if any(wanted):
-            with precision(self._results.float64):
-                tree = with_groups(tree, self._results.task.call(), *wanted)
-        if not relabel and "alignment" in tree.children:
-            tree["posterior"] = tree["posterior"].to_dataset().copy(data=as_sampled(tree))
-            del tree["alignment"]
+        wanted, results = (log_likelihood, posterior_predictive, prior_predictive), self._results
+        tree, structure = self.posterior_.copy(), results.structure
+        if log_prior and results.history is None:
+            raise ValueError("A run with added categories has no log prior. Fit its corpus_ anew.")
+        with precision(results.float64):
+            if any(wanted) or log_prior:
+                sampled = results.history.draws() if log_prior and results.history else None
+                tree = with_groups(tree, results.task.call(), structure, *wanted, sampled)
+            if not relabel and "alignment" in tree.children:
+                draws, numbers = as_sampled(tree, structure), draw_numbers(tree)
+                if len(structure.latent) < len(structure.sites):
+                    draws = with_deterministic(results.task.call(), structure, draws)
+                tree["posterior"] = named_dataset(draws, structure.dims, self.corpus_, numbers)
+                tree = tree.drop_nodes(["alignment", "parts"], errors="ignore")
         return tree
 
     def save(self, path: PathName) -> None:
         """Write the run to one NetCDF file, which `load` and ArviZ both open."""
         check_writable(path)
-        if not self._results.changed_site:
+        # Only a run that can predict without its model's function needs this done beforehand.
+        if self._results.structure.scoring in ("stock", "lda") and self._results.task.model:
             temperature_of(self._results)
         write_run(self._results, path)
 
@@ -202,7 +232,12 @@ class SharedParts(settings.Settings):
 
     @property
     def num_parts_(self) -> int:
-        return self._results.task.num_parts
+        return self._results.structure.num_parts or self._results.task.num_parts
+
+    @property
+    def inference_(self) -> str:
+        """The algorithm that ran."""
+        return self._results.task.recipe["inference"]
 
     @property
     def priors_(self) -> Priors:
@@ -231,9 +266,10 @@ class SharedParts(settings.Settings):
 
     @property
     def diagnosis_(self) -> Diagnosis:
-        if "diagnosis" not in self._cache:
-            self._cache["diagnosis"] = diagnose(self.posterior_)
-        return self._cache["diagnosis"]
+        cache = self._results.cache
+        if "diagnosis" not in cache:
+            cache["diagnosis"] = diagnose(self.posterior_)
+        return cache["diagnosis"]
 
     @property
     def _results(self) -> Results:
@@ -241,16 +277,22 @@ class SharedParts(settings.Settings):
             raise NotFittedError("This SharedParts has not been fitted. Call fit first.")
         return self._fitted
 
-    @property
-    def _cache(self) -> dict[str, Any]:
-        return self._results.cache
-
     def _open(self, data: Data, labelled: bool) -> Source:
-        own = None if isinstance(self.features, str) or self._fitted else self.features
-        return open_data(data, labelled=labelled, strict=self.strict, features=own)
+        return reader_of(self).open(data, labelled=labelled)
 
     def _corpus(self, source: Source) -> Corpus:
-        return in_words_of(self.corpus_, source, strict=self.strict, progress=self.progress)
+        return reader_of(self).in_words_of(self.corpus_, source)
+
+
+def results_of(run: SharedParts) -> Results:
+    """What the run has learned, for the package's other modules."""
+    return run._results
+
+
+def reader_of(run: SharedParts) -> Reader:
+    """How the run opens data, likewise."""
+    own = None if isinstance(run.features, str) or run._fitted else run.features
+    return Reader(run.strict, run.progress, own)
 
 
 def load(
@@ -261,7 +303,7 @@ def load(
     task = results.task
     run = SharedParts(**task.recipe, num_words=task.corpus.num_words)
     run.priors = settings.priors_from_data(task.recipe["priors"])
-    run.model = model or run.model
+    run.model, run.model_kwargs = model or run.model, settings.stated_arguments(task.recipe) or None
     if task.corpus.vocabulary is not None:
         run.features = task.corpus.vocabulary.features
     run._fitted = results

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from sklearn import metrics
 
 from sharedparts.data import Data, check_known_labels
-from sharedparts.estimator import SharedParts
+from sharedparts.estimator import SharedParts, reader_of, results_of
 from sharedparts.recognition.background import likelihood_ratios
 from sharedparts.recognition.scores import Scores, category_scores
 from sharedparts.recognition.temperature import probabilities
@@ -63,11 +63,11 @@ class Evaluation:
 
 def evaluate(run: SharedParts, data: Data, negatives: Data | None = None) -> Evaluation:
     """Score labelled images. With `negatives`, which show no object, also test detection."""
-    results, categories = run._results, run.corpus_.categories
-    source = run._open(data, labelled=True)
+    results, reader, categories = results_of(run), reader_of(run), run.corpus_.categories
+    source = reader.open(data, labelled=True)
     check_known_labels(source, categories)
-    clutter = None if negatives is None else run._open(negatives, labelled=False)
-    corpus = run._corpus(source).with_categories(categories)
+    clutter = None if negatives is None else reader.open(negatives, labelled=False)
+    corpus = reader.in_words_of(run.corpus_, source).with_categories(categories)
     scores, truth = category_scores(results, corpus), corpus.category_index
     predicted, num_skipped = scores.argmax(axis=1), len(source) - len(corpus)
     counts = np.zeros((len(categories), len(categories)), int)
@@ -75,12 +75,10 @@ def evaluate(run: SharedParts, data: Data, negatives: Data | None = None) -> Eva
 
     roc = {}
     if clutter is not None:
-        empty = run._corpus(clutter)
+        empty = reader.in_words_of(run.corpus_, clutter)
         num_skipped += len(clutter) - len(empty)
-        present, absent = (
-            likelihood_ratios(results, corpus, scores),
-            likelihood_ratios(results, empty),
-        )
+        present = likelihood_ratios(results, corpus, scores)
+        absent = likelihood_ratios(results, empty)
         for index in np.unique(truth):
             ratios = np.concatenate([present[truth == index, index], absent[:, index]])
             is_object = np.arange(len(ratios)) < len(ratios) - len(absent)

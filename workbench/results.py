@@ -1,4 +1,4 @@
-"""Everything that a fit has learned, and how it is assembled from finished chains."""
+"""What is fitted to what, and everything that a fit has learned."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from sharedparts.inference.chains import Chains
+from sharedparts.inference.gibbs.planning import with_steps
 from sharedparts.inference.history import History
-from sharedparts.inference.posterior.alignment import match_parts, reordered, with_origin_fixed
-from sharedparts.inference.posterior.datatree import algorithm_attrs, posterior_tree, sample_stats
-from sharedparts.inference.reading.released import changed_likelihood
+from sharedparts.inference.posterior.scorer import Scorer
+from sharedparts.inference.problem import Problem, read_problem
+from sharedparts.inference.reading import read_structure
+from sharedparts.inference.reading.symmetry import same_signature, signature
 from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import Draw, Model, ModelCall
-from sharedparts.model.numerics.precision import precision
-from sharedparts.storage.netcdf import as_arrays
-
-# Scoring takes time for each state, part and category. Past this, one state a chain must do.
-_CHEAP_TO_SCORE = 1024
+from sharedparts.model.parameters import Parameters
+from sharedparts.model.structure import Structure
+from sharedparts.settings import model_arguments
 
 
 class Background(NamedTuple):
@@ -33,13 +32,20 @@ class Background(NamedTuple):
 
 @dataclass(eq=False)
 class Task:
-    """What is fitted to what. `model` is None if a user's own was not given again to `load`."""
+    """What is fitted to what.
+
+    Attributes:
+        model: None if a user's own was not given again to `load`.
+        signature: That of a user's model when it was first used. It must not change afterwards.
+    """
 
     recipe: dict[str, Any]
     model: Model | None
     corpus: Corpus
     num_parts: int
     priors: Priors
+    signature: dict[str, float] | None = None
+    _structure: Structure | None = field(default=None, init=False)
 
     def call(self) -> ModelCall:
         if self.model is None:
@@ -50,87 +56,54 @@ class Task:
         # Names and the vocabulary are static, so a change in them would force a compilation.
         names = tuple(map(str, range(len(self.corpus))))
         corpus = dataclasses.replace(self.corpus, names=names, vocabulary=None, image_sizes=None)
-        arguments = {"num_parts": self.num_parts, "priors": self.priors}
-        return ModelCall(
-            self.model, (corpus,), arguments | {"reference": bool(self.recipe["reference"])}
-        )
+        arguments = model_arguments(self.model, self.recipe, self.num_parts, self.priors)
+        call = ModelCall(self.model, (corpus,), arguments).pinned()
+        found = signature(call)
+        if self.signature is not None and not same_signature(self.signature, found):
+            raise ValueError(
+                f"The model ({self.recipe['model']}) is not the one that was fitted: its density "
+                "has changed. Restore the function and any global that it reads, or fit again."
+            )
+        self.signature = found
+        return call
+
+    def structure(self) -> Structure:
+        """Read from the model's function, once."""
+        if self._structure is None:
+            call = self.call()
+            self._structure = with_steps(call, read_structure(call))
+        return self._structure
+
+    def problem(self) -> Problem:
+        return read_problem(self.call(), self.structure())
+
+    def on(self, corpus: Corpus) -> Task:
+        """The same model, for other images."""
+        return dataclasses.replace(self, corpus=corpus, signature=None)
 
 
 @dataclass(eq=False)
 class Results:
-    """The first states of `estimates` are the chains' last, and go with `assignments`."""
+    """The first states of `estimates` are the chains' last, and go with `assignments`.
+
+    Attributes:
+        parameters: The estimates as the paper's parameters. They need no model function.
+        history: None once categories have been added.
+    """
 
     task: Task
+    structure: Structure
     posterior: xr.DataTree
     estimates: Draw
+    parameters: Parameters
     assignments: NDArray[np.int32] | None
     float64: bool
-    changed_site: str | None  # Where an edited model's likelihood differs from eq. (14).
-    history: History | None  # None once categories have been added.
+    history: History | None
     background: Background | None = None
+    background_parameters: Parameters | None = None
     temperature: float | None = None
     cache: dict[str, Any] = field(default_factory=dict)
 
-
-def assemble(task: Task, chains: Chains) -> Results:
-    """Relabel the parts and fix the origin, alike in the draws, estimates and assignments."""
-    history, call = chains.resumable(), task.call()
-    history = history._replace(blocks=(history.draws(),))
-    chains.history = history  # Lets go of the blocks.
-    assignments, last = chains.snapshot()
-    count = history.iteration - chains.plan.num_warmup
-    states = [{name: total / count for name, total in history.estimate_sums.items()} or last]
-    if task.num_parts * task.corpus.num_categories <= _CHEAP_TO_SCORE:
-        states += [each for at, each in history.estimates.items() if at < history.iteration]
-    estimates = {name: np.stack([state[name] for state in states], axis=1) for name in last}
-    warmup = chains.plan.num_warmup
-    changed_site = changed_likelihood(call)
-    if changed_site is None:
-        estimates = with_origin_fixed(estimates, task.corpus)
-
-    tree = xr.DataTree()
-    if len(history.numbers):  # A time budget can end a run within its warm-up.
-        stats = {name: values[:, warmup:] for name, values in history.stats.items()}
-        with precision(history.float64):
-            tree = posterior_tree(call, history.draws(), stats, numbers=history.numbers)
-    if "alignment" in tree.children:
-        orders = _orders_like(tree["posterior"], estimates)
-        estimates = reordered(estimates, orders, site_axes(tree))
-        if assignments is not None:
-            assignments = _renumbered(assignments, orders[:, 0], task.corpus)
-    if warmup:
-        tree["warmup_sample_stats"] = sample_stats(
-            {name: values[:, :warmup] for name, values in history.stats.items()}
-        )
-    tree.attrs |= algorithm_attrs(chains.kernel)
-    estimates = {name: np.concatenate(values.swapaxes(0, 1)) for name, values in estimates.items()}
-    return Results(task, tree, estimates, assignments, history.float64, changed_site, history)
-
-
-def site_axes(tree: xr.DataTree) -> dict[str, list[str]]:
-    """The names of each site's axes after chain and draw."""
-    return {
-        str(name): list(map(str, site.dims[2:]))
-        for name, site in tree["posterior"].data_vars.items()
-    }
-
-
-def _orders_like(posterior: Any, estimates: Draw) -> NDArray[np.intp]:
-    """For each chain and state, the order that matches Θ̂ to that chain's last relabelled draw."""
-    last = as_arrays(posterior.isel(draw=-1))
-
-    def order(chain: int, state: int) -> NDArray[np.intp]:
-        pair = {name: np.stack([last[name][chain], estimates[name][chain, state]]) for name in last}
-        orders, _ = match_parts({name: values[:, None] for name, values in pair.items()})
-        return np.take_along_axis(orders[1, 0], np.argsort(orders[0, 0]), axis=-1)
-
-    chains, states = map(range, estimates["part_weights"].shape[:2])
-    return np.array([[order(chain, state) for state in states] for chain in chains])
-
-
-def _renumbered(assignments: NDArray[Any], orders: NDArray[Any], corpus: Corpus) -> NDArray[Any]:
-    numbers = np.argsort(orders).astype(np.int32)
-    if numbers.ndim == 2:
-        return np.take_along_axis(numbers, assignments, axis=1)
-    categories = corpus.category_index[corpus.image_index]
-    return numbers[np.arange(len(numbers))[:, None], categories, assignments]
+    def scorer(self) -> Scorer:
+        task = self.task
+        return Scorer(self.structure, task.corpus, self.estimates, self.parameters, task.call)

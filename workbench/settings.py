@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -30,7 +31,7 @@ class Settings:
     model: str | Model = "shared_parts"
     priors: Priors | Mapping[str, Any] | None = None
     reference: bool = True
-    inference: str = "gibbs-em"
+    inference: str = "auto"
     num_chains: int = 2
     num_warmup: int = 100
     num_samples: int = 100
@@ -41,6 +42,7 @@ class Settings:
     max_draws_mb: float = 256
     strict: bool = False
     progress: bool = True
+    model_kwargs: Mapping[str, Any] | None = None
 
 
 def check(settings: Settings) -> None:
@@ -55,13 +57,12 @@ def check(settings: Settings) -> None:
         check_settings(0, whole=True, random_state=settings.random_state)
         if settings.random_state >= 2**32:
             raise ValueError(f"random_state must be below 2**32, not {settings.random_state}.")
-    if not isinstance(settings.inference, str) or settings.inference not in algorithms():
+    if not isinstance(settings.inference, str) or settings.inference not in (*algorithms(), "auto"):
         raise ValueError(
             f"Unknown inference {settings.inference!r}. Choose from {', '.join(algorithms())}, "
-            "or name your own with sharedparts.inference.register."
+            "auto, or name your own with sharedparts.inference.register."
         )
-    model_of(settings)
-    priors_of(settings)
+    model_arguments(model_of(settings), recipe(settings), 1, priors_of(settings))
 
 
 def model_of(settings: Settings) -> Model:
@@ -109,14 +110,49 @@ def recipe(settings: Settings) -> dict[str, Any]:
         name: np.asarray(getattr(settings, name)).item()
         for name in (*names, "random_state", "mirror", "average_estimates", "max_draws_mb")
     }
-    return plain | {"model": _model_name(settings), "priors": priors_as_data(priors_of(settings))}
+    stated = {name: _argument_as_data(name, x) for name, x in (settings.model_kwargs or {}).items()}
+    priors = priors_as_data(priors_of(settings))
+    return plain | {"model": _model_name(settings), "priors": priors, "model_kwargs": stated}
+
+
+def model_arguments(
+    model: Model, recipe: dict[str, Any], num_parts: int, priors: Priors
+) -> dict[str, Any]:
+    """What to call the model with. It need not take a setting that has been left as it was."""
+    accepted = inspect.signature(model).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+    arguments = {"num_parts": num_parts, "priors": priors, "reference": bool(recipe["reference"])}
+    if twice := arguments.keys() & recipe["model_kwargs"].keys():
+        raise ValueError(f"{min(twice)} is a setting of its own. Take it out of model_kwargs.")
+    arguments |= stated_arguments(recipe)
+    defaults = {"num_parts": None, "priors": priors_as_data(Priors()), "reference": True}
+    for name in [name for name in arguments if name not in accepted and not takes_any]:
+        if name not in defaults or recipe[name] != defaults[name]:
+            raise ValueError(f"The model takes no argument {name!r}, so that would be ignored.")
+        del arguments[name]
+    return arguments
+
+
+def stated_arguments(recipe: dict[str, Any]) -> dict[str, Any]:
+    stated = recipe["model_kwargs"].items()
+    return {name: np.asarray(x) if isinstance(x, list) else x for name, x in stated}
+
+
+def _argument_as_data(name: str, value: object) -> object:
+    array = np.asarray(value)
+    if not (array.dtype.kind in "biuf" or value is None or isinstance(value, str)):
+        raise ValueError(
+            f"model_kwargs holds numbers, arrays and text, which a run file can keep, but {name} "
+            f"is a {type(value).__name__}. Bind it with functools.partial(model, {name}=...)."
+        )
+    return array.tolist()
 
 
 def _model_name(settings: Settings) -> str:
     if isinstance(settings.model, str) and settings.model.startswith("custom:"):
         return settings.model
     model = model_of(settings)
-    name = getattr(model, "__name__", type(model).__name__)
+    name = getattr(getattr(model, "func", model), "__name__", type(model).__name__)
     return name if MODELS.get(name) is model else f"custom:{name}"
 
 

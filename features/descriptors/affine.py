@@ -1,12 +1,12 @@
 """SIFT on affine-normalised regions, which tolerates a change of viewpoint."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import cv2
 import numpy as np
+from cv2.typing import MatLike
 
-from sharedparts.features.arrays import Described, Pixels, check_settings, grey
+from sharedparts.features.arrays import Described, Floats, Pixels, Points, check_settings, grey
 from sharedparts.features.descriptors.dense import DenseSift
 
 # Patches are stacked in a column, with one grid point of dense SIFT at the centre of each.
@@ -52,12 +52,12 @@ class AffineSift:
         for start in range(0, len(centres), BATCH):
             batch = range(len(centres))[start : start + BATCH]
             column = np.vstack([_normalised(blurred, centres[n], shapes[n]) for n in batch])
-            places, found = PATCH_SIFT(column)
+            places, found = PATCH_SIFT(column)  # type: ignore[arg-type]  # Unrounded levels.
             points.append(centres[start + places[:, 1].astype(int) // PATCH])
             descriptors.append(found)
         return np.concatenate(points), np.concatenate(descriptors)
 
-    def _ellipses(self, pixels: Pixels) -> tuple[Any, Any]:
+    def _ellipses(self, pixels: Pixels) -> tuple[Points, Floats]:
         """The regions' centres, and matrices that map the unit circle to their ellipses."""
         detector = cv2.MSER.create(
             self.delta, self.min_pixels, self.max_pixels, max_variation=0.5, min_diversity=0.2
@@ -76,13 +76,13 @@ class AffineSift:
         return centres[compact], 2 * np.linalg.cholesky(covariances[compact])
 
 
-def _blurred_by_octave(pixels: Pixels) -> list[Any]:
+def _blurred_by_octave(pixels: Pixels) -> list[MatLike]:
     """Copies smoothed for sampling at every 1, 2, 4 and 8 pixels without aliasing."""
     levels = pixels.astype(np.float32)
     return [levels, *(cv2.GaussianBlur(levels, (0, 0), sigma) for sigma in (1, 2, 4))]
 
 
-def _normalised(blurred: list[Any], centre: Any, to_image: Any) -> Any:
+def _normalised(blurred: list[MatLike], centre: Floats, to_image: Floats) -> MatLike:
     """The patch around `centre` in which an offset u shows the image at the offset `to_image` u."""
     octave = round(np.log2(to_image[0, 0] * to_image[1, 1]) / 2)
     return cv2.warpAffine(

@@ -6,7 +6,6 @@ grid of them is two one-dimensional filters over eight planes of gradient energy
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import cv2
 import numpy as np
@@ -14,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from sharedparts.features.arrays import (
     Described,
+    Floats,
     Pixels,
     Tiling,
     check_settings,
@@ -80,7 +80,7 @@ class DenseSift:
         return np.concatenate(points), np.concatenate(descriptors)
 
 
-def _orientation_planes(pixels: Any, sigma: float) -> Any:
+def _orientation_planes(pixels: cv2.typing.MatLike, sigma: float) -> Floats:
     """Each pixel's gradient magnitude, shared between the two nearest of eight orientations."""
     if sigma > 0:
         pixels = cv2.GaussianBlur(pixels, (0, 0), sigma)
@@ -98,7 +98,7 @@ def _orientation_planes(pixels: Any, sigma: float) -> Any:
     return planes.reshape(*pixels.shape, ORIENTATIONS)
 
 
-def _cell_weights(size: float) -> Any:
+def _cell_weights(size: float) -> Floats:
     """Cells × offsets along one axis: linear interpolation times SIFT's Gaussian window."""
     cell_width = 1.5 * size
     radius = int(cell_width * (CELLS + 1) / 2)
@@ -108,7 +108,7 @@ def _cell_weights(size: float) -> Any:
     return (tents * np.exp(-2 * (offsets / CELLS) ** 2)).astype(np.float32)
 
 
-def _pool(values: Any, weights: Any, centres: range) -> Any:
+def _pool(values: Floats, weights: Floats, centres: range) -> Floats:
     """Weighted sums along the first axis around each centre: centres × cells × the other axes."""
     length, radius = len(values), weights.shape[1] // 2
     padded = np.zeros((length + 2 * radius, *values.shape[1:]), np.float32)
@@ -118,6 +118,6 @@ def _pool(values: Any, weights: Any, centres: range) -> Any:
     return sums.reshape(len(centres), CELLS, *values.shape[1:])
 
 
-def _clipped(histograms: Any) -> Any:
+def _clipped(histograms: Floats) -> Floats:
     """SIFT's cap on any one bin, which keeps a single strong edge from ruling the descriptor."""
     return np.minimum(histograms, 0.2 * np.linalg.norm(histograms, axis=1, keepdims=True))

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import cv2
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
-from sharedparts.features.arrays import Described, Pixels, Tiling, check_settings
+from sharedparts.features.arrays import Described, Descriptors, Pixels, Tiling, check_settings
 from sharedparts.features.descriptors.transformer import Weights, encode
 
 FILES = ("config.json", "model.safetensors")
@@ -74,11 +75,11 @@ class _Network(NamedTuple):
     final: Weights
 
 
-def _unit(rows: Any) -> Any:
+def _unit(rows: Descriptors) -> Descriptors:
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
-def _tokens(network: _Network, pixels: Any) -> Any:
+def _tokens(network: _Network, pixels: NDArray[np.floating]) -> Descriptors:
     """The network's output: the class token, and then the patches row by row."""
     rows, columns = pixels.shape[0] // PATCH, pixels.shape[1] // PATCH
     weights = network.embeddings
@@ -104,7 +105,7 @@ def _tokens(network: _Network, pixels: Any) -> Any:
     return np.asarray(encoded)[: len(tokens)]
 
 
-def _bicubic(rows: int, columns: int, side: int) -> Any:
+def _bicubic(rows: int, columns: int, side: int) -> NDArray[np.floating]:
     """The matrix that resizes a flattened square. OpenCV's kernel is PyTorch's; JAX's is not."""
     identity = np.eye(side, dtype=np.float32)
     down, across = (

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from sharedparts.features.descriptors.dense import DenseSift
 from sharedparts.features.descriptors.dinov2 import Dinov2
 from sharedparts.features.descriptors.keypoints import KeypointSift
 
-BUILT_IN: dict[str, Any] = {
+BUILT_IN: dict[str, type[DenseSift | KeypointSift | AffineSift | Dinov2]] = {
     "dense-sift": DenseSift,
     "keypoint-sift": KeypointSift,
     "affine-sift": AffineSift,
@@ -65,12 +65,16 @@ class Custom:
         return points, descriptors
 
 
-def feature_type(features: str | FeatureType) -> Any:
+# A feature type that states how photos are resized for it.
+Describer = DenseSift | KeypointSift | AffineSift | Dinov2 | Custom
+
+
+def feature_type(features: str | FeatureType) -> Describer:
     """A built-in feature type or a `Custom`, from a name, an instance or a function."""
     if isinstance(features, str) and features in BUILT_IN:
         return BUILT_IN[features]()
     if type(features) in (*BUILT_IN.values(), Custom):
-        return features
+        return cast(Describer, features)
     if isinstance(features, type):
         raise ValueError(f"features must be an instance, such as {features.__name__}().")
     if not callable(features):
@@ -85,14 +89,14 @@ def feature_type(features: str | FeatureType) -> Any:
     )
 
 
-def to_settings(features: Any) -> dict[str, Any]:
+def to_settings(features: Describer) -> dict[str, Any]:
     """What `feature_type` returned, in JSON's own types."""
     kind = next((name for name, cls in BUILT_IN.items() if type(features) is cls), "custom")
     fields = {name: value for name, value in vars(features).items() if name != "function"}
     return json.loads(json.dumps({"type": kind, **fields}, default=np.generic.item))
 
 
-def from_settings(settings: dict[str, Any], given: str | FeatureType | None) -> Any:
+def from_settings(settings: dict[str, Any], given: str | FeatureType | None) -> Describer:
     """Undo `to_settings`. `given` supplies a user's function, or a network that has moved."""
     fields = dict(settings)
     kind = fields.pop("type")
@@ -108,6 +112,6 @@ def from_settings(settings: dict[str, Any], given: str | FeatureType | None) -> 
     return feature_type(given)
 
 
-def identity(features: Any) -> dict[str, Any]:
+def identity(features: Describer) -> dict[str, object]:
     """The settings that decide what a word means. Where a network's files lie is not one."""
     return {name: value for name, value in to_settings(features).items() if name != "source"}

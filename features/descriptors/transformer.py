@@ -1,13 +1,14 @@
 """The DINOv2 vision transformer in JAX, with weights named as in its published files."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
+from numpy.typing import NDArray
 
-Weights = dict[str, Any]
+Weights = dict[str, NDArray[np.float32] | Array]
 
 
 @partial(jax.jit, static_argnames=("num_heads", "epsilon"))

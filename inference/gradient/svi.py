@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray
-from numpyro.infer.mcmc import MCMCKernel
 from numpyro.optim import Adam
 
 from sharedparts.inference.adapter import for_each_chain, start_each_chain
 from sharedparts.inference.gradient import coordinates
-from sharedparts.model.call import Draw, Model, ModelCall
+from sharedparts.inference.gradient.base import GradientKernel
+from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.structure import Structure
 
 _STEPS_PER_ITERATION = 10
 # Parameters are measured in rough posterior standard deviations, so one schedule suits all.
@@ -29,19 +30,14 @@ class SVIState(NamedTuple):
     rng_key: PRNGKeyArray
 
 
-class MeanFieldSVI(MCMCKernel):
+class MeanFieldSVI(GradientKernel):
     """Each warm-up iteration takes ten Adam steps on a diagonal normal guide. Draws come from it.
 
     It starts where `TunedNUTS` does and works in the same coordinates.
     """
 
-    sample_field = "z"
     default_fields = ("z", "loss")
     approximate = True
-    needs_float64 = True
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
 
     def init(
         self,
@@ -51,19 +47,17 @@ class MeanFieldSVI(MCMCKernel):
         model_args: tuple[Any, ...],
         model_kwargs: dict[str, Any],
     ) -> SVIState:
-        call = ModelCall(self.model, model_args, model_kwargs)
+        call = self.call(model_args, model_kwargs, starting=True)
         return start_each_chain(
-            lambda key: _init(*coordinates.start(call, key), num_warmup, key), rng_key
+            lambda key: _init(*coordinates.start(call, self.structure, key), num_warmup, key),
+            rng_key,
         )
 
     def sample(
         self, state: SVIState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
     ) -> SVIState:
-        call = ModelCall(self.model, model_args, model_kwargs)
-        return for_each_chain(partial(_step, call), state, state.rng_key)
-
-    def postprocess_fn(self, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Any:
-        return partial(coordinates.sites_at, ModelCall(self.model, model_args, model_kwargs))
+        call = self.call(model_args, model_kwargs)
+        return for_each_chain(partial(_step, call, self.structure), state, state.rng_key)
 
 
 @jax.jit
@@ -74,7 +68,7 @@ def _init(position: Draw, variances: Draw, num_warmup: int, key: PRNGKeyArray) -
     return SVIState(position, jnp.zeros(()), left, origin, unit, optimiser, key)
 
 
-def _step(call: ModelCall, state: SVIState) -> SVIState:
+def _step(call: ModelCall, structure: Structure, state: SVIState) -> SVIState:
     key, fit_key, draw_key = jax.random.split(state.rng_key, 3)
     _, unravel = ravel_pytree(state.z)
 
@@ -86,7 +80,7 @@ def _step(call: ModelCall, state: SVIState) -> SVIState:
     def improve(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         def loss(guide: Array) -> tuple[Array, None]:
             position = draw(guide, jax.random.fold_in(fit_key, index))
-            return coordinates.potential(call, position) - guide[1].sum(), None
+            return coordinates.potential(call, structure, position) - guide[1].sum(), None
 
         (value, _), optimiser = _OPTIMISER.eval_and_stable_update(loss, carry[1])
         return value, optimiser

@@ -1,19 +1,22 @@
 """Draws as xarray datasets with named dimensions, parts relabelled and the origin fixed."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
+from numpyro.infer.mcmc import MCMCKernel
 
-from sharedparts.inference.posterior.alignment import match_parts, reordered, with_origin_fixed
-from sharedparts.inference.reading.released import changed_likelihood
+from sharedparts.inference.posterior.alignment import match_parts, renumbered, with_origin_fixed
+from sharedparts.inference.problem import Problem, read_problem
+from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.mixture import feature_log_joints, image_groups
 from sharedparts.model.numerics.plane import take
+from sharedparts.model.parameters import Parameters, site_dims
+from sharedparts.model.structure import Structure
 
 # Two chains agree on a part if their versions of it overlap this much.
 _AGREEMENT = 0.9
@@ -21,21 +24,11 @@ _AGREEMENT = 0.9
 _MINOR_SHARE = 0.1
 _PROBED_FEATURES = 4000
 
-_MEAN, _COV = ["axis"], ["axis", "other_axis"]
-_EVENT_DIMS = {"part_weights": ["part"], "word_probs": ["word"], "reference": _MEAN}
-_EVENT_DIMS |= {
-    "part_mean": _MEAN,
-    "part_cov": _COV,
-    "reference_mean": _MEAN,
-    "reference_cov": _COV,
-}
-_BATCH_DIMS = {"part_weights": ["category"], "reference": ["image"]}
-_BATCH_DIMS |= {"reference_mean": ["category"], "reference_cov": ["category"]}
 _ARVIZ_NAMES = {"num_steps": "n_steps", "accept_prob": "acceptance_rate"}
 _ARVIZ_NAMES |= {"adapt_state.step_size": "step_size", "potential_energy": "lp"}
 
 
-def algorithm_attrs(kernel: Any) -> dict[str, Any]:
+def algorithm_attrs(kernel: MCMCKernel) -> dict[str, str | int]:
     return {
         "algorithm": type(kernel).__name__,
         "approximate": int(getattr(kernel, "approximate", False)),
@@ -44,31 +37,75 @@ def algorithm_attrs(kernel: Any) -> dict[str, Any]:
 
 def posterior_tree(
     call: ModelCall,
+    structure: Structure,
     draws: Draw,
     fields: Draw,
     *,
-    numbers: NDArray[Any] | None = None,
+    numbers: NDArray[np.integer] | None = None,
     relabel: bool = True,
     fix_origin: bool = True,
 ) -> xr.DataTree:
-    """The groups `posterior`, `sample_stats` and `alignment`. Thinned draws have `numbers`."""
-    corpus = jax.device_get(call.corpus)
-    dims, standard = site_dims(call, draws), changed_likelihood(call) is None
-    groups = {"sample_stats": sample_stats(fields)}
-    if standard and fix_origin:
-        draws = with_origin_fixed(draws, corpus)
-    if relabel and {"part_weights", "word_probs"} <= draws.keys():
-        orders, agreement = match_parts(draws)
-        draws = reordered(draws, orders, dims)
-        groups["alignment"] = _alignment(orders, agreement, draws["part_weights"])
-    posterior = named_dataset(draws, dims, corpus)
-    if numbers is not None:
-        posterior = posterior.assign_coords(draw=numbers)
-    if standard:
-        by_draw = _training_fit(draws, corpus, "image" in dims["part_weights"])
-        fit = xr.DataArray(by_draw, [posterior["chain"], posterior["draw"]])
-        groups["sample_stats"] = groups["sample_stats"].assign(feature_log_likelihood=fit)
-    return xr.DataTree.from_dict({"posterior": posterior} | groups)
+    """`posterior`, `sample_stats`, `alignment` and `parts`. Thinned draws have `numbers`."""
+    corpus, groups = jax.device_get(call.corpus), {"sample_stats": sample_stats(fields)}
+    if fix_origin:
+        draws = with_origin_fixed(draws, structure, corpus)
+    if relabel and structure.relabels:
+        parameters = parameters_of(call, structure, draws)
+        orders, agreement = match_parts(parameters, structure.unshared)
+        draws = renumbered(draws, orders, structure)
+    draws = with_deterministic(call, structure, draws)
+    groups = {"posterior": named_dataset(draws, structure.dims, corpus, numbers)} | groups
+    if structure.has_parameters:
+        by_role = parameters_of(call, structure, draws).by_role(structure.unshared)
+        if relabel and structure.relabels:
+            groups["alignment"] = _alignment(orders, agreement, by_role["part_weights"])
+        if derived := _derived(by_role, draws, structure):
+            dims = {
+                role: site_dims(role, structure.unshared, structure.weights_by_image)
+                for role in derived
+            }
+            groups["parts"] = named_dataset(derived, dims, corpus, numbers)
+    if structure.has_mixture:
+        fit = _training_fit(read_problem(call, structure), draws, corpus)
+        indices = [groups["posterior"]["chain"], groups["posterior"]["draw"]]
+        groups["sample_stats"]["feature_log_likelihood"] = xr.DataArray(fit, indices)
+    tree = xr.DataTree.from_dict(groups)
+    tree.attrs["structure"] = structure.to_json()
+    return tree
+
+
+def _derived(by_role: Draw, draws: Draw, structure: Structure) -> Draw:
+    """What an edited model's parts are like, where no site of that name says so already."""
+    of_parts = (
+        {}
+        if structure.roles
+        else {role: x for role, x in by_role.items() if "reference" not in role}
+    )
+    return {role: x for role, x in of_parts.items() if not np.array_equal(x, draws.get(role, ()))}
+
+
+def sites_in(tree: xr.DataTree, structure: Structure) -> Draw:
+    """The posterior's arrays, under the model's own names."""
+    posterior = tree["posterior"].to_dataset()
+    return {
+        name: posterior[key].values for name in structure.sites if (key := _key(name)) in posterior
+    }
+
+
+def draw_numbers(tree: xr.DataTree) -> NDArray[np.integer]:
+    """Of the posterior's draws, which may have been thinned."""
+    return tree["posterior"].to_dataset()["draw"].values
+
+
+def parameters_in(tree: xr.DataTree, structure: Structure) -> Parameters:
+    """The paper's parameters at each draw, as far as the tree has them. Held ones it has not."""
+    sites = sites_in(tree, structure)
+    by_role = {role: sites[name] for role, name in structure.roles.items() if name in sites}
+    if structure.observes and not structure.roles:
+        sites |= {str(role): x.values for role, x in tree.children.get("parts", {}).items()}
+        roles = "part_weights", "word_probs", *("part_mean", "part_cov") * structure.has_positions
+        by_role = {role: sites[role] for role in roles if role in sites}
+    return Parameters.of(by_role, structure.unshared)
 
 
 def sample_stats(fields: Draw) -> xr.Dataset:
@@ -83,21 +120,6 @@ def sample_stats(fields: Draw) -> xr.Dataset:
     )
 
 
-def site_dims(call: ModelCall, draws: Draw) -> dict[str, list[str]]:
-    """The names of each site's axes. A user's own sites take them from their plates."""
-    plates, dims = call.plates(), {}
-    for name, values in draws.items():
-        rank, named = values.ndim - 2, plates.get(name, {})
-        dims[name] = [named.get(axis, f"{name}_dim_{axis}") for axis in range(rank)]
-        if name in _EVENT_DIMS:
-            batch = ["image"] if "image" in named.values() else _BATCH_DIMS.get(name)
-            known = (batch or ["category", "part"]) + _EVENT_DIMS[name]
-            dims[name] = (
-                known[-rank:] if len(_EVENT_DIMS[name]) < rank <= len(known) else dims[name]
-            )
-    return dims
-
-
 def disputed_parts(tree: xr.DataTree) -> xr.DataArray:
     """Which parts matter and yet differ between chains."""
     if "alignment" not in tree.children:
@@ -106,7 +128,7 @@ def disputed_parts(tree: xr.DataTree) -> xr.DataArray:
     return ~alignment["agreed"] & ~alignment["minor"]
 
 
-def _alignment(orders: NDArray[Any], agreement: NDArray[Any], weights: NDArray[Any]) -> xr.Dataset:
+def _alignment(orders: NDArray[np.intp], agreement: np.ndarray, weights: np.ndarray) -> xr.Dataset:
     part = ("category", "part")[-agreement.ndim :]
     shares = weights.mean(axis=1 if agreement.ndim == 2 else (1, 2)).max(axis=0)
     return xr.Dataset(
@@ -119,12 +141,27 @@ def _alignment(orders: NDArray[Any], agreement: NDArray[Any], weights: NDArray[A
     )
 
 
-def named_dataset(values: Draw, dims: dict[str, list[str]], corpus: Corpus) -> xr.Dataset:
-    dataset = xr.Dataset({name: (["chain", "draw", *dims[name]], values[name]) for name in values})
-    names = {"category": list(corpus.categories), "axis": ["x", "y"], "other_axis": ["x", "y"]}
-    return _numbered(
-        dataset.assign_coords({dim: names[dim] for dim in names if dim in dataset.dims})
+def named_dataset(
+    values: Draw,
+    dims: Mapping[str, Sequence[str]],
+    corpus: Corpus,
+    numbers: NDArray[np.integer] | None = None,
+) -> xr.Dataset:
+    """Arrays whose first axes are chain and draw. Draws have these `numbers`, or count from 0."""
+    dataset = xr.Dataset(
+        {_key(name): (["chain", "draw", *map(_key, dims[name])], x) for name, x in values.items()}
     )
+    axes = list("xyz"[: corpus.num_axes]) if corpus.num_axes <= 3 else list(range(corpus.num_axes))
+    names = {"category": list(corpus.categories), "axis": axes, "other_axis": axes, "draw": numbers}
+    known = {
+        dim: x for dim, x in names.items() if x is not None and dataset.sizes.get(dim) == len(x)
+    }
+    return _numbered(dataset.assign_coords(known))
+
+
+def _key(name: str) -> str:
+    """A DataTree would read the slash of `handlers.scope` as a path."""
+    return name.replace("/", ".")
 
 
 def _numbered(dataset: xr.Dataset) -> xr.Dataset:
@@ -134,18 +171,20 @@ def _numbered(dataset: xr.Dataset) -> xr.Dataset:
     )
 
 
-def _training_fit(draws: Draw, corpus: Corpus, by_image: bool) -> NDArray[Any]:
+def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
     """The mean log likelihood of a fixed sample of features. Part numbers do not affect it."""
     sample = corpus.subsample(features_per_image=_PROBED_FEATURES // len(corpus) + 1)
-    groups, chains = image_groups(draws, corpus, by_image), range(len(draws["part_weights"]))
-    return np.stack([_mean_log_likelihoods(take(draws, chain), sample, groups) for chain in chains])
+    features = (sample.words, sample.positions, sample.image_index)
+    chains = len(next(iter(draws.values())))
+    return np.stack(
+        [_mean_log_likelihoods(problem, take(draws, c), features) for c in range(chains)]
+    )
 
 
 @jax.jit
-def _mean_log_likelihoods(draws: Draw, corpus: Corpus, groups: jax.Array) -> jax.Array:
-    def of_draw(draw: Draw) -> jax.Array:
-        log_joints = jax.vmap(feature_log_joints(draw, corpus, groups))
-        _, terms = log_joints(corpus.words, corpus.positions, corpus.image_index)
-        return jnp.mean(jax.nn.logsumexp(terms, axis=-1))
-
-    return jax.lax.map(of_draw, draws)
+def _mean_log_likelihoods(
+    problem: Problem, draws: Draw, features: tuple[jax.Array, ...]
+) -> jax.Array:
+    return jax.lax.map(
+        lambda draw: jnp.mean(problem.mixture(draw).log_likelihoods(*features)), draws
+    )

@@ -1,6 +1,7 @@
 """Whether to believe a run, in plain words."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,7 +11,10 @@ from arviz_stats.base import array_stats
 from numpy.typing import NDArray
 from scipy.special import entr
 
-from sharedparts.inference.posterior.datatree import disputed_parts
+from sharedparts.inference.posterior.datatree import disputed_parts, parameters_in, sites_in
+from sharedparts.inference.reading.released import structure_of_tree
+from sharedparts.model.parameters import Parameters
+from sharedparts.model.structure import Structure
 
 Verdict = Literal["converged", "converged on predictions", "not converged"]
 
@@ -53,7 +57,11 @@ def diagnose(tree: xr.DataTree) -> Diagnosis:
     posterior = tree["posterior"].to_dataset()
     stats = tree["sample_stats"].to_dataset()
     approximate = bool(tree.attrs.get("approximate", False))
-    notes = []
+    structure, notes = structure_of_tree(tree), []
+    if not structure.relabels:
+        notes.append(
+            "The parts keep their numbers as sampled, since the model may tell them apart."
+        )
     if approximate:
         notes.append(
             f"{tree.attrs['algorithm']} is approximate: for exact draws, use the collapsed or "
@@ -69,7 +77,9 @@ def diagnose(tree: xr.DataTree) -> Diagnosis:
         )
 
     stats = stats.sel(draw=posterior["draw"])
-    overall, of_parts = _label_free_summaries(posterior, stats), _part_summaries(tree)
+    parameters = parameters_in(tree, structure)
+    overall = _label_free_summaries(tree, structure, parameters, stats)
+    of_parts = _part_summaries(tree, structure, parameters)
     r_hat, part_r_hat = _worst(np.max, "rhat", overall), _worst(np.max, "rhat", of_parts)
     bulk = _worst(np.min, "ess", overall, method="bulk")
     tail = _worst(np.min, "ess", overall, method="tail", prob=(0.05, 0.95))
@@ -123,35 +133,45 @@ def diagnose(tree: xr.DataTree) -> Diagnosis:
     )
 
 
-def _label_free_summaries(posterior: xr.Dataset, stats: xr.Dataset) -> list[NDArray[Any]]:
-    """The fit, and for each category the entropy of its words and the spread of its positions."""
-    summaries = [
-        stats[name] for name in ("log_joint", "lp", "feature_log_likelihood") if name in stats
+def _label_free_summaries(
+    tree: xr.DataTree, structure: Structure, parameters: Parameters, stats: xr.Dataset
+) -> list[NDArray[Any]]:
+    """The fit, the hyperparameters, and each category's word entropy and spread of positions."""
+    fits = [
+        stats[name].values
+        for name in ("log_joint", "lp", "feature_log_likelihood")
+        if name in stats
     ]
-    summaries += [posterior[name] for name in ("alpha", "beta") if name in posterior]
-    if "category" in getattr(posterior.get("part_weights"), "dims", ()):
-        weights = posterior["part_weights"]
-        summaries.append(
-            entr(xr.dot(weights, posterior["word_probs"], dim="part", optimize=True)).sum("word")
-        )
-        if "part_mean" in posterior:
-            offsets = posterior["part_mean"] - xr.dot(weights, posterior["part_mean"], dim="part")
-            summaries.append(xr.dot(weights, (offsets**2).sum("axis"), dim="part"))
-    return [summary.transpose("chain", "draw", ...).values for summary in summaries]
+    sites, moved = sites_in(tree, structure), structure.origin or ()
+    summaries = fits + [
+        sites[name]
+        for name in structure.latent
+        if name in sites and name not in moved
+        if not {"part", "component", "image", "word", "category"} & {*structure.sites[name].dims}
+    ]
+    if parameters.part_weights is None or structure.weights_by_image:
+        return summaries
+    weights = parameters.part_weights[..., None, :]
+    if parameters.word_probs is not None:
+        summaries.append(entr(weights @ parameters.word_probs).sum(axis=-1))
+    if parameters.part_mean is not None:
+        offsets = parameters.part_mean - weights @ parameters.part_mean
+        summaries.append(weights @ (offsets**2).sum(axis=-1, keepdims=True))
+    return summaries
 
 
-def _part_summaries(tree: xr.DataTree) -> list[NDArray[Any]]:
+def _part_summaries(
+    tree: xr.DataTree, structure: Structure, parameters: Parameters
+) -> list[NDArray[Any]]:
     """Each part's weight, word entropy, place and size, for parts with enough features."""
-    posterior = tree["posterior"].to_dataset()
-    if not {"part_weights", "word_probs"} <= posterior.keys():
-        return []
-    entropy, weights = (
-        entr(posterior["word_probs"].values).sum(-1),
-        posterior["part_weights"].values,
-    )
-    summaries = [entropy, weights if entropy.ndim == 4 else weights.mean(axis=2)]
-    if {"part_mean", "part_cov"} <= posterior.keys():
-        summaries += [posterior["part_mean"].values, np.linalg.det(posterior["part_cov"].values)]
+    measures: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+        "part_weights": lambda weights: weights if structure.unshared else weights.mean(axis=2),
+        "word_probs": lambda probs: entr(probs).sum(axis=-1),
+        "part_mean": np.asarray,
+        "part_cov": np.linalg.det,
+    }
+    sites = parameters.by_role(structure.unshared)
+    summaries = [measure(sites[role]) for role, measure in measures.items() if role in sites]
     if "alignment" in tree.children:
         minor = tree["alignment"].to_dataset()["minor"].values
         return [summary[:, :, ~minor] for summary in summaries]

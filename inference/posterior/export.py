@@ -5,20 +5,27 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 import xarray as xr
 from numpyro.infer import MCMC, Predictive
+from numpyro.infer.mcmc import MCMCKernel
 
+from sharedparts.inference.gibbs.kernel import GibbsKernel, GibbsState
 from sharedparts.inference.posterior.datatree import (
     algorithm_attrs,
     disputed_parts,
+    draw_numbers,
     named_dataset,
     posterior_tree,
-    site_dims,
+    sites_in,
 )
-from sharedparts.inference.reading.released import changed_likelihood
-from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.mixture import image_groups
+from sharedparts.inference.posterior.scorer import Scorer
+from sharedparts.inference.reading import read_structure
+from sharedparts.inference.reading.summary import at_each_draw, parameters_of
+from sharedparts.model.call import Draw, ModelCall, log_density
+from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.likelihood import score_states
+from sharedparts.model.structure import Structure
 
 
 def to_arviz(
@@ -29,6 +36,7 @@ def to_arviz(
     log_likelihood: bool = False,
     posterior_predictive: bool = False,
     prior_predictive: bool = False,
+    log_prior: bool = False,
 ) -> xr.DataTree:
     """A finished `MCMC` as a DataTree with named dimensions, whichever kernel ran.
 
@@ -36,55 +44,106 @@ def to_arviz(
         mcmc: A run of one of the models, or of an edited copy.
         relabel: Number the parts alike in all draws. The group `alignment` then holds each part's
             `agreement` between chains, and parts that they do not agree on raise a warning.
+            Parts that the model tells apart, say by their priors, keep their numbers.
         fix_origin: Move the origin so that the reference positions average zero.
-        log_likelihood: Add each image's log likelihood, with r integrated out, for LOO.
+        log_likelihood: Add each image's log likelihood, with its own sites integrated out, for LOO.
         posterior_predictive: Add words and positions for each draw, and the observed ones.
         prior_predictive: Add 100 draws from the prior, with their words and positions.
+        log_prior: Add the log prior of each site that images share. With `log_likelihood`, that is
+            what ArviZ's prior sensitivity needs.
     """
     kernel = mcmc.sampler
-    call = ModelCall(kernel.model, mcmc._args, mcmc._kwargs)
+    call = ModelCall(kernel.model, mcmc._args, mcmc._kwargs).pinned()
+    structure = read_structure(call)
     draws, fields = jax.device_get((mcmc.get_samples(True), mcmc.get_extra_fields(True)))
-    tree = posterior_tree(call, draws, fields, relabel=relabel, fix_origin=fix_origin)
-    tree.attrs |= algorithm_attrs(kernel)
+    tree = posterior_tree(call, structure, draws, fields, relabel=relabel, fix_origin=fix_origin)
+    tree = with_algorithm(tree, kernel, mcmc.last_state)
     if relabel and (count := int(disputed_parts(tree).sum())):
         warnings.warn(
             f"The chains do not agree on {count} of the parts, whose summaries therefore mix "
             "different parts. See tree['alignment'] and diagnose(tree).",
             stacklevel=2,
         )
-    return with_groups(tree, call, log_likelihood, posterior_predictive, prior_predictive)
+    wanted = log_likelihood, posterior_predictive, prior_predictive
+    return with_groups(tree, call, structure, *wanted, log_prior_of=draws if log_prior else None)
+
+
+def describe_moves(run: MCMC | xr.DataTree) -> pd.DataFrame:
+    """The moves of a Gibbs sweep in order, with their sites and acceptance rates since warm-up.
+
+    `run` is a finished `MCMC`, or a tree from `to_arviz` or an estimator's `posterior_`.
+    """
+    tree = (
+        with_algorithm(xr.DataTree(), run.sampler, run.last_state) if isinstance(run, MCMC) else run
+    )
+    if "moves" not in tree.children:
+        raise ValueError("This run has no record of moves. Only the Gibbs samplers keep one.")
+    return tree["moves"].to_dataset().to_dataframe().reset_index(drop=True)
+
+
+def with_algorithm(tree: xr.DataTree, kernel: MCMCKernel, last_states: Any) -> xr.DataTree:
+    """Record what sampled the tree, and for a Gibbs kernel its `moves`."""
+    tree.attrs |= algorithm_attrs(kernel)
+    if isinstance(kernel, GibbsKernel) and isinstance(last_states, GibbsState):
+        moves = kernel.moves(last_states.structure)
+        columns = {
+            "sites": [", ".join(move.sites) for move in moves],
+            "move": [move.name for move in moves],
+            "acceptance_rate": [
+                float(np.mean(last_states.acceptance[move.label])) for move in moves
+            ],
+        }
+        tree["moves"] = xr.Dataset({name: ("step", values) for name, values in columns.items()})
+    return tree
 
 
 def with_groups(
-    tree: xr.DataTree, call: ModelCall, log_likelihood: bool, posterior: bool, prior: bool
+    tree: xr.DataTree,
+    call: ModelCall,
+    structure: Structure,
+    log_likelihood: bool,
+    posterior: bool,
+    prior: bool,
+    log_prior_of: Draw | None = None,
 ) -> xr.DataTree:
-    """A copy of the tree with the optional groups."""
+    """A copy of the tree with the optional groups.
+
+    The log prior is of the draws as sampled, since moving the origin changes it.
+    """
     tree, corpus = tree.copy(), jax.device_get(call.corpus)
-    sampled = tree["posterior"].to_dataset()
-    shape = sampled.sizes["chain"], sampled.sizes["draw"]
-    flat = {str(name): site.values.reshape(-1, *site.shape[2:]) for name, site in sampled.items()}
+    numbers, draws = draw_numbers(tree), sites_in(tree, structure)
+    shape = tree["posterior"].sizes["chain"], len(numbers)
+    flat = {name: draws[name].reshape(-1, *draws[name].shape[2:]) for name in structure.latent}
     if log_likelihood:
-        if site := changed_likelihood(call):
-            raise ValueError(f"Site {site!r} has another likelihood than the one we can integrate.")
-        by_image = "image" in sampled["part_weights"].dims
-        groups = np.asarray(image_groups(flat, corpus, by_image))[:, None]
-        scores = score_states(corpus, flat, groups)[0][..., 0].T.reshape(*shape, -1)
-        group = named_dataset({"features": scores}, {"features": ["image"]}, corpus)
-        tree["log_likelihood"] = group.assign_coords(draw=sampled["draw"])
-    dims = {"word": ["feature"], "position": ["feature", "axis"]}
+        parameters = (
+            Parameters() if structure.scoring == "model" else parameters_of(call, structure, flat)
+        )
+        if structure.scoring == "lda":  # Each image under its own θ.
+            scores = score_states(corpus, parameters, np.arange(len(corpus))[:, None])[0]
+        else:
+            scorer = Scorer(structure, corpus, flat, parameters, lambda: call)
+            scores = scorer.by_state(corpus, corpus.category_index[:, None])
+        by_draw = {"features": scores[..., 0].T.reshape(*shape, -1)}
+        tree["log_likelihood"] = named_dataset(by_draw, {"features": ["image"]}, corpus, numbers)
+    if log_prior_of is not None:
+        priors = at_each_draw(_log_priors, call, structure, log_prior_of)
+        tree["log_prior"] = named_dataset(priors, dict.fromkeys(priors, ()), corpus, numbers)
+    dims: dict[str, tuple[str, ...]] = {
+        f"{structure.scope}word": ("feature",),
+        f"{structure.scope}position": ("feature", "axis"),
+    }
     blank = call.with_corpus(corpus.without_observations())
     if posterior:
         made = _predict(blank, shape, posterior_samples=flat, return_sites=list(dims))
-        tree["posterior_predictive"] = named_dataset(made, dims, corpus).assign_coords(
-            draw=sampled["draw"]
-        )
+        tree["posterior_predictive"] = named_dataset(made, dims, corpus, numbers)
     if prior:
         made = _predict(blank, (1, 100), num_samples=100)
-        observed = {name: made.pop(name) for name in dims if name in made}
-        tree["prior"] = named_dataset(made, site_dims(call, made), corpus)
-        tree["prior_predictive"] = named_dataset(observed, dims, corpus)
+        for group, axes in {"prior": structure.dims, "prior_predictive": dims}.items():
+            tree[group] = named_dataset({n: made[n] for n in axes if n in made}, axes, corpus)
     if log_likelihood or posterior or prior:
-        data = {"word": corpus.words[None, None], "position": corpus.positions[None, None]}
+        data = dict(
+            zip(dims, [corpus.words[None, None], corpus.positions[None, None]], strict=True)
+        )
         tree["observed_data"] = named_dataset(data, dims, corpus).isel(chain=0, draw=0, drop=True)
         indices = {
             "image_index": ("feature", corpus.image_index),
@@ -92,6 +151,12 @@ def with_groups(
         }
         tree["constant_data"] = xr.Dataset(indices)
     return tree
+
+
+def _log_priors(call: ModelCall, structure: Structure, draw: Draw) -> Draw:
+    """An image's own sites count with its likelihood, unless that is LDA's, which is given them."""
+    sites, own = call.trace(draw), [] if structure.scoring == "lda" else structure.image_sites
+    return {name: log_density(sites[name]).sum() for name in structure.latent if name not in own}
 
 
 def _predict(call: ModelCall, shape: tuple[int, int], **options: Any) -> Draw:

@@ -1,146 +1,178 @@
-"""Does a model, perhaps copied and edited, say what the samplers and the scoring assume?"""
+"""Models that never call `observe`: copies of the first release's, and the runs made with them.
+
+This is the only file that guesses. It takes sites by their names, and then compares the model's log
+density with the one that those names suggest.
+"""
 
 import dataclasses
-from functools import partial
-from typing import Any
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jaxtyping import Array
+import xarray as xr
 
-from sharedparts.inference.conjugate.problem import UnsupportedModelError, read_problem
-from sharedparts.model.call import Draw, ModelCall, latent_values
-from sharedparts.model.mixture import feature_log_joints
-from sharedparts.model.models import MODELS
-from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
+from sharedparts.inference.conditionals import gaussians_of
+from sharedparts.inference.problem import read_problem
+from sharedparts.inference.reading.conjugacy import FORMS, EditError, check_families, with_roles
+from sharedparts.inference.reading.outline import Outline
+from sharedparts.model.call import Draw, ModelCall, prior_sites, unscaled
+from sharedparts.model.numerics.plane import Gaussian, Vector, take
+from sharedparts.model.parameters import AXES, Parameters
+from sharedparts.model.probing import probe, probing
+from sharedparts.model.structure import Origin, Site, Structure
 
-# Optimising a function that runs twice would take longer than running it.
-_run_once = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-
-_PROBED_FEATURES = 1000
-_FORMS = {
-    "part_weights": "Dirichlet(α)",
-    "word_probs": "Dirichlet(β)",
-    "part_cov": "InverseWishart(ν, Δ)",
-    "part_mean": "Normal(centre, part_cov / κ)",
-    "reference_cov": "InverseWishart(ν, Δ)",
-    "reference_mean": "Normal(centre, reference_cov / κ)",
-    "reference": "Normal(reference_mean, reference_cov), eq. (1)",
-    "word": "Categorical(part_weights @ word_probs)",
-    "position": "a mixture of Normal(reference + part_mean, part_cov), eq. (2)",
-}
+_ORIGIN = "part_mean", "reference_mean", "reference"
+_ADVICE = "Write the model with sharedparts.model.observe."
 
 
-def check_model(call: ModelCall) -> None:
-    """Refuse, by the site's name, a model whose density is not the Gibbs samplers' own."""
-    if call.corpus.words is None:
-        raise ValueError("This corpus has no observations, so there is nothing to fit.")
-    # The comparison takes seconds to compile, and the tests make it for the built-in models.
-    if call.model in MODELS.values():
-        return
-    if name := _first_mismatch(call, _all_densities):
-        form = _FORMS.get(name, "a prior that depends on no other site")
-        raise UnsupportedModelError.at(name, f"does not have the log density of {form}")
-
-
-def changed_likelihood(call: ModelCall) -> str | None:
-    """The site, if any, at which the model would score a new image otherwise than eq. (14)."""
-    if call.model in MODELS.values():
-        return None
+def structure_by_names(outline: Outline) -> Structure:
+    """With the stock likelihood a model can be scored, and with the stock priors too, sampled."""
+    trace, sites = outline.trace, outline.sites()
+    structure = Structure(
+        sites,
+        0,
+        has_positions="position" in trace,
+        observes=False,
+        edit="",
+        images_move="reference" in sites,
+    )
     try:
-        return _first_mismatch(call, _likelihood_densities)
-    except KeyError as missing:
-        return str(missing.args[0])
+        if roles := _roles_among(trace):
+            structure = with_roles(outline, structure, roles)
+        _check_complete(structure)
+        _compare(outline.call, structure)
+    except EditError as edit:
+        return _of_unknown_likelihood(structure, edit)
+    try:
+        if others := sorted(prior_sites(trace).keys() - {*roles, "word", "position"}):
+            raise EditError(f"site {others[0]!r} is not part of the shared-parts model")
+        for name in trace.keys() & {"word", "position"}:
+            if trace[name]["scale"] is not None:
+                raise EditError(f"site {name!r} is tempered")
+        check_families(outline, roles)
+        _compare(outline.call, dataclasses.replace(structure, edit=None))
+    except EditError as edit:
+        return _of_stock_likelihood(structure, str(edit))
+    return _of_stock_likelihood(structure, None)
 
 
-def _first_mismatch(call: ModelCall, densities: Any) -> str | None:
-    """Compare densities at random parameters, in float64 and on a few features of each image."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(call)):
-        raise TypeError(
-            "The model is checked at the start of a run, so do not jit or vmap the run."
-        )
-    # Chains may be starting under pmap or vmap, whose tracing this steps out of.
-    with jax.core.eval_context(), jax.enable_x64():
-        whole = jax.device_get(call.corpus)
-        corpus = whole.subsample(features_per_image=_PROBED_FEATURES // len(whole) + 1)
-        call = call.with_corpus(dataclasses.replace(corpus, spread=whole.spread))
-        call = jax.tree.map(lambda leaf: _widened(np.asarray(leaf)), call)
-        shapes = latent_values.eval_shape(call)
-        rng = np.random.default_rng(0)
+def structure_of_tree(tree: xr.DataTree, changed_site: str | None = None) -> Structure:
+    """The structure that a tree carries. One from the first release has only its sites' names."""
+    if "structure" in tree.attrs:
+        return Structure.from_json(tree.attrs["structure"])
+    posterior = tree["posterior"].to_dataset()
+    sites = {str(n): Site("continuous", tuple(map(str, x.dims[2:]))) for n, x in posterior.items()}
+    roles = _roles_among(sites)
+    structure = Structure(
+        sites,
+        posterior.sizes.get("part", 0),
+        has_positions="part_mean" in sites or "reference" in sites,
+        unshared=bool(roles) and "category" in sites["word_probs"].dims,
+        weights_by_image=bool(roles) and "image" in sites["part_weights"].dims,
+        observes=False,
+        roles=roles,
+        images_move="reference" in sites,
+        relabels="alignment" in tree.children,
+    )
+    try:
+        if changed_site:
+            raise EditError(f"site {changed_site!r} has been edited")
+        _check_complete(structure)
+    except EditError as edit:
+        return _of_unknown_likelihood(structure, edit)
+    return _of_stock_likelihood(structure, "its function has not been read")
+
+
+def _roles_among(names: Collection[str]) -> dict[str, str]:
+    """Parameters come in pairs, and mean nothing without θ and φ."""
+    found = [name for name in AXES if name in names]
+    if not {"part_weights", "word_probs"} <= {*found}:
+        return {}
+    if not {"part_mean", "part_cov"} <= {*found}:
+        found = [name for name in found if "axis" not in AXES[name]]
+    return {name: name for name in found}
+
+
+def _check_complete(structure: Structure) -> None:
+    has_references = any(role.startswith("reference") for role in structure.roles)
+    for name in list(FORMS)[: 7 if has_references else 4 if structure.has_positions else 2]:
+        if name not in structure.roles:
+            raise EditError(f"site {name!r} is missing")
+    if others := sorted({*structure.image_sites} - {"reference", "part_weights"}):
+        raise EditError(f"site {others[0]!r} belongs to an image")
+
+
+def _of_unknown_likelihood(structure: Structure, edit: EditError) -> Structure:
+    return dataclasses.replace(
+        structure,
+        edit=str(edit),
+        has_mixture=False,
+        origin=_origin(structure, free=False),
+        scoring="none",
+        obstacle=f"{edit}, so eq. (14) is not its likelihood. {_ADVICE}",
+    )
+
+
+def _of_stock_likelihood(structure: Structure, edit: str | None) -> Structure:
+    structure = dataclasses.replace(structure, edit=edit, origin=_origin(structure, free=True))
+    if not structure.weights_by_image:
+        return structure
+    if not structure.has_positions:
+        return dataclasses.replace(structure, scoring="lda")
+    reason = f"each image has weights of its own, as well as positions. {_ADVICE}"
+    return dataclasses.replace(structure, scoring="none", obstacle=reason)
+
+
+def _origin(structure: Structure, free: bool) -> Origin | None:
+    sampled = all(structure.samples(name) and name in structure.latent for name in _ORIGIN)
+    return Origin(*_ORIGIN, free) if sampled else None
+
+
+def _compare(call: ModelCall, structure: Structure) -> None:
+    """At random values of every site, in float64 and on the whole corpus, whose size may matter."""
+    with probing(call) as call:
         # Tight covariances expose a small jitter, but drown the other terms: so try both.
         for tightness in (1.0, 1e-5):
-            values = {
-                name: _probe(rng, name, like.shape, whole, tightness)
-                for name, like in shapes.items()
-                if name in _FORMS
-            }
-            stated, assumed = densities(call, values, rng.normal(size=2))
-            for name in sorted(assumed, key=[*assumed.keys() - _FORMS.keys(), *_FORMS].index):
-                if not np.isclose(stated[name], assumed[name], rtol=1e-5, atol=1e-3):
-                    return str(name)
-    return None
+            values = probe(call, seed=0)
+            for name in values.keys() & {"part_cov", "reference_cov"}:
+                values[name] = values[name] * tightness * call.corpus.spread**2
+            stated, assumed = _densities(call, structure, values)
+            for name in sorted(assumed, key=[*AXES, "word", "position"].index):
+                if not np.isclose(stated.get(name, np.nan), assumed[name], rtol=1e-5, atol=1e-3):
+                    form = FORMS.get(name, (None, "the paper's model"))[1]
+                    raise EditError(f"site {name!r} does not have the log density of {form}")
 
 
-def _widened(array: np.ndarray) -> np.ndarray:
-    return array.astype(float) if array.dtype.kind == "f" else array
-
-
-def _probe(rng: Any, name: str, shape: tuple[int, ...], corpus: Any, tightness: float) -> Any:
-    if name in ("part_weights", "word_probs"):
-        return rng.dirichlet(np.ones(shape[-1]), shape[:-1])
-    noise = rng.normal(size=shape) * corpus.spread
-    if name.endswith("cov") and shape[-2:] == (2, 2):
-        return (noise @ noise.mT + np.eye(2) * corpus.spread**2) * tightness
-    return noise
-
-
-@_run_once
-def _all_densities(call: ModelCall, values: Draw, noise: Array) -> tuple[Draw, Draw]:
-    problem = read_problem(call)
-    assumed = {}
-    for index, (name, prior) in enumerate(problem.learned.items()):
-        values = values | {name: dist.biject_to(prior.support)(noise[index])}
-        assumed[name] = prior.log_prob(values[name])
-    alpha, beta = problem.concentrations(values)
-    assumed["part_weights"] = dist.Dirichlet(alpha).log_prob(values["part_weights"])
-    assumed["word_probs"] = dist.Dirichlet(beta.mT).log_prob(values["word_probs"])
-    for owner, prior in {"part": problem.parts, "reference": problem.references}.items():
-        if prior is not None:
-            mean, cov = Vector.of(values[f"{owner}_mean"]), Symmetric.of(values[f"{owner}_cov"])
-            assumed[f"{owner}_mean"], assumed[f"{owner}_cov"] = prior.log_densities(mean, cov)
-    assumed |= _likelihood(call, values, problem.image_group)
-
-    sites = call.trace(values)
-    stated = {
-        name: site["fn"].log_prob(site["value"]) * (1 if site["scale"] is None else site["scale"])
-        for name, site in sites.items()
-    }
-    return jax.tree.map(jnp.sum, (stated, assumed))
-
-
-@_run_once
-def _likelihood_densities(call: ModelCall, values: Draw, _: Array) -> tuple[Draw, Draw]:
+@jax.jit
+def _densities(call: ModelCall, structure: Structure, values: Draw) -> tuple[Draw, Draw]:
     corpus, sites = call.corpus, call.trace(values)
-    plates = [frame.name for frame in sites["part_weights"]["cond_indep_stack"]]
-    groups = jnp.arange(corpus.num_images) if "image" in plates else corpus.category_index
-    if "position" in sites and "part_cov" not in sites:
-        raise KeyError("part_cov")
-    assumed = _likelihood(call, {name: site["value"] for name, site in sites.items()}, groups)
-    stated = {name: sites[name]["fn"].log_prob(sites[name]["value"]) for name in assumed}
+    by_role = {role: sites[role]["value"] for role in structure.roles}
+    parameters = Parameters.of(by_role, structure.unshared)
+    mixture = parameters.mixture(corpus.category_index, structure.weights_by_image)
+    features = (corpus.words, corpus.positions, corpus.image_index)
+    gaussians = gaussians_of(parameters)
+    assumed = {"word": dataclasses.replace(mixture, places=()).log_likelihoods(*features)}
+    if mixture.places:
+        assumed["position"] = mixture.log_likelihoods(*features) - assumed["word"]
+    if "reference" in gaussians:
+        prior = Gaussian.of(*take(gaussians["reference"], corpus.category_index))
+        assumed["reference"] = prior.log_density(Vector.of(parameters.reference))
+    if structure.conjugate:
+        priors = read_problem(call, structure).priors
+        alpha, beta = priors.concentrations(parameters)
+        assumed = {
+            "part_weights": dist.Dirichlet(alpha).log_prob(parameters.part_weights),
+            "word_probs": dist.Dirichlet(beta.mT).log_prob(parameters.word_probs),
+        }
+        for owner, family in {"part": priors.parts, "reference": priors.references}.items():
+            if family is not None:
+                assumed[f"{owner}_mean"], assumed[f"{owner}_cov"] = family.log_densities(
+                    *gaussians[owner]
+                )
+        for name, (_, learned) in {"alpha": priors.alpha, "beta": priors.beta}.items():
+            if learned is not None:
+                assumed[name] = learned.log_prob(by_role[name])
+    stated = {name: unscaled(sites[name]) for name in assumed if "fn" in sites.get(name, {})}
     return jax.tree.map(jnp.sum, (stated, assumed))
-
-
-def _likelihood(call: ModelCall, values: Draw, image_group: Array) -> Draw:
-    corpus = call.corpus
-    features = corpus.words, corpus.positions, corpus.image_index
-    of_word, of_both = jax.vmap(feature_log_joints(values, corpus, image_group))(*features)
-    densities = {"word": jax.nn.logsumexp(of_word, axis=-1)}
-    if "part_mean" in values:
-        densities["position"] = jax.nn.logsumexp(of_both, axis=-1) - densities["word"]
-    if "reference" in values:
-        mean, cov = (values[f"reference_{name}"][corpus.category_index] for name in ("mean", "cov"))
-        prior = Gaussian.of(Vector.of(mean), Symmetric.of(cov))
-        densities["reference"] = prior.log_density(Vector.of(values["reference"]))
-    return densities

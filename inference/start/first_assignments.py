@@ -1,50 +1,69 @@
-"""The starting point that all algorithms share."""
+"""The assignments from which all algorithms start."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from numpyro.distributions import biject_to
 
-from sharedparts.inference.conjugate.conditionals import point_estimate
-from sharedparts.inference.conjugate.families import sum_by
-from sharedparts.inference.conjugate.problem import Problem
-from sharedparts.inference.conjugate.statistics import num_occupied, recount, sampled_references
-from sharedparts.inference.gibbs.state import GibbsState
+from sharedparts.inference.problem import Problem, read_problem
+from sharedparts.inference.reading import read_structure
 from sharedparts.inference.start.mode_search import num_rounds, search
-from sharedparts.model.call import Draw
+from sharedparts.model import Priors, author_topic, lda, shared_parts, unshared_parts
+from sharedparts.model.call import Draw, ModelCall, latent_values
 from sharedparts.model.numerics import streams
+from sharedparts.model.numerics.moments import sum_by
 
 
-@jax.jit
-def init(key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
-    """Assignments that occupy every part, an r for each image, and Θ̂ given those.
+def first_assignments(
+    key: PRNGKeyArray, problem: Problem, may_search: bool = True
+) -> tuple[Int[Array, " feature"], Float[Array, "image 2"]]:
+    """For a conjugate model: assignments that occupy every part, and an r for each image.
 
     A small problem is searched for its best mode. A large one starts from random assignments and
-    the images' centroids. The log joint is −∞ until the first sweep.
+    the images' centroids.
     """
-    key, subkey = streams.split(key)
-    corpus = problem.corpus
-    draw = {
-        name: biject_to(prior.support)(jnp.zeros(())) for name, prior in problem.learned.items()
-    }
-    if problem.references is not None:
-        draw["reference"] = given.get("reference", _centroids(problem))
-    if problem.parts is not None:
-        shape = problem.num_banks, problem.num_parts, 2
-        draw["part_mean"] = problem.unbanked(jnp.broadcast_to(corpus.positions.mean(axis=0), shape))
-    if "assignments" in given:
-        assignments = given["assignments"].astype(jnp.int32)
-    elif not given and num_rounds(problem):
-        references = sampled_references(problem, draw).mean.array()
-        assignments, references = search(subkey, problem, references)
-        assignments = _occupying_all(assignments, problem.num_parts)
-        draw |= {"reference": references} if "reference" in draw else {}
-    else:
-        assignments = _dealt(subkey, corpus.num_features, problem.num_parts)
-    statistics = recount(problem, assignments, draw)
-    draw = point_estimate(problem, statistics, sampled_references(problem, draw), draw)
-    log_joint = jnp.full((), -jnp.inf, float)
-    return GibbsState(draw, assignments, None, log_joint, num_occupied(statistics), key)
+    references = _centroids(problem) * (problem.priors.references is not None)
+    if not (may_search and num_rounds(problem)):
+        return _dealt(key, problem.corpus.num_features, problem.num_parts), references
+    assignments, references = search(key, problem, references)
+    return _occupying_all(assignments, problem.num_parts), references
+
+
+def nearest_built_in(problem: Problem) -> Problem:
+    """The built-in model most like an edited one, under its `Priors` or the default ones."""
+    call, structure, corpus = problem.call, problem.structure, problem.corpus
+    stated = [value for value in (*call.args, *call.kwargs.values()) if isinstance(value, Priors)]
+    model = unshared_parts if structure.unshared else shared_parts
+    if not structure.has_positions:
+        model = lda if structure.weights_by_image else author_topic
+    if corpus.num_axes != 2:  # The search works in the plane of greatest spread.
+        centred = jnp.pad(corpus.positions - corpus.positions.mean(axis=0), [(0, 0), (0, 1)])
+        plane = jnp.linalg.eigh(centred.T @ centred).eigenvectors[:, -2:]
+        corpus, stated = dataclasses.replace(corpus, positions=centred @ plane, num_axes=2), []
+    priors = stated[0] if stated else Priors(origin=corpus.positions.mean(axis=0))
+    plain = ModelCall(model, (corpus, structure.num_parts, priors, structure.images_move), {})
+    return read_problem(plain, read_structure(plain))
+
+
+def check_given(given: Draw, problem: Problem) -> None:
+    """Refuse `init_params` that do not fit the model."""
+    structure, count = problem.structure, problem.corpus.num_features
+    shapes = latent_values.eval_shape(problem.call) if given.keys() - {"assignments"} else {}
+    for name in given.keys() - {"assignments"}:
+        if name not in shapes or given[name].shape != shapes[name].shape:
+            known = ", ".join(f"{site!r} {like.shape}" for site, like in shapes.items())
+            raise ValueError(
+                f"init_params takes 'assignments' and the sites {known}, "
+                f"not {name!r} {given[name].shape}."
+            )
+    if (parts := given.get("assignments")) is not None:
+        last = structure.num_parts + sum(structure.clutter) - 1
+        outside = (parts < 0).any() | (parts > last).any()
+        if parts.shape != (count,) or (not isinstance(outside, jax.core.Tracer) and outside):
+            raise ValueError(
+                f"'assignments' must hold a part from 0 to {last} for each of the {count} features."
+            )
 
 
 def _occupying_all(assignments: Int[Array, " feature"], num_parts: int) -> Int[Array, " feature"]:

@@ -7,20 +7,20 @@ Meanwhile each image tries other reference positions.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from sharedparts.inference.conjugate.conditionals import reference_conditional
-from sharedparts.inference.conjugate.families import Moments, NormalInverseWishart, powers
-from sharedparts.inference.conjugate.problem import Problem
-from sharedparts.inference.conjugate.statistics import Belief
+from sharedparts.inference.conditionals import Belief, reference_conditional
+from sharedparts.inference.problem import Problem
 from sharedparts.model.numerics import streams
-from sharedparts.model.numerics.plane import Gaussian, Vector, take
-from sharedparts.model.scoring.placement import Mixture
+from sharedparts.model.numerics.families import NormalInverseWishart
+from sharedparts.model.numerics.moments import Moments, powers
+from sharedparts.model.numerics.plane import Gaussian, Tree, Vector, take
+from sharedparts.model.scoring.placement import CategoryDensity
 
 # The search ignores categories. That is harmless for a few parts, but many parts overlap, and are
 # then told apart by the categories that use them.
@@ -46,7 +46,7 @@ class _Sample(NamedTuple):
 class _Fit(NamedTuple):
     """A mixture with room for twice the parts. All categories have the same weights in it."""
 
-    mixture: Mixture
+    mixture: CategoryDensity
     belief: Belief
     reference_prior: Gaussian
     moments: Moments
@@ -57,7 +57,11 @@ class _Fit(NamedTuple):
 def num_rounds(problem: Problem) -> int:
     """As many as the budget allows, which is none for a large corpus or for many parts."""
     corpus, room = problem.corpus, 2 * problem.num_parts
-    if problem.parts is None or not 2 <= problem.num_parts <= min(_MOST_PARTS, corpus.num_features):
+    parts = problem.priors.parts
+    # The search takes all parts to be alike, which held ones are not.
+    if parts is None or not parts.collapses or not problem.structure.samples("word_probs"):
+        return 0
+    if not 2 <= problem.num_parts <= min(_MOST_PARTS, corpus.num_features):
         return 0
     of_steps = _round_length(problem.num_parts) * 2 * len(corpus) * _num_slots(problem) * room
     of_merges = problem.num_parts * room**2 * corpus.num_words
@@ -70,7 +74,9 @@ def search(
     key: PRNGKeyArray, problem: Problem, references: Float[Array, "image 2"]
 ) -> tuple[Int[Array, " feature"], Float[Array, "image 2"]]:
     """Each feature's most likely part and each image's r, under the best fit found."""
-    corpus, num_slots = problem.corpus, _num_slots(problem)
+    corpus, priors, num_slots = problem.corpus, problem.priors, _num_slots(problem)
+    part_priors = priors.parts
+    assert part_priors is not None
     slots, lengths = jnp.arange(num_slots), corpus.lengths[:, None]
     # Slots step through a long image by the golden ratio, so that no order of features biases it.
     spread_out = (slots * 0.618034 % 1 * lengths).astype(slots.dtype)
@@ -83,9 +89,9 @@ def search(
             words,
             points,
             (slots < lengths) & member[:, None],
-            problem.beta.base[bank, :, :1],
-            take(problem.parts, (bank, 0)),
-            take(problem.references, bank),
+            priors.beta.base[bank, :, :1],
+            take(part_priors, (bank, 0)),
+            take(priors.references, bank),
         )
         fit = _best_fit(key, sample, Vector.of(references), problem)
         offsets = Vector.of(corpus.positions) - take(fit.belief.mean, corpus.image_index)
@@ -147,7 +153,7 @@ def _best_fit(key: PRNGKeyArray, sample: _Sample, references: Vector, problem: P
     return jax.lax.fori_loop(0, num_steps, step, (blank, blank))[1]
 
 
-def _either(condition: Array, chosen: Any, other: Any) -> Any:
+def _either(condition: Array, chosen: Tree, other: Tree) -> Tree:
     return jax.tree.map(partial(jnp.where, condition), chosen, other)
 
 
@@ -192,7 +198,7 @@ def _maximise(sample: _Sample, shares: Array, belief: Belief, active: Array) -> 
         of_images = take(_pooled(Moments(count, belief.mean, belief.cov * count)), 0)
         prior = sample.references.given(of_images).point_estimate()
         belief = reference_conditional(image_parts, parts, prior)
-    mixture = Mixture(log_weights, jnp.log(word_probs), *parts)
+    mixture = CategoryDensity(log_weights, jnp.log(word_probs), *parts)
     return _Fit(mixture, belief, Gaussian.of(*prior), moments, word_counts, jnp.zeros(()))
 
 

@@ -1,12 +1,25 @@
-"""Making XLA run a loop of small steps at the speed of compiled code."""
+"""Making XLA run a loop of small steps at the speed of compiled code.
 
+This is the only use of XLA's experimental features. `FUSED` is off if JAX lacks them, or if the
+environment has SHAREDPARTS_FUSED=0. The kernels are then slower, and give the same draws.
+"""
+
+import importlib
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-from jax.experimental.xla_metadata import set_xla_metadata
+from jaxtyping import Array, ArrayLike
 
 Result = TypeVar("Result")
+Tree = TypeVar("Tree")
+
+try:
+    _tag = importlib.import_module("jax.experimental.xla_metadata").set_xla_metadata
+    FUSED = os.environ.get("SHAREDPARTS_FUSED") != "0"
+except (ImportError, AttributeError):
+    FUSED = False
 
 
 def as_one_kernel(function: Callable[[], Result]) -> Result:
@@ -17,41 +30,47 @@ def as_one_kernel(function: Callable[[], Result]) -> Result:
     The function must not scatter, sort, draw random numbers or reduce thousands of values at
     once: XLA hands those to library code, which it cannot call from there.
     """
+    if not FUSED:
+        return function()
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
 
-    def body(inputs: list[Any]) -> Any:
+    def body(inputs: list[Array]) -> Any:
         # XLA in JAX 0.10 aborts if it finds an input unused, so a sliver of each is returned.
         slivers = [leaf.ravel()[:1] for leaf in inputs]
         return jax.core.eval_jaxpr(traced.jaxpr, inputs), slivers
 
     # vmap would turn each slice update into a scatter, so chains take turns instead.
     @jax.custom_batching.sequential_vmap
-    def call(inputs: list[Any]) -> Any:
+    def call(inputs: list[Array]) -> Any:
         outputs, _ = jax.jit(body)(inputs)
-        return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
+        return _as_one_call(outputs)
 
     return jax.tree.unflatten(jax.tree.structure(shapes), call(traced.consts))
 
 
 def kernel_loop(
-    lower: Any, upper: Any, body: Callable[[Any, Result], Result], state: Result
-) -> Any:
+    lower: ArrayLike, upper: ArrayLike, body: Callable[[Array, Result], Result], state: Result
+) -> Result:
     """`fori_loop` for use inside `as_one_kernel`, with the body as a single operation.
 
     Given several cores, XLA in JAX 0.12 ignores the request if a loop's body has many operations
     that could run side by side. Dispatching them is then about ten times slower.
     """
-    if jax.__version_info__ < (0, 11):
+    if not FUSED or jax.__version_info__ < (0, 11):
         return jax.lax.fori_loop(lower, upper, body, state)
 
-    def fused(index: Any, state: Result) -> Any:
+    def fused(index: Array, state: Result) -> Result:
         state = jax.jit(body)(index, state)
-        return set_xla_metadata(state, xla_cpu_small_call="true", inlineable="false")
+        return _as_one_call(state)
 
     return jax.lax.fori_loop(lower, upper, fused, state)
 
 
-def read(tree: Any, index: Any) -> Any:
+def _as_one_call(outputs: Tree) -> Tree:
+    return _tag(outputs, xla_cpu_small_call="true", inlineable="false")
+
+
+def read(tree: Tree, index: ArrayLike) -> Tree:
     """`leaf[index]` of every leaf, without the cost of allowing for a negative index."""
     return jax.tree.map(
         lambda leaf: jax.lax.dynamic_index_in_dim(
@@ -61,7 +80,7 @@ def read(tree: Any, index: Any) -> Any:
     )
 
 
-def write(tree: Any, index: Any, values: Any) -> Any:
+def write(tree: Tree, index: ArrayLike, values: Tree) -> Tree:
     """`leaf.at[index].set(value)` of every leaf, as a slice update rather than a scatter."""
     return jax.tree.map(
         lambda leaf, value: jax.lax.dynamic_update_index_in_dim(
@@ -72,6 +91,6 @@ def write(tree: Any, index: Any, values: Any) -> Any:
     )
 
 
-def increment(array: Any, index: Any, amount: Any) -> Any:
+def increment(array: Array, index: ArrayLike, amount: ArrayLike) -> Array:
     """`array.at[index].add(amount)`, likewise."""
     return write(array, index, read(array, index) + amount)

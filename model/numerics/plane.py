@@ -6,19 +6,23 @@ Batched `jnp.linalg` calls do neither.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+Tree = TypeVar("Tree")
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Vector:
-    x: Any
-    y: Any
+    x: Array
+    y: Array
 
     @classmethod
     def of(cls, array: Float[Array, "*batch 2"]) -> Vector:
@@ -33,7 +37,7 @@ class Vector:
     def __sub__(self, other: Vector) -> Vector:
         return Vector(self.x - other.x, self.y - other.y)
 
-    def __mul__(self, factor: Any) -> Vector:
+    def __mul__(self, factor: ArrayLike) -> Vector:
         return Vector(self.x * factor, self.y * factor)
 
     def dot(self, other: Vector) -> Array:
@@ -46,9 +50,9 @@ class Vector:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Symmetric:
-    xx: Any
-    xy: Any
-    yy: Any
+    xx: Array
+    xy: Array
+    yy: Array
 
     @classmethod
     def of(cls, array: Float[Array, "*batch 2 2"]) -> Symmetric:
@@ -64,7 +68,7 @@ class Symmetric:
     def __sub__(self, other: Symmetric) -> Symmetric:
         return Symmetric(self.xx - other.xx, self.xy - other.xy, self.yy - other.yy)
 
-    def __mul__(self, factor: Any) -> Symmetric:
+    def __mul__(self, factor: ArrayLike) -> Symmetric:
         return Symmetric(self.xx * factor, self.xy * factor, self.yy * factor)
 
     def __matmul__(self, v: Vector) -> Vector:
@@ -96,7 +100,7 @@ class Gaussian:
 
     mean: Vector
     precision: Symmetric
-    log_peak: Any
+    log_peak: Array
 
     @classmethod
     def of(cls, mean: Vector, cov: Symmetric) -> Gaussian:
@@ -106,6 +110,11 @@ class Gaussian:
         return self.log_peak - 0.5 * self.precision.quadratic(point - self.mean)
 
 
-def take(tree: Any, index: Any) -> Any:
+def take(tree: Tree, index: Any) -> Tree:
     """Index every array of a pytree alike."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def stacked(trees: Sequence[Tree]) -> Tree:
+    """Like pytrees as one, whose NumPy arrays have a new first axis."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

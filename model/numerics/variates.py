@@ -3,7 +3,6 @@
 import itertools
 import math
 from functools import partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
 
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.loops import read
+from sharedparts.model.numerics.plane import Tree
 
 # The polynomial that matches 2^x at Chebyshev's points of [−½, ½], highest power first.
 _NODES = np.polynomial.chebyshev.chebpts1(6) / 2
@@ -64,7 +64,7 @@ def _exp(x: Float32[Array, "*batch"]) -> Array:
     return jax.lax.bitcast_convert_type(bits(power) + (whole << 23), jnp.float32)
 
 
-def log_gammas(key: PRNGKeyArray, shapes: Any) -> Any:
+def log_gammas(key: PRNGKeyArray, shapes: Tree) -> Tree:
     """Logs of gamma variates for a pytree of shapes, by Marsaglia and Tsang's rejection method.
 
     `jax.random.loggamma` loops over the elements on a CPU. This proposes for all at once.
@@ -91,3 +91,9 @@ def log_gammas(key: PRNGKeyArray, shapes: Any) -> Any:
     _, log_cubes = jax.lax.while_loop(lambda s: jnp.isinf(s[1]).any(), propose, (key, pending))
     boost = jnp.log(streams.uniform(boost_key, d.shape)) / flat
     return unravel(jnp.log(d) + log_cubes + boost)
+
+
+def dirichlet(key: PRNGKeyArray, concentration: Float[Array, "*batch entry"]) -> Array:
+    """A tiny concentration underflows, so entries are held above zero, within the support."""
+    logs = log_gammas(key, concentration)
+    return jnp.maximum(jax.nn.softmax(logs), jnp.finfo(logs.dtype).tiny)

@@ -1,6 +1,6 @@
 """Finding the modes of p(r | image, category), and integrating over them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from sharedparts.model.numerics.loops import increment, read, write
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
-from sharedparts.model.scoring.placement import Expansion, Mixture, Tiles
+from sharedparts.model.scoring.placement import CategoryDensity, Expansion, Tiles
 
 _NUM_VOTES = 6
 _FEW_FEATURES = 64  # Up to here every start is climbed: it is cheap, and modes often tie.
@@ -23,7 +23,10 @@ class Mode(NamedTuple):
     complete: Symmetric
 
 
-def find_modes(mixture: Mixture, prior: Gaussian, tiles: Tiles) -> Mode:
+_Climb = tuple[Array, Vector, Expansion, Vector]  # Steps so far, the point, and the next step.
+
+
+def find_modes(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> Mode:
     """Climb from several starts. Entries that found no new mode have a log mass of −∞."""
     starts, values = _starts(mixture, prior, tiles)
     # A start is worth a climb if it could plausibly overtake the best, given a sample of one tile.
@@ -54,9 +57,10 @@ def find_modes(mixture: Mixture, prior: Gaussian, tiles: Tiles) -> Mode:
     return jax.lax.fori_loop(0, promising.sum(), visit, Mode(zero - jnp.inf, starts, unit, unit))
 
 
-def _starts(mixture: Mixture, prior: Gaussian, tiles: Tiles) -> tuple[Vector, Array]:
+def _starts(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> tuple[Vector, Array]:
     """The prior mean, the match of centroids, and where a few features' words would put r."""
-    words, points, real = tiles.tile(0)
+    words, axes, real = tiles.tile(0)
+    points = Vector(*axes)
     count = jnp.maximum(real.sum(), 1)
     of_word = mixture.log_weights + mixture.log_words[words]
     expected = points.array() - jax.nn.softmax(of_word) @ mixture.mean.array()
@@ -77,7 +81,7 @@ def _starts(mixture: Mixture, prior: Gaussian, tiles: Tiles) -> tuple[Vector, Ar
     return starts, values + prior.log_density(starts)
 
 
-def _climb(mixture: Mixture, prior: Gaussian, tiles: Tiles, start: Vector) -> Mode:
+def _climb(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles, start: Vector) -> Mode:
     """Newton's method. A step is at most a part's width, and is shortened if it leads downhill."""
 
     def expand(point: Vector) -> Expansion:
@@ -87,29 +91,30 @@ def _climb(mixture: Mixture, prior: Gaussian, tiles: Tiles, start: Vector) -> Mo
             value + prior.log_density(point), gradient, complete + prior.precision, missing
         )
 
-    def unfinished(state: tuple[Any, ...]) -> Array:
+    def unfinished(state: _Climb) -> Array:
         count, _, here, step = state
         return (count == 0) | (
             (count < _MOST_STEPS) & (step.dot(here.gradient) > 2 * _CONVERGED_GAIN)
         )
 
-    def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    def advance(state: _Climb) -> _Climb:
         count, point, here, step = state
         there = expand(point + step)
         onward = there.precision().inverse() @ there.gradient
         # An EM step is always safe, however long.
         safe = there.complete.inverse().quadratic(there.gradient) + jnp.maximum(tiles.length, 1)
         onward *= jnp.sqrt(jnp.minimum(safe / there.complete.quadratic(onward), 1))
-        return count + 1, *jax.tree.map(
+        point, here, step = jax.tree.map(
             lambda better, worse: jnp.where(there.value >= here.value, better, worse),
             (point + step, there, onward),
             (point, here, step * 0.3),
         )
+        return count + 1, point, here, step
 
     zero = jnp.zeros(())
     nowhere = Expansion(zero - jnp.inf, Vector(zero, zero), prior.precision, prior.precision * 0)
     _, point, here, step = jax.lax.while_loop(
-        unfinished, advance, (0, start, nowhere, nowhere.gradient)
+        unfinished, advance, (jnp.int32(0), start, nowhere, nowhere.gradient)
     )
     precision = here.precision()
     log_volume = jnp.log(2 * jnp.pi) - jnp.log(precision.determinant()) / 2

@@ -2,28 +2,37 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import joblib
 import numpy as np
-from jaxtyping import Array, Float, Int
-from numpy.typing import NDArray
+from jaxtyping import Array, ArrayLike, Float, Int
 from scipy.special import logsumexp
 
+from sharedparts.model.call import Model
 from sharedparts.model.corpus import Corpus
+from sharedparts.model.mixture import safe_log
+from sharedparts.model.models import MODELS
 from sharedparts.model.numerics.loops import read
-from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
 from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
+from sharedparts.model.parameters import Parameters
+from sharedparts.model.scoring.integration import integrate_states
 from sharedparts.model.scoring.laplace import find_modes
-from sharedparts.model.scoring.placement import Mixture, Tiles
+from sharedparts.model.scoring.new_images import call_for, check_scorable
+from sharedparts.model.scoring.placement import CategoryDensity, Tiles, for_each_image
 
 Method = Literal["integral", "plug-in"]
 
 
 def log_likelihood(
-    corpus: Corpus, estimates: Mapping[str, Any], *, method: Method = "integral"
+    corpus: Corpus,
+    estimates: Mapping[str, ArrayLike],
+    *,
+    method: Method = "integral",
+    model: Model | None = None,
+    **model_kwargs: object,
 ) -> Float[np.ndarray, "image category"]:
     """log p(words, positions | category) of each image: eq. (14), averaged as in eq. (13).
 
@@ -33,108 +42,99 @@ def log_likelihood(
             estimates Θ̂, or `mcmc.get_samples()`.
         method: "integral" integrates r out against its prior, by Laplace's method around each
             mode. "plug-in" is the paper's: eq. (12) at the best r, which ignores r's prior density.
+        model: Your edited model, whose sites in the plate "image" are then integrated out.
+        model_kwargs: Its arguments, as in the fit. `num_parts` can be read from the estimates.
     """
-    if np.ndim(estimates["part_weights"]) == 2:
-        estimates = {name: np.asarray(value)[None] for name, value in estimates.items()}
-    num_states, num_categories, _ = np.shape(estimates["part_weights"])
-    categories = np.broadcast_to(np.arange(num_categories), (len(corpus), num_categories))
-    scores, _ = score_states(corpus, estimates, categories, method)
-    return logsumexp(scores, axis=1) - np.log(num_states)
+    sites = {name: np.asarray(value) for name, value in estimates.items()}
+    if model is None or model in MODELS.values():
+        if model is None and model_kwargs:
+            raise TypeError(f"The argument {next(iter(model_kwargs))!r} needs model= too.")
+        states = Parameters.of_stock_sites(sites)
+        states = take(states, None) if states.part_weights.ndim == 2 else states
+        choices = every_category(corpus, states.part_weights.shape[1])
+        return averaged(score_states(corpus, states, choices, method)[0])
+    check_integral(method)
+    call, draws = call_for(model, corpus, sites, model_kwargs)
+    check_scorable(call)
+    choices = every_category(corpus, call.corpus.num_categories)
+    return averaged(integrate_states(call, corpus, draws, choices)[0])
+
+
+def every_category(corpus: Corpus, num_categories: int) -> Int[np.ndarray, "image category"]:
+    return np.tile(np.arange(num_categories), (len(corpus), 1))
+
+
+def averaged(scores: Float[np.ndarray, "image state choice"]) -> Float[np.ndarray, "image choice"]:
+    """Eq. (13)."""
+    return logsumexp(scores, axis=1) - np.log(scores.shape[1])
+
+
+def check_integral(method: Method) -> None:
+    if method != "integral":
+        raise ValueError(f"An edited likelihood is scored by method='integral', not {method!r}.")
 
 
 def score_states(
     corpus: Corpus,
-    estimates: Mapping[str, Any],
+    states: Parameters,
     categories: Int[np.ndarray, "image choice"],
     method: Method = "integral",
 ) -> tuple[Float[np.ndarray, "image state choice"], Float[np.ndarray, "image state choice 2"]]:
     """Eq. (14) and the best r, for each image and state, under that image's chosen categories."""
     if method not in ("integral", "plug-in"):
         raise ValueError(f"method must be 'integral' or 'plug-in', not {method!r}.")
-    if (num_words := np.shape(estimates["word_probs"])[-1]) != corpus.num_words:
+    if (num_words := states.word_probs.shape[-1]) != corpus.num_words:
         raise ValueError(f"The corpus has {corpus.num_words} words, but the model has {num_words}.")
-    words, positions, offsets = jax.device_get((corpus.words, corpus.positions, corpus.offsets))
     float64 = float64_is_on()
-    if "part_cov" in estimates:
-        width = np.sqrt(np.median(np.asarray(estimates["part_cov"])[..., 0, 0]))
-        float64 |= needs_float64(positions, 10 * width)
+    if states.part_cov is not None:
+        if (sizes := {corpus.num_axes, states.part_cov.shape[-1]}) != {2}:
+            raise ValueError(f"Positions with {max(sizes - {2})} axes need the model: pass model=.")
+        width = np.sqrt(np.median(np.asarray(states.part_cov)[..., 0, 0]))
+        float64 |= needs_float64(corpus.positions, 10 * width)
     with precision(float64):
-        tables = _tables({name: value for name, value in estimates.items() if name != "reference"})
-    tile_size = 32 if np.diff(offsets).max() <= 64 else 256
+        tables = _in_logs(states._replace(reference=None, alpha=None, beta=None))
+    tiles_of = Tiles.of_each(corpus, 256)
 
-    def score(image: int) -> Any:
-        features = slice(offsets[image], offsets[image + 1])
-        tiles = _tiled(words[features], positions[features], tile_size)
+    def score(image: int) -> tuple[Array, Array]:
         with precision(float64):
-            return jax.device_get(_score_image(tables, tiles, categories[image], method))
+            return jax.device_get(_score_image(tables, tiles_of(image), categories[image], method))
 
-    # The first image goes alone, so that the threads do not all compile the same function.
-    results = [score(0)]
-    results += joblib.Parallel(n_jobs=-1, backend="threading")(
-        joblib.delayed(score)(image) for image in range(1, len(corpus))
-    )
-    scores, references = (np.array(column, float) for column in zip(*results, strict=True))
-    return scores, references
-
-
-def _tiled(words: NDArray[Any], positions: NDArray[Any], tile_size: int) -> Tiles:
-    """Unused tiles cost nothing, so capacities can be few, and so can compilations."""
-    capacity = 16 * tile_size
-    while capacity < len(words):
-        capacity *= 16
-    order = np.zeros((capacity // tile_size, tile_size), int)
-    order.flat[: len(words)] = 1 + np.random.default_rng(0).permutation(len(words))
-    # Padding repeats a feature, so that it is as harmless as one.
-    padding = positions[:1] if len(words) else np.zeros((1, 2))
-    points: Any = np.vstack([padding, positions])[order]
-    length: Any = np.int32(len(words))
-    return Tiles(np.r_[0, words].astype(np.int32)[order], Vector.of(points), length)
+    scores, references = for_each_image(score, len(corpus))
+    return np.asarray(scores, float), np.asarray(references, float)
 
 
 @jax.jit
-def _tables(estimates: dict[str, Array]) -> dict[str, Array]:
-    """Probabilities as logs, and the parts' sites with an axis of banks: one, or one a category."""
-    tables = dict(estimates)
-    if estimates["word_probs"].ndim == 3:
-        for name in tables.keys() & {"word_probs", "part_mean", "part_cov"}:
-            tables[name] = tables[name][:, None]
-    tiny = jnp.finfo(float).tiny
-    tables["log_weights"] = jnp.log(jnp.maximum(tables.pop("part_weights"), tiny))
-    tables["log_words"] = jnp.log(jnp.maximum(tables.pop("word_probs"), tiny)).mT
-    return tables
+def _in_logs(states: Parameters) -> Parameters:
+    """With log θ, and log φ as word × part."""
+    log_weights, log_words = safe_log(states.part_weights), safe_log(states.word_probs)
+    return states._replace(part_weights=log_weights, word_probs=log_words.mT)
 
 
 @partial(jax.jit, static_argnames="method")
 def _score_image(
-    tables: dict[str, Array], tiles: Tiles, categories: Array, method: Method
+    tables: Parameters, tiles: Tiles, categories: Array, method: Method
 ) -> tuple[Array, Array]:
-    def under_state(state: dict[str, Array]) -> tuple[Array, Array]:
-        return jax.lax.map(partial(_score, state, tiles, method), categories)
+    def under_state(state: Parameters) -> tuple[Array, Array]:
+        return jax.lax.map(lambda one: _score(state.of_category(one), tiles, method), categories)
 
     return jax.lax.map(under_state, tables)
 
 
-def _score(
-    state: dict[str, Array], tiles: Tiles, method: Method, category: Array
-) -> tuple[Array, Array]:
-    def of_bank(name: str) -> Array:
-        return state[name][0] if len(state[name]) == 1 else read(state[name], category)
-
-    log_weights, log_words = read(state["log_weights"], category), of_bank("log_words")
+def _score(logs: Parameters, tiles: Tiles, method: Method) -> tuple[Array, Array]:
     origin = jnp.zeros(2)
-    if "part_mean" not in state:
-        terms = jax.nn.logsumexp(log_weights + log_words, axis=-1)[tiles.words.ravel()]
+    if logs.part_mean is None:
+        terms = jax.nn.logsumexp(logs.part_weights + logs.word_probs, axis=-1)[tiles.words.ravel()]
         return jnp.where(jnp.arange(len(terms)) < tiles.length, terms, 0).sum(), origin
 
-    mean, cov = Vector.of(of_bank("part_mean")), Symmetric.of(of_bank("part_cov"))
-    mixture = Mixture(log_weights, log_words, mean, cov)
-    if "reference_mean" not in state:
-        return mixture.log_likelihood(tiles, Vector.of(origin)), origin
+    mean, cov = Vector.of(logs.part_mean), Symmetric.of(logs.part_cov)
+    density = CategoryDensity(logs.part_weights, logs.word_probs, mean, cov)
+    if logs.reference_mean is None:
+        return density.log_likelihood(tiles, Vector.of(origin)), origin
 
-    mean, cov = read((state["reference_mean"], state["reference_cov"]), category)
-    modes = find_modes(mixture, Gaussian.of(Vector.of(mean), Symmetric.of(cov)), tiles)
+    prior = Gaussian.of(Vector.of(logs.reference_mean), Symmetric.of(logs.reference_cov))
+    modes = find_modes(density, prior, tiles)
     best = read(modes, modes.log_mass.argmax())
     if method == "integral":
         return jax.nn.logsumexp(modes.log_mass), best.point.array()
-    widened = mixture._replace(cov=mixture.cov + best.complete.inverse())
+    widened = density._replace(cov=density.cov + best.complete.inverse())
     return widened.log_likelihood(tiles, best.point), best.point.array()

@@ -2,22 +2,51 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import joblib
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
 
+from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics.loops import read
-from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Tree, Vector, stacked, take
 
 
 class Tiles(NamedTuple):
     """An image's features in tiles of equal size. Each tile is a fair sample of the image."""
 
     words: Int[Array, "tile feature"]
-    points: Vector
+    axes: tuple[Float[Array, "tile feature"], ...]
     length: Int[Array, ""]
+
+    @classmethod
+    def of_each(cls, corpus: Corpus, size: int) -> Callable[[int], Tiles]:
+        """A function from an image's number to its tiles, of that size or less for short images."""
+        all_words, all_points, offsets = jax.device_get(
+            (corpus.words, corpus.positions, corpus.offsets)
+        )
+        size = 32 if np.diff(offsets).max() <= 64 else size
+
+        def tiles(image: int) -> Tiles:
+            words, points = (
+                x[offsets[image] : offsets[image + 1]] for x in (all_words, all_points)
+            )
+            # Unused tiles cost nothing, so capacities can be few, and so can compilations.
+            capacity = 16 * size
+            while capacity < len(words):
+                capacity *= 16
+            order = np.zeros((capacity // size, size), int)
+            order.flat[: len(words)] = 1 + np.random.default_rng(0).permutation(len(words))
+            # Padding repeats a feature, so that it is as harmless as one.
+            padding = points[:1] if len(words) else np.zeros((1, corpus.num_axes))
+            axes = tuple(np.vstack([padding, points]).T[:, order])
+            return cls(np.r_[0, words].astype(np.int32)[order], axes, np.int32(len(words)))  # type: ignore[arg-type]
+
+        return tiles
 
     @property
     def size(self) -> int:
@@ -27,10 +56,10 @@ class Tiles(NamedTuple):
     def num_used(self) -> Array:
         return (self.length + self.size - 1) // self.size
 
-    def tile(self, index: Any) -> tuple[Array, Vector, Array]:
-        """Its words, its points, and which of them are features rather than padding."""
-        words, points = read((self.words, self.points), index)
-        return words, points, index * self.size + jnp.arange(self.size) < self.length
+    def tile(self, index: ArrayLike) -> tuple[Array, tuple[Array, ...], Array]:
+        """Its words, its positions' axes, and which entries are features rather than padding."""
+        words, axes = read((self.words, self.axes), index)
+        return words, axes, index * self.size + jnp.arange(self.size) < self.length
 
 
 class Expansion(NamedTuple):
@@ -50,7 +79,7 @@ class Expansion(NamedTuple):
         return self.complete - missing * (0.99 / jnp.maximum(largest_share, 0.99))
 
 
-class Mixture(NamedTuple):
+class CategoryDensity(NamedTuple):
     """A category's density of (w, x − r)."""
 
     log_weights: Float[Array, " part"]
@@ -67,8 +96,8 @@ class Mixture(NamedTuple):
         """Eq. (14) on x − r."""
 
         def add_tile(index: Array, total: Array) -> Array:
-            words, points, real = tiles.tile(index)
-            terms = jax.nn.logsumexp(self.log_joints(words, points - reference), axis=-1)
+            words, axes, real = tiles.tile(index)
+            terms = jax.nn.logsumexp(self.log_joints(words, Vector(*axes) - reference), axis=-1)
             return total + jnp.where(real, terms, 0).sum()
 
         return jax.lax.fori_loop(0, tiles.num_used, add_tile, jnp.zeros(()))
@@ -88,8 +117,8 @@ class Mixture(NamedTuple):
         coefficients = jnp.stack(jax.tree.leaves(layout))
 
         def add_tile(index: Array, totals: Array) -> Array:
-            words, points, real = tiles.tile(index)
-            y = points - reference
+            words, axes, real = tiles.tile(index)
+            y = Vector(*axes) - reference
             logits = self.log_joints(words, y)
             peak = logits.max(axis=-1)
             weights = jnp.exp(jnp.maximum(logits - peak[:, None], -50))
@@ -110,3 +139,13 @@ class Mixture(NamedTuple):
 def _both(u: Vector, v: Vector) -> Symmetric:
     """u vᵀ + v uᵀ."""
     return Symmetric(2 * u.x * v.x, u.x * v.y + u.y * v.x, 2 * u.y * v.y)
+
+
+def for_each_image(score: Callable[[int], Tree], num_images: int) -> Tree:
+    """Stack the results of a compiled function of each image, which threads share out."""
+    # The first image goes alone, so that the threads do not all compile the same function.
+    first = score(0)
+    others = joblib.Parallel(-1, backend="threading")(
+        map(joblib.delayed(score), range(1, num_images))
+    )
+    return stacked([first, *others])

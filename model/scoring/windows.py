@@ -9,14 +9,14 @@ where A is the window's area and p(w) the background's word probability. On a la
 depends only on the word and its cell of the window, so the terms are tabulated once.
 """
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
-from sharedparts.model.numerics.plane import Symmetric, Vector
+from sharedparts.model.numerics.plane import Symmetric, Vector, take
+from sharedparts.model.parameters import Parameters
 
 # Far above the true share of clutter. Neighbouring features overlap and so fail together, and a
 # large ε keeps a hidden or unusual patch from outvoting the rest of the object.
@@ -46,7 +46,7 @@ class ScoreMap(NamedTuple):
 
 
 def make_template(
-    estimates: Mapping[str, Any],
+    estimates: Parameters,
     category: int,
     background: Float[np.ndarray, " word"],
     window: Float[np.ndarray, "2 2"],
@@ -61,7 +61,7 @@ def make_template(
     place plus the category's mean reference position.
 
     Args:
-        estimates: The model's sites, with a leading axis of states. Each feature's density is
+        estimates: Θ̂, with a leading axis of states. Each feature's density is
             averaged over the states.
         category: The index o.
         background: p(w).
@@ -72,14 +72,10 @@ def make_template(
     """
     columns, rows = np.round((window[1] - window[0]) / spacing).astype(int) + 1
     offsets = window[0] + spacing * np.stack(np.meshgrid(range(columns), range(rows)), axis=-1)
-    states = [
-        _parts_of({name: np.asarray(site[state]) for name, site in estimates.items()}, category)
-        for state in range(len(estimates["part_weights"]))
-    ]
-    density = sum(
-        (weights * _normal(offsets, mean, cov + blur**2 * np.eye(2))) @ word_probs
-        for weights, word_probs, mean, cov in states
-    ) / len(states)
+    states = [take(estimates, state) for state in range(len(estimates.part_weights))]
+    density = sum(_density(one.of_category(category), offsets, blur) for one in states) / len(
+        states
+    )
     area = rows * columns * spacing**2
     terms = np.log(clutter_share + (1 - clutter_share) * area * density / background)
     return Template(np.ascontiguousarray(terms.swapaxes(1, 2), np.float32), window[0], spacing)
@@ -114,15 +110,11 @@ def score_map(
     return ScoreMap(scores, first - last_cell, template.spacing)
 
 
-def _parts_of(state: dict[str, Any], category: int) -> tuple[Any, Any, Any, Any]:
-    shared = state["word_probs"].ndim == 2
-    word_probs, mean, cov = (
-        (state[name] if shared else state[name][category]).astype(float)
-        for name in ("word_probs", "part_mean", "part_cov")
-    )
-    if "reference_mean" in state:
-        mean = mean + state["reference_mean"][category]
-    return state["part_weights"][category], word_probs, mean, cov
+def _density(parts: Parameters, offsets: Float[np.ndarray, "*grid 2"], blur: float) -> np.ndarray:
+    """p(w, x − r | o) for every word at each offset."""
+    mean = parts.part_mean + (0 if parts.reference_mean is None else parts.reference_mean)
+    places = _normal(offsets, mean, parts.part_cov + blur**2 * np.eye(2))
+    return (parts.part_weights * places) @ parts.word_probs.astype(float)
 
 
 def _normal(points: Any, mean: Any, cov: Any) -> Any:

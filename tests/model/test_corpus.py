@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import sharedparts
 from sharedparts.model import Corpus, simulate
 
 WORDS = [[0, 2, 1], [], [3], [1, 1]]
@@ -119,3 +120,16 @@ def test_a_bad_frame_is_refused():
         Corpus.from_frame(frame.drop(columns="y"))
     with pytest.raises(ValueError, match="Row 1 of the frame names no image"):
         Corpus.from_frame(frame.assign(image=["a", None]))
+
+
+def test_covariates_follow_their_images(tmp_path):
+    corpus = simulate()[0]
+    corpus = corpus.with_covariates(number=np.arange(30), **{"a/b": np.eye(30)[:, :2]})
+    sharedparts.save_corpus(corpus.split()[1].subsample(features_per_image=3), tmp_path / "c.nc")
+    kept = sharedparts.load_corpus(tmp_path / "c.nc")
+    assert kept.covariates["number"].tolist() == list(map(int, kept.names))
+    assert kept.covariates["a/b"].shape == (len(kept), 2)
+    with pytest.raises(ValueError, match="a row for each of the 30 images"):
+        corpus.with_covariates(age=[1, 2])
+    with pytest.raises(ValueError, match="Image 0: its 'age' is NaN"):
+        corpus.with_covariates(age=np.full(30, np.nan))

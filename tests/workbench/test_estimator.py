@@ -9,6 +9,7 @@ from scipy.special import softmax
 from sklearn.exceptions import NotFittedError
 
 from sharedparts import SharedParts, evaluate, load
+from sharedparts.estimator import results_of
 from sharedparts.inference import CollapsedGibbsEM, register
 from sharedparts.model import Corpus, Priors, shared_parts, simulate
 
@@ -32,7 +33,7 @@ def test_the_estimator_and_mcmc_give_the_same_draws(fitted, planted):
     options = {"num_chains": 2, "chain_method": "sequential", "progress_bar": False}
     mcmc = MCMC(kernel, num_warmup=40, num_samples=40, **options)
     mcmc.run(jax.random.key(0), planted[0], num_parts=4, priors=fitted.priors_)
-    ours = fitted._results.history.draws()
+    ours = results_of(fitted).history.draws()
     for name, theirs in mcmc.get_samples(group_by_chain=True).items():
         np.testing.assert_allclose(ours[name], theirs, rtol=1e-3, atol=1e-4)
 
@@ -203,7 +204,7 @@ def test_a_skipped_photo_keeps_its_row_and_gets_no_label(toy_run, toys, tmp_path
 
 def test_to_arviz_can_undo_the_relabelling(fitted):
     sampled = fitted.to_arviz(relabel=False)["posterior"]["word_probs"]
-    np.testing.assert_array_equal(sampled, fitted._results.history.draws()["word_probs"])
+    np.testing.assert_array_equal(sampled, results_of(fitted).history.draws()["word_probs"])
 
 
 def test_reference_positions_beat_the_centroid_when_a_side_is_cropped_away(fitted, planted):

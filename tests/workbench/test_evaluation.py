@@ -5,6 +5,7 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from sharedparts import evaluate
+from sharedparts.estimator import results_of
 from sharedparts.evaluation import calibration_error
 from sharedparts.recognition.background import likelihood_ratios
 from sharedparts.recognition.temperature import fit_temperature
@@ -38,7 +39,7 @@ def test_without_a_background_the_average_training_image_stands_in(fitted, plant
     average = (
         np.log(counts / counts.sum())[image.words].sum() + normal.logpdf(image.positions).sum()
     )
-    ratios = likelihood_ratios(fitted._results, image)
+    ratios = likelihood_ratios(results_of(fitted), image)
     np.testing.assert_allclose(ratios, fitted.log_likelihood(image) - average, atol=1e-3)
 
 

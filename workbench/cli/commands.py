@@ -73,8 +73,9 @@ def fit(
     features: options.Features = None,
     model: options.Model = None,
     inference: Annotated[
-        str, Option(help="gibbs-em, collapsed, blocked, nuts or svi.")
-    ] = "gibbs-em",
+        str,
+        Option(help="gibbs-em, collapsed, blocked, nuts or svi. auto takes gibbs-em if it can."),
+    ] = "auto",
     reference: options.Reference = True,
     prior: options.Prior = None,
     background: Annotated[
@@ -95,7 +96,7 @@ def fit(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
     run.inference, run.mirror = inference, mirror
-    source = run._open(data, labelled=True)
+    source = options.labelled(run, data)
     options.check_vocabulary(source, words, features)
     try:
         run.fit(source, background=background, checkpoint=checkpoint, resume=resume).save(output)
@@ -104,7 +105,7 @@ def fit(
             note(f"The chains so far are in {checkpoint}. To go on, add --resume.")
         raise
     checkpoint.unlink(missing_ok=True)
-    print(f"Wrote {output}: {run.num_parts_} parts for {run.corpus_}")
+    print(f"Wrote {output}: {run.num_parts_} parts for {run.corpus_}, by {run.inference_}")
     print(run.diagnosis_)
 
 
@@ -116,8 +117,10 @@ def predict(
     strict: options.Strict = False,
 ) -> None:
     """Label each photo."""
+    from pandas import DataFrame
+
     data = paths[0] if len(paths) == 1 else paths
-    table = options.loaded(run, strict).predict_proba(data, as_frame=True).dropna()
+    table = DataFrame(options.loaded(run, strict).predict_proba(data, as_frame=True)).dropna()
     rows = [
         {"image": image, "label": max(row, key=row.__getitem__), "probabilities": row}
         for image, row in zip(table.index, table.to_dict("records"), strict=True)
@@ -179,7 +182,7 @@ def compare(
     base = options.estimator(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
-    source = base._open(data, labelled=True)
+    source = options.labelled(base, data)
     options.check_vocabulary(source, words, features)
     names = ",".join(inference or sharedparts.inference.algorithms()).split(",")
     estimators = {name: replace(base, inference=name) for name in names}

@@ -5,12 +5,18 @@ import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 import sharedparts
 from sharedparts.files import check_writable, replacing
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from sharedparts.data import Source
+    from sharedparts.estimator import SharedParts
 
 Data = Annotated[
     Path,
@@ -47,7 +53,8 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Negatives = Annotated[Path | None, Option(help="Photos with no object, to test detection on.")]
 
 
-def given(**values: Any) -> dict[str, Any]:
+def given(**values: object) -> dict[str, Any]:
+    """The options that the user set, so that the rest keep the library's defaults."""
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -63,7 +70,7 @@ def estimator(
     draws: int | None,
     seed: int,
     strict: bool,
-) -> Any:
+) -> "SharedParts":
     return sharedparts.SharedParts(
         **given(num_parts=parts, num_words=words, features=features, model=model),
         **given(num_chains=chains, num_warmup=warmup, num_samples=draws),
@@ -74,7 +81,7 @@ def estimator(
     )
 
 
-def _parsed_prior(text: str) -> tuple[str, Any]:
+def _parsed_prior(text: str) -> tuple[str, object]:
     name, _, value = (part.strip() for part in text.partition("="))
     name = name.replace("-", "_")
     if value == "learn" and name in ("alpha", "beta"):
@@ -92,7 +99,13 @@ def _parsed_prior(text: str) -> tuple[str, Any]:
     )
 
 
-def loaded(path: Path, strict: bool) -> Any:
+def labelled(run: "SharedParts", data: Path) -> "Source":
+    from sharedparts.estimator import reader_of
+
+    return reader_of(run).open(data, labelled=True)
+
+
+def loaded(path: Path, strict: bool) -> "SharedParts":
     run = sharedparts.load(path)
     run.strict = strict
     return run
@@ -104,7 +117,7 @@ def check_output(output: Path, *inputs: Path | None) -> None:
         raise ValueError(f"{output} is also an input, and would be lost. Choose another name.")
 
 
-def check_vocabulary(source: Any, words: int | None, features: str | None) -> None:
+def check_vocabulary(source: object, words: int | None, features: str | None) -> None:
     """A corpus has its words already, so options that ask for others must not pass unnoticed."""
     if not isinstance(source, sharedparts.model.Corpus):
         return
@@ -119,7 +132,7 @@ def check_picture(path: Path) -> None:
         raise ValueError(f"Cannot draw {path}. Name a .png, .pdf or .svg file.")
 
 
-def save_picture(draw: Callable[[Any], Any], path: Path) -> None:
+def save_picture(draw: Callable[["Axes"], object], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(layout="constrained")
@@ -132,8 +145,8 @@ def note(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def print_json(value: Any) -> None:
-    def finite(value: Any) -> Any:
+def print_json(value: object) -> None:
+    def finite(value: object) -> object:
         if isinstance(value, dict):
             return {key: finite(entry) for key, entry in value.items()}
         if isinstance(value, list):

@@ -19,27 +19,20 @@ from sharedparts.features.extraction import for_each_photo
 from sharedparts.features.listing import PhotoData, PhotoList, find_photos
 from sharedparts.features.photos import read_photo
 from sharedparts.model import Corpus
+from sharedparts.results import Results
 
 _SMALLEST_BOX = 4  # In pixels. The cost grows with the inverse square of the scale.
 
 
 def detect(
-    run: Any,
+    results: Results,
     photos: PhotoData,
-    *,
     scales: tuple[float, float] = (1, 1),
     threshold: float | None = None,
     strict: bool = False,
+    progress: bool = False,
 ) -> pd.DataFrame:
-    """Search photos for every category of a fitted run.
-
-    Args:
-        run: A `SharedParts` that was fitted to photos cropped to the objects.
-        photos: A photo, folder or CSV, or a list of them.
-        scales: The smallest and largest size to look for. 1 is the training size in pixels.
-        threshold: The lowest score to report. None takes one for each category from the training
-            data, and `-inf` lists every candidate.
-        strict: Whether an unreadable photo is an error, rather than skipped with a warning.
+    """Search photos for every category of a run, with the arguments of `SharedParts.detect`.
 
     Returns:
         One row a box, best first within each photo: `image`, `label`, `score`, and `x`, `y`,
@@ -49,25 +42,26 @@ def detect(
     """
     if threshold is not None and (not isinstance(threshold, Real) or math.isnan(threshold)):
         raise ValueError(f"threshold must be a number or None, not {threshold!r}.")
-    targets = targets_of(run)
+    targets = targets_of(results)
     scales = _checked_scales(scales, targets)
     listed = _listed(photos)
-    thresholds = default_thresholds(run) if threshold is None else np.full(len(targets), threshold)
-
-    task = partial(_boxes_in, run.vocabulary_, targets, scales, thresholds)
-    progress = "Searching photos" if run.progress else None
-    indices, found = zip(
-        *for_each_photo(task, listed, strict=strict, progress=progress), strict=True
+    thresholds = (
+        default_thresholds(results) if threshold is None else np.full(len(targets), threshold)
     )
+
+    vocabulary, classes = results.task.corpus.vocabulary, np.asarray(results.task.corpus.categories)
+    task = partial(_boxes_in, vocabulary, targets, scales, thresholds)
+    title = "Searching photos" if progress else None
+    indices, found = zip(*for_each_photo(task, listed, strict=strict, progress=title), strict=True)
     images = [listed.paths[index] for index in indices]
     categories, scores, centres, sizes = map(np.concatenate, zip(*found, strict=True))
     (x, y), (width, height) = (centres - sizes / 2).T, sizes.T
     names = np.repeat(np.array(images, object), [len(boxes.scores) for boxes in found])
     # Not pandas' own strings, which cannot hold a file name that is not UTF-8.
-    columns = {"image": pd.Series(names, dtype=object), "label": run.classes_[categories]}
+    columns = {"image": pd.Series(names, dtype=object), "label": classes[categories]}
     table = pd.DataFrame(columns).assign(score=scores, x=x, y=y, width=width, height=height)
     table.attrs["images"] = images
-    table.attrs["thresholds"] = dict(zip(run.classes_.tolist(), thresholds.tolist(), strict=True))
+    table.attrs["thresholds"] = dict(zip(classes.tolist(), thresholds.tolist(), strict=True))
     return table
 
 

@@ -7,7 +7,9 @@ from numpy.typing import NDArray
 
 from sharedparts.features import DenseSift
 from sharedparts.model import Corpus
+from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.windows import Template, make_template
+from sharedparts.results import Results
 
 # Lengths in cells of the template.
 _BLUR = 0.5  # Parts can be thinner than the grid that they were fitted on.
@@ -29,30 +31,34 @@ class Target(NamedTuple):
     factor: float
 
 
-def targets_of(run: Any) -> list[Target]:
+def targets_of(results: Results) -> list[Target]:
     """One target for each of the run's categories, made once for each fit."""
-    if "targets" not in run._cache:
-        _check(run)
-        background = background_words(run)
-        run._cache["targets"] = [
-            make_target(run.corpus_, run.estimates_, category, background)
-            for category in range(len(run.classes_))
+    if "targets" not in results.cache:
+        _check(results)
+        background = background_words(results)
+        results.cache["targets"] = [
+            make_target(results.task.corpus, results.parameters, category, background)
+            for category in range(results.task.corpus.num_categories)
         ]
-    return run._cache["targets"]
+    return results.cache["targets"]
 
 
-def background_words(run: Any) -> NDArray[np.float64]:
+def background_words(results: Results) -> NDArray[np.float64]:
     """p(w): the word frequencies of all training photos, averaged with any background photos'.
 
     Scenes hold pieces of objects too. Against pure background, any window full of an object's
     words scores well, however they are arranged.
     """
-    corpora = [run.corpus_] + ([] if run.background_ is None else [run.background_.corpus])
+    corpora = [results.task.corpus] + (
+        [] if results.background is None else [results.background.corpus]
+    )
     counts = np.array([np.bincount(one.words, minlength=one.num_words) + 1 for one in corpora])
     return np.mean(counts / counts.sum(axis=1, keepdims=True), axis=0)
 
 
-def make_target(corpus: Corpus, estimates: Any, category: int, background: Any) -> Target:
+def make_target(
+    corpus: Corpus, estimates: Parameters, category: int, background: NDArray[np.float64]
+) -> Target:
     photos = corpus[corpus.category_index == category]
     size = np.median(photos.image_sizes, axis=0)
     factor = corpus.vocabulary.resize_factor(*size)
@@ -89,13 +95,18 @@ def _spacing(features: Any) -> float:
     return DenseSift.step * np.sqrt(features.area / DenseSift.area)
 
 
-def _check(run: Any) -> None:
-    if "part_mean" not in run.estimates_:
+def _check(results: Results) -> None:
+    if results.structure.scoring not in ("stock", "lda"):
+        raise ValueError(
+            "detect searches with the paper's likelihood, eq. (14), which is not this edited "
+            "model's. It can still label whole images."
+        )
+    if not results.structure.has_positions:
         raise ValueError(
             "This run's model has no positions, so it cannot place objects. "
             "Fit the shared or the unshared model."
         )
-    if run.corpus_.vocabulary is None or run.corpus_.image_sizes is None:
+    if results.task.corpus.vocabulary is None or results.task.corpus.image_sizes is None:
         raise ValueError(
             "This run was fitted to a corpus that was not made from photos, so it cannot search "
             "photos. Fit it to photos cropped to the objects."

@@ -2,50 +2,53 @@
 
 import dataclasses
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from numpyro.distributions import Distribution
 from scipy.stats import gumbel_r
 
 from sharedparts.detection.targets import Target, background_words, make_target, targets_of
-from sharedparts.model import Corpus
+from sharedparts.model import Corpus, Priors
+from sharedparts.model.numerics.plane import take
+from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.windows import score_map
 from sharedparts.recognition.folds import photo_folds
+from sharedparts.results import Results
 
 _SHARE_OF_TYPICAL = 0.4
 _FALSE_ALARMS = 0.02  # In clutter of a training photo's size, over all categories.
 _NUM_FOLDS, _PHOTOS_A_FOLD, _MOST_CLUTTER_PHOTOS = 4, 8, 50
 
 
-def default_thresholds(run: Any) -> NDArray[np.float64]:
+def default_thresholds(results: Results) -> NDArray[np.float64]:
     """The higher of a share of a typical object's score and a score that clutter seldom gets."""
-    if "thresholds" not in run._cache:
-        run._cache["thresholds"] = np.maximum(
-            _SHARE_OF_TYPICAL * typical_scores(run), clutter_scores(run)
+    if "thresholds" not in results.cache:
+        results.cache["thresholds"] = np.maximum(
+            _SHARE_OF_TYPICAL * typical_scores(results), clutter_scores(results)
         )
-    return run._cache["thresholds"]
+    return results.cache["thresholds"]
 
 
-def clutter_scores(run: Any) -> NDArray[np.float64]:
+def clutter_scores(results: Results) -> NDArray[np.float64]:
     """A high quantile of the best score in a photo of clutter, by a Gumbel fit to the moments."""
-    corpus = run.corpus_ if run.background_ is None else run.background_.corpus
+    corpus = results.task.corpus if results.background is None else results.background.corpus
     photos = corpus[np.random.default_rng(0).permutation(len(corpus))[:_MOST_CLUTTER_PHOTOS]]
-    if run.background_ is None:  # The objects' own words, in the wrong places, stand in.
+    if results.background is None:  # The objects' own words, in the wrong places, stand in.
         photos = dataclasses.replace(photos, positions=-photos.positions)
-    scores = np.array([_best_scores(target, photos) for target in targets_of(run)])
+    scores = np.array([_best_scores(target, photos) for target in targets_of(results)])
     rarely = gumbel_r.isf(_FALSE_ALARMS / len(scores))
     return scores.mean(axis=1) + scores.std(axis=1) * (rarely - gumbel_r.mean()) / gumbel_r.std()
 
 
-def typical_scores(run: Any) -> NDArray[np.float64]:
+def typical_scores(results: Results) -> NDArray[np.float64]:
     """The median score of each category's training photos, each scored as if it were new."""
-    corpus, background = run.corpus_, background_words(run)
+    corpus, background = results.task.corpus, background_words(results)
     folds = photo_folds(corpus, _NUM_FOLDS)
     scores: list[list[float]] = [[] for _ in corpus.categories]
     for fold in np.unique(folds):
-        can_leave_out = fold >= 0 and run.assignments_ is not None
-        estimates = _without(run, folds == fold) if can_leave_out else run.estimates_
+        can_leave_out = fold >= 0 and results.assignments is not None
+        estimates = _without(results, folds == fold) if can_leave_out else results.parameters
         for category in np.unique(corpus.category_index[folds == fold]):
             target = make_target(corpus, estimates, category, background)
             photos = corpus[(folds == fold) & (corpus.category_index == category)]
@@ -66,18 +69,22 @@ def _best_scores(target: Target, photos: Corpus) -> list[float]:
     ]
 
 
-def _without(run: Any, left_out: NDArray[np.bool_]) -> dict[str, Any]:
+def _without(results: Results, left_out: NDArray[np.bool_]) -> Parameters:
     """Θ̂ with those photos' words taken out of φ̂, which is where a fit remembers its photos."""
-    corpus, assignments = run.corpus_, run.assignments_[:2]
-    estimates = {name: site[: len(assignments)] for name, site in run.estimates_.items()}
-    word_probs = np.array(estimates["word_probs"], float)
-    bank = [corpus.category_index[corpus.image_index]] if word_probs.ndim == 4 else []
+    assert results.assignments is not None
+    corpus, assignments = results.task.corpus, results.assignments[:2]
+    estimates = take(results.parameters, slice(len(assignments)))
+    word_probs = np.array(estimates.word_probs, float)
+    banks = corpus.category_index[corpus.image_index] * (word_probs.shape[1] > 1)
     for state, parts in enumerate(assignments):
-        cells = np.ravel_multi_index((*bank, parts, corpus.words), word_probs.shape[1:])
+        cells = np.ravel_multi_index((banks, parts, corpus.words), word_probs.shape[1:])
         counts, removed = (
             np.bincount(some, minlength=word_probs[state].size).reshape(word_probs.shape[1:])
             for some in (cells, cells[left_out[corpus.image_index]])
         )
-        beta = estimates["beta"][state] if "beta" in estimates else run.priors_.beta
-        word_probs[state] *= 1 - removed / (counts + beta)
-    return estimates | {"word_probs": word_probs / word_probs.sum(axis=-1, keepdims=True)}
+        beta = results.task.priors.beta if estimates.beta is None else estimates.beta[state]
+        # An edit can hide a learned β. Any small number then serves a threshold equally well.
+        word_probs[state] *= 1 - removed / (
+            counts + (Priors.beta if isinstance(beta, Distribution) else beta)
+        )
+    return estimates._replace(word_probs=word_probs / word_probs.sum(axis=-1, keepdims=True))

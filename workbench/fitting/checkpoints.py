@@ -10,6 +10,7 @@ import numpy as np
 
 from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History
+from sharedparts.inference.reading.symmetry import same_signature
 from sharedparts.results import Task
 from sharedparts.storage.netcdf import opened, write_groups
 from sharedparts.storage.runfile import history_groups, read_history
@@ -40,6 +41,10 @@ class Checkpoint:
                     )
             if tree.attrs["data"] != self._fingerprint():
                 raise self._mismatch("other data, or other features or words")
+            if not same_signature(json.loads(tree.attrs["signature"]), self._task.signature or {}):
+                raise self._mismatch(
+                    "another model: the function has changed, though its name has not"
+                )
             return read_history(tree, {})
 
     def write_if_due(self, chains: Chains) -> None:
@@ -49,6 +54,7 @@ class Checkpoint:
     def write(self, chains: Chains) -> None:
         began, history = time.monotonic(), chains.resumable()
         attrs = {"settings": json.dumps(self._task.recipe), "data": self._fingerprint()}
+        attrs["signature"] = json.dumps(self._task.signature)
         write_groups(self.path, "checkpoint", history_groups(history, history.draws()), attrs)
         now = time.monotonic()
         self._due = now + max(_SHORTEST_INTERVAL, (now - began) / _MOST_OVERHEAD)
@@ -56,7 +62,8 @@ class Checkpoint:
     def _fingerprint(self) -> str:
         corpus = self._task.corpus
         digest = hashlib.sha256(json.dumps([corpus.categories, corpus.num_words]).encode())
-        for array in (corpus.words, corpus.positions, corpus.offsets, corpus.category_index):
+        arrays = corpus.words, corpus.positions, corpus.offsets, corpus.category_index
+        for array in (*arrays, *(rows for _, rows in sorted(corpus.covariates.items()))):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 

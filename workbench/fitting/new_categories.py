@@ -1,21 +1,26 @@
-"""Adding categories to a run. The new images learn from the parts, but do not change them."""
+"""Adding categories to a run. The new images learn from the parts, but do not change them.
+
+That is the blocked sampler on the new images, with the parts held at each stored draw in turn.
+"""
 
 import dataclasses
-from typing import Any
 
 import jax
 import joblib
 import numpy as np
+from jaxtyping import Array
 
-from sharedparts.inference.conjugate.problem import Problem
-from sharedparts.inference.gibbs import transfer
-from sharedparts.inference.posterior.datatree import named_dataset
-from sharedparts.inference.snapshots import conjugate_problem
+from sharedparts.inference import BlockedGibbs
+from sharedparts.inference.gibbs.estimates import estimate
+from sharedparts.inference.gibbs.kernel import GibbsState
+from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset, sites_in
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
+from sharedparts.model.numerics.plane import stacked, take
 from sharedparts.model.numerics.precision import precision
-from sharedparts.results import Results, site_axes
-from sharedparts.storage.netcdf import as_arrays
+from sharedparts.results import Results, Task
 
 _NUM_SWEEPS = 25
 
@@ -23,52 +28,102 @@ _NUM_SWEEPS = 25
 def with_new_categories(results: Results, new: Corpus) -> Results:
     """Each stored draw and each Θ̂ is completed by the new categories' sites, given its parts."""
     new = new.with_categories(sorted(set(new.labels.tolist())))
-    task = dataclasses.replace(results.task, corpus=_joined(results.task.corpus, new))
+    task, old = results.task.on(_joined(results.task.corpus, new)), results.task.structure()
+    own = [name for name in old.latent if {"category", "image"} & {*old.sites[name].dims}]
+    held_rows = any(
+        not old.samples(role) for role in old.roles if "reference" in role or "weights" in role
+    )
+    if (
+        not old.conjugate
+        or old.unshared
+        or old.weights_by_image
+        or old.scoring != "stock"
+        or held_rows
+    ):
+        raise ValueError(
+            "Only shared_parts and author_topic, with any priors, have parts to lend to a new "
+            "category. Fit this model to the old and the new images together."
+        )
     with precision(results.float64):
-        problem = conjugate_problem(dataclasses.replace(task, corpus=new).call())
-    if problem is None or problem.unshared or problem.weights_by_image:
-        raise ValueError("Only shared_parts and author_topic have parts to lend to a new category.")
-    draws, estimates = as_arrays(results.posterior["posterior"]), results.estimates
-    num_chains, num_draws = draws["part_weights"].shape[:2]
+        problem = results.task.on(new).problem()
+    sites = {name: old.sites[name] for name in own}
+    structure = dataclasses.replace(problem.structure, sites=sites, origin=None)
+    kernel = BlockedGibbs(problem.call.model)
+    draws, estimates = sites_in(results.posterior, old), results.estimates
+    num_chains, num_draws = draws[own[0]].shape[:2]
 
-    def complete(chain: int) -> tuple[Any, ...]:
+    def holding(fitted: Draw) -> Problem:
+        return problem.holding(
+            structure, {name: fitted[name] for name in old.latent if name not in own}
+        )
+
+    def settled(number: int) -> tuple[GibbsState, Draw]:
+        """Start as the average fitted category, placed by each image's centroid."""
+        given, fitted = holding(take(estimates, number)), take(results.parameters, number)
+        weights = np.tile(fitted.part_weights.mean(axis=0), (new.num_categories, 1))
+        start = {"part_weights": weights}
+        if fitted.reference is not None:
+            sums = np.zeros((len(new), 2))
+            np.add.at(sums, new.image_index, new.positions - weights[0] @ fitted.part_mean[0])
+            start["reference"] = sums / np.maximum(new.lengths, 1)[:, None]
+        state = kernel.start(jax.random.PRNGKey(number), given, given.updated({}, **start))
+        for _ in range(_NUM_SWEEPS):
+            state = _step(kernel, given, state)
+        return state, estimate(given, state.assignments, state.draw)
+
+    def complete(chain: int) -> tuple[Draw, Draw, Array]:
         with precision(results.float64):
-            states = range(chain, len(estimates["part_weights"]), num_chains)
-            points = [_settled(problem, _at(estimates, state), state) for state in states]
-            state, made = points[0], []
+            states, points = zip(
+                *map(settled, range(chain, len(estimates[own[0]]), num_chains)), strict=True
+            )
+            state, made = states[0], []
             for index in range(num_draws):
-                state = transfer.step(problem, _at(draws, (chain, index)), state)
+                state = _step(kernel, holding(take(draws, (chain, index))), state)
                 made.append(jax.device_get(state.draw))
-        return _stacked(made), _stacked([point.estimate for point in points]), points[0].assignments
+        return (
+            stacked(made),
+            stacked([{name: x[name] for name in own} for x in points]),
+            states[0].assignments,
+        )
 
     chains = joblib.Parallel(-1, backend="threading")(
         map(joblib.delayed(complete), range(num_chains))
     )
-    own_draws, own_estimates, assignments = _stacked(chains)
-    tree = results.posterior.copy()
+    own_draws, own_estimates, assignments = stacked(chains)
     draws |= {name: np.concatenate([draws[name], x], axis=2) for name, x in own_draws.items()}
-    posterior = named_dataset(draws, site_axes(tree), task.corpus)
-    tree["posterior"] = posterior.assign_coords(draw=tree["posterior"]["draw"].values)
     estimates = estimates | {
         name: np.concatenate([estimates[name], np.concatenate(x.swapaxes(0, 1))], axis=1)
         for name, x in own_estimates.items()
     }
-    assignments = np.concatenate([results.assignments, assignments], axis=1)
-    return Results(
-        task, tree, estimates, assignments, results.float64, None, None, results.background
+    assert results.assignments is not None
+    return _with_sites(
+        results, task, draws, estimates, np.hstack([results.assignments, assignments])
     )
 
 
-def _settled(problem: Problem, fitted: Draw, seed: int) -> transfer.TransferState:
-    state = transfer.init(jax.random.key(seed), problem, fitted)
-    for _ in range(_NUM_SWEEPS):
-        state = transfer.step(problem, fitted, state)
-    return state
+def _with_sites(
+    results: Results, task: Task, draws: Draw, estimates: Draw, assignments: np.ndarray
+) -> Results:
+    tree, call, structure = results.posterior.copy(), task.call(), results.task.structure()
+    with precision(results.float64):
+        draws, estimates = (
+            with_deterministic(call, structure, each) for each in (draws, estimates)
+        )
+        parameters = parameters_of(call, structure, estimates)
+    tree["posterior"] = named_dataset(draws, structure.dims, task.corpus, draw_numbers(tree))
+    fitted = tree, estimates, parameters, assignments
+    backgrounds = results.background, results.background_parameters
+    return Results(task, results.structure, *fitted, results.float64, None, *backgrounds)
+
+
+_step = jax.jit(BlockedGibbs.step, static_argnums=0)
 
 
 def _joined(old: Corpus, new: Corpus) -> Corpus:
     if known := [label for label in new.categories if label in old.categories]:
         raise ValueError(f"The run already has the category {known[0]!r}. Give only new ones.")
+    if missing := old.covariates.keys() - new.covariates.keys():
+        raise ValueError(f"The new images lack the covariate {min(missing)!r}.")
     ends = np.concatenate([old.lengths, new.lengths]).cumsum()[:-1]
     sized = old.image_sizes is not None and new.image_sizes is not None
     return Corpus.from_arrays(
@@ -80,12 +135,7 @@ def _joined(old: Corpus, new: Corpus) -> Corpus:
         names=old.names + new.names,
         image_sizes=np.concatenate([old.image_sizes, new.image_sizes]) if sized else None,
         vocabulary=old.vocabulary,
+        covariates={
+            name: np.concatenate([x, new.covariates[name]]) for name, x in old.covariates.items()
+        },
     )
-
-
-def _at(sites: Draw, index: Any) -> Draw:
-    return {name: values[index] for name, values in sites.items()}
-
-
-def _stacked(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

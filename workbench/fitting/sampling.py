@@ -3,16 +3,19 @@
 import dataclasses
 import secrets
 
+import numpy as np
 from tqdm import tqdm
 
 from sharedparts.data import Source
 from sharedparts.features import Vocabulary
+from sharedparts.fitting.assembly import assemble
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.limits import check_memory
 from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History, Plan
+from sharedparts.inference.registry import resolved
 from sharedparts.model import Corpus
-from sharedparts.results import Results, Task, assemble
+from sharedparts.results import Background, Results, Task
 from sharedparts.settings import Settings, model_of, parts_for, priors_for, recipe
 
 
@@ -43,7 +46,23 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
     sizes = corpus.num_features, corpus.num_categories
     check_memory(settings, len(corpus), *sizes, corpus.num_words)
     num_parts, priors = parts_for(settings, *sizes), priors_for(settings, corpus)
-    return Task(recipe(settings), model_of(settings), corpus, num_parts, priors)
+    task = Task(recipe(settings), model_of(settings), corpus, num_parts, priors)
+    task.recipe["inference"] = resolved(settings.inference, task.structure())
+    return task
+
+
+def background_task(task: Task, corpus: Corpus) -> Task:
+    """The same model, for the background images as its only category."""
+    zeros = np.zeros(len(corpus), np.int32)
+    alone = task.on(dataclasses.replace(corpus, category_index=zeros, categories=("background",)))
+    alone.recipe = task.recipe | {"num_samples": 1, "num_chains": 1}
+    return alone
+
+
+def add_background(results: Results, task: Task) -> None:
+    fitted = sample(task, progress=False)
+    results.background = Background(task.corpus, fitted.estimates)
+    results.background_parameters = fitted.parameters
 
 
 def start(task: Task, history: History | None = None, time_budget: float | None = None) -> Chains:
@@ -52,7 +71,9 @@ def start(task: Task, history: History | None = None, time_budget: float | None 
     plan = Plan(*counts, stated["max_draws_mb"] * 2**20, stated["average_estimates"])
     seed = secrets.randbits(32) if stated["random_state"] is None else stated["random_state"]
     history = history and history.thinned_for(plan)
-    return Chains(stated["inference"], task.call(), plan, seed, history, time_budget)
+    return Chains(
+        stated["inference"], task.call(), task.structure(), plan, seed, history, time_budget
+    )
 
 
 def sample(
@@ -62,7 +83,11 @@ def sample(
     chains = start(task, history)
     done, total = chains.history.iteration, chains.plan.num_iterations
     with tqdm(
-        desc="Sampling", initial=done, total=total, unit="sweep", disable=not progress
+        desc=f"Sampling by {task.recipe['inference']}",
+        initial=done,
+        total=total,
+        unit="sweep",
+        disable=not progress,
     ) as bar:
         try:
             for iteration in chains.rounds():
@@ -84,6 +109,5 @@ def extended(results: Results, num_samples: int, progress: bool) -> Results:
     stated = results.task.recipe
     longer = stated | {"num_samples": stated["num_samples"] + int(num_samples)}
     task = dataclasses.replace(results.task, recipe=longer)
-    return dataclasses.replace(
-        sample(task, progress, results.history), background=results.background
-    )
+    kept = {name: getattr(results, name) for name in ("background", "background_parameters")}
+    return dataclasses.replace(sample(task, progress, results.history), **kept)

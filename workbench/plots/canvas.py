@@ -1,7 +1,7 @@
 """Figures, grids and colours that the plots have in common."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -13,7 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from numpy.typing import ArrayLike, NDArray
 
-AxesArray = NDArray[Any]
+AxesArray = NDArray[Any]  # Of Axes, which no dtype can say.
+GivenAxes = Axes | Iterable[Axes] | Iterable[Iterable[Axes]] | None
 
 _offscreen = ContextVar("offscreen", default=False)
 
@@ -54,7 +55,7 @@ def single_axes(ax: Axes | None, width: float, height: float) -> Axes:
     return new_figure(width, height).subplots() if ax is None else ax
 
 
-def grid_axes(axes: Any, count: int, width: float, height: float) -> AxesArray:
+def grid_axes(axes: GivenAxes, count: int, width: float, height: float) -> AxesArray:
     """A flat array of `count` axes: the given ones, or a new grid of panels of that size."""
     if axes is not None:
         given = np.ravel(np.array(axes, dtype=object))
@@ -67,7 +68,7 @@ def grid_axes(axes: Any, count: int, width: float, height: float) -> AxesArray:
     return np.array([figure.add_subplot(rows, columns, place + 1) for place in range(count)])
 
 
-def colour_of(number: ArrayLike) -> Any:
+def colour_of(number: ArrayLike) -> NDArray[np.float64]:
     """The colour of a part, the same in every plot, or of a line. They repeat after 21."""
     return _PALETTE[np.asarray(number) % len(_PALETTE)]
 

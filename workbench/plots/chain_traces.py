@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
@@ -13,6 +13,7 @@ from sharedparts.plots.canvas import AxesArray, NothingToDrawError, colour_of, g
 
 if TYPE_CHECKING:
     from sharedparts.estimator import SharedParts
+    from sharedparts.plots.canvas import GivenAxes
 
 # The first of these that a sampler reports is its measure of fit.
 _FITS = {
@@ -24,7 +25,7 @@ _FITS = {
 _SECOND = {"occupied_parts": "Occupied parts", "n_steps": "Leapfrog steps"}
 
 
-def traces(run: SharedParts | xr.DataTree, *, axes: Any = None) -> AxesArray:
+def traces(run: SharedParts | xr.DataTree, *, axes: GivenAxes = None) -> AxesArray:
     """The fit from the start (warm-up is shaded), the fit after warm-up, and the occupied parts.
 
     `run` may also be a tree from `to_arviz`. NUTS shows leapfrog steps in the third panel, and

@@ -1,66 +1,85 @@
-"""One chain's point estimates, in one form for all four models."""
-
-from __future__ import annotations
+"""One chain's point estimates, in one form for every model."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from sharedparts.estimator import SharedParts, results_of
+from sharedparts.inference.posterior.scorer import category_shares
+from sharedparts.model import Corpus
+from sharedparts.model.call import mixture_at
+from sharedparts.model.mixture import Mixture
+from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.precision import precision
 from sharedparts.plots.canvas import NothingToDrawError
-from sharedparts.recognition.scores import weights_by_image
-
-if TYPE_CHECKING:
-    from sharedparts.estimator import SharedParts
 
 Floats = NDArray[np.float64]
 
 MOST_PANELS = 24
+_TILE = 2048
 
 
-class ChainState:
+class ChainView:
     """Θ̂ at the end of one chain. Chains may find different parts, so plots never average them.
 
     Attributes:
-        weights: θ, category × part. For LDA, the mean over each category's images.
-        references: r of each training image. Zero in the aligned model.
+        weights: θ, category × part. If images have their own, the mean over each category's.
+        references: r of each training image, or how far its own sites move its parts.
     """
 
     def __init__(self, run: SharedParts, chain: int) -> None:
-        if not {"part_weights", "word_probs"} <= run.estimates_.keys():
+        self.results = results = results_of(run)
+        self.structure, self.corpus = results.structure, results.task.corpus
+        if not self.structure.has_parameters:
             raise NothingToDrawError("This run's model lacks the sites part_weights or word_probs.")
-        num_chains = run.posterior_["posterior"].sizes["chain"]
-        self.corpus = corpus = run.corpus_
-        state = checked_number("chain", chain, num_chains)
-        self.sites = {name: np.asarray(site[state], float) for name, site in run.estimates_.items()}
-        self.unshared = self.sites["word_probs"].ndim == 3
-        self.has_positions = {"part_mean", "part_cov"} <= self.sites.keys()
-        self.references = self.sites.get("reference", np.zeros((len(corpus), 2)))
-        self.weights = self.sites["part_weights"]
-        if weights_by_image(run._results):
-            members = corpus.category_index == np.arange(corpus.num_categories)[:, None]
-            self.weights = members @ self.weights / np.maximum(members.sum(axis=1)[:, None], 1)
+        self.chain = checked_number("chain", chain, run.posterior_["posterior"].sizes["chain"])
+        self.parameters = jax.tree.map(lambda x: np.asarray(x[chain], float), results.parameters)
+        self.weights, r = self.parameters.part_weights, self.parameters.reference
+        self.references = np.zeros((len(self.corpus), self.corpus.num_axes)) if r is None else r
+        if self.structure.weights_by_image:
+            self.weights = category_shares(self.corpus) @ self.weights
 
-    def of_parts(self, site: str, category: int) -> Floats:
-        """A site of the parts that this category draws on."""
-        return self.sites[site][category] if self.unshared else self.sites[site]
+    @cached_property
+    def mixture(self) -> Mixture:
+        """Eq. (2) for the training images."""
+        results = self.results
+        with precision(results.float64):
+            if self.structure.roles or self.structure.scoring == "stock":
+                return self.parameters.mixture(
+                    self.corpus.category_index, self.structure.weights_by_image
+                )
+            if results.task.model is None:
+                raise NothingToDrawError("This plot needs your own model: load(path, model=...).")
+            return mixture_at(results.task.call(), take(results.estimates, self.chain))
 
-    def log_joint(
-        self, category: int, words: NDArray[Any], offsets: Floats, parts: Any = slice(None)
-    ) -> Floats:
-        """log p(z, w, x | o) up to a constant, feature × part. `offsets` are x − r."""
-        joint = self.weights[category, parts] * self.of_parts("word_probs", category)[parts].T
-        terms = np.log(np.maximum(joint, np.finfo(float).tiny))[words]
-        if not self.has_positions:
-            return terms
-        cov = self.of_parts("part_cov", category)[parts]
-        gaps = offsets[:, None] - self.of_parts("part_mean", category)[parts]
-        distances = np.einsum("fpi,pij,fpj->fp", gaps, np.linalg.inv(cov), gaps, optimize=True)
-        return terms - (distances + np.linalg.slogdet(cov)[1]) / 2
+    @cached_property
+    def training_parts(self) -> tuple[NDArray[np.intp], Floats]:
+        return self.likeliest_parts(self.mixture, self.corpus)
+
+    def likeliest_parts(self, mixture: Mixture, corpus: Corpus) -> tuple[NDArray[np.intp], Floats]:
+        """Each feature's most probable part, with −1 for clutter, and its log joint under that."""
+        count, found = corpus.num_features, [(np.zeros(0, int), np.zeros(0))]
+        with precision(self.results.float64):
+            for first in range(0, count, _TILE):  # Tiles of one size compile once.
+                chosen = np.minimum(first + np.arange(_TILE), count - 1)
+                features = take((corpus.words, corpus.positions, corpus.image_index), chosen)
+                found.append(jax.device_get(_likeliest(mixture, features)))
+        parts, fits = (np.concatenate(column)[:count] for column in zip(*found, strict=True))
+        parts = parts - self.structure.clutter[0]
+        return np.where((parts >= 0) & (parts < self.weights.shape[1]), parts, -1), fits
 
 
-def checked_number(what: str, number: Any, count: int) -> int:
+@jax.jit
+def _likeliest(mixture: Mixture, features: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    log_joints = jax.vmap(mixture.log_joints())(*features)
+    return log_joints.argmax(axis=1), log_joints.max(axis=1)
+
+
+def checked_number(what: str, number: object, count: int) -> int:
     if not isinstance(number, int | np.integer) or not 0 <= number < count:
         raise ValueError(f"There is no {what} {number!r}. They are numbered 0 to {count - 1}.")
     return int(number)
@@ -79,5 +98,13 @@ def category_numbers(known: tuple[Any, ...], wanted: Any) -> list[int]:
 
 
 def require_positions(run: SharedParts) -> None:
-    if not {"part_mean", "part_cov"} <= run.estimates_.keys():
+    if results_of(run).parameters.part_mean is None:
         raise NothingToDrawError("This run's model has no positions, so there are none to draw.")
+    require_plane(run.corpus_)
+
+
+def require_plane(corpus: Corpus) -> None:
+    if corpus.num_axes != 2:
+        raise NothingToDrawError(
+            f"Positions with {corpus.num_axes} axes cannot be drawn in the plane."
+        )

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
-from numpy.typing import NDArray
 from numpyro.infer import Predictive
 from scipy.interpolate import RegularGridInterpolator
 from scipy.ndimage import gaussian_filter
 
+from sharedparts.estimator import SharedParts, results_of
+from sharedparts.inference.posterior.datatree import sites_in
+from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
+from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
+from sharedparts.model.parameters import Parameters
 from sharedparts.plots.canvas import (
     AxesArray,
     NothingToDrawError,
@@ -25,9 +30,6 @@ from sharedparts.plots.canvas import (
 )
 from sharedparts.plots.chain_view import Floats, category_numbers, checked_number, require_positions
 from sharedparts.plots.text import literal, name_legend, shortened
-
-if TYPE_CHECKING:
-    from sharedparts.estimator import SharedParts
 
 _FEATURES_A_CATEGORY = 4000
 _WORD_REPLICATES, _POSITION_REPLICATES = 100, 5
@@ -79,9 +81,9 @@ def position_check(
     """
     require_positions(run)
     chosen = category_numbers(run.corpus_.categories, categories)
-    corpus, draws, made = _replicate(run, chain, chosen, "position", _POSITION_REPLICATES)
-    references = draws.get("reference", np.zeros((len(made), len(corpus), 2)))
-    shifts = references[:, corpus.image_index]
+    corpus, parameters, made = _replicate(run, chain, chosen, "position", _POSITION_REPLICATES)
+    r = parameters.reference
+    shifts = np.zeros_like(made) if r is None else r[:, corpus.image_index]
     observed, replicated = corpus.positions - shifts, made - shifts
     low, high = np.quantile(observed.reshape(-1, 2), [0.002, 0.998], axis=0)
     margin = 0.2 * ((high - low).max() or 1)
@@ -101,24 +103,26 @@ def position_check(
 
 def _replicate(
     run: SharedParts, chain: int, categories: list[int], site: str, count: int
-) -> tuple[Corpus, dict[str, NDArray[Any]], NDArray[Any]]:
+) -> tuple[Corpus, Parameters, np.ndarray]:
     """A sample of the training features, some draws, and the site as the model itself makes it."""
-    if run._results.task.model is None:
+    results = results_of(run)
+    if results.task.model is None:
         raise NothingToDrawError("Replicated data needs your own model: load(path, model=...).")
-    call, posterior = run._results.task.call(), run.posterior_["posterior"].to_dataset()
+    call, structure, posterior = results.task.call(), results.structure, run.posterior_["posterior"]
     spaced = np.linspace(0, posterior.sizes["draw"] - 1, count).round().astype(int)
     chain = checked_number("chain", chain, posterior.sizes["chain"])
-    draws = {str(name): values.values[chain, spaced] for name, values in posterior.items()}
+    draws = take(sites_in(run.posterior_, structure), (chain, spaced))
     corpus = call.corpus
     images = np.bincount(corpus.category_index, minlength=corpus.num_categories)[categories]
     corpus = corpus.subsample(features_per_image=_FEATURES_A_CATEGORY // max(images.max(), 1) + 1)
     blank = call.with_corpus(corpus.without_observations())
-    with precision(run._results.float64):
-        return corpus, draws, np.asarray(_predict(blank, draws, site))
+    with precision(results.float64):
+        made = np.asarray(_predict(blank, draws, structure.scope + site))
+        return corpus, parameters_of(call, structure, draws), made
 
 
 @jax.jit(static_argnames="site")
-def _predict(call: Any, draws: dict[str, Any], site: str) -> jax.Array:
+def _predict(call: ModelCall, draws: Draw, site: str) -> jax.Array:
     predictive = Predictive(call.model, draws, return_sites=[site])
     return jax.numpy.asarray(predictive(jax.random.key(0), *call.args, **call.kwargs)[site])
 
@@ -142,9 +146,9 @@ def _name_panel(ax: Axes, corpus: Corpus, category: int) -> None:
 
 
 # Counts are about Poisson, so on a square-root scale the band has an even width.
-def _signed_root(values: Any) -> Any:
+def _signed_root(values: np.ndarray) -> np.ndarray:
     return np.sign(values) * np.sqrt(np.abs(values))
 
 
-def _signed_square(values: Any) -> Any:
+def _signed_square(values: np.ndarray) -> np.ndarray:
     return values * np.abs(values)

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from sharedparts.estimator import SharedParts, reader_of
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
-from sharedparts.model.scoring.likelihood import score_states
+from sharedparts.model.numerics.precision import precision
 from sharedparts.plots.canvas import colour_of, picture_frame, single_axes
-from sharedparts.plots.chain_view import ChainState, Floats, checked_number
+from sharedparts.plots.chain_view import ChainView, checked_number, require_plane
 from sharedparts.plots.pixels import has_photos, photo_of
 from sharedparts.plots.text import literal, shortened
-from sharedparts.recognition.scores import category_scores
-
-if TYPE_CHECKING:
-    from sharedparts.estimator import SharedParts
+from sharedparts.recognition.scores import category_scores, check_tells_categories_apart
 
 
 def photo_parts(
@@ -40,18 +39,23 @@ def photo_parts(
             was not made from photos, the axes are in the corpus's units.
         ax: Where to draw.
     """
-    state = ChainState(run, chain)
+    state = ChainView(run, chain)
+    require_plane(state.corpus)
     if isinstance(image, int | np.integer):
         corpus, number = state.corpus, checked_number("training image", image, len(state.corpus))
         category, reference = corpus.category_index[number], state.references[number]
-        heading = shortened(corpus.categories[category])
+        heading, one = shortened(corpus.categories[category]), corpus[number]
+        one = dataclasses.replace(one, image_index=one.image_index + number)
+        parts, _ = state.likeliest_parts(state.mixture, one)
     else:
-        corpus, number = _one_new_image(run, image), 0
-        category, reference = _recognised(run, state, corpus)
+        corpus = one = _one_new_image(run, image)
+        check_tells_categories_apart(state.results)
+        number, category = 0, int(category_scores(state.results, one).argmax())
+        with precision(state.results.float64):
+            mixture, reference = state.results.scorer().placed(one, category, chain)
         heading = f"predicted {shortened(state.corpus.categories[category], 24)}"
-    features = slice(*corpus.offsets[number : number + 2])
-    points = corpus.positions[features]
-    parts = state.log_joint(category, corpus.words[features], points - reference).argmax(axis=1)
+        parts, _ = state.likeliest_parts(mixture, one)
+    points = one.positions
     photo = photo_of(corpus, number) if photos and has_photos(corpus) else None
 
     ax = single_axes(ax, 4, 4.2)
@@ -66,8 +70,9 @@ def photo_parts(
         photo.show_faded(ax, (-0.5, -0.5), photo.size - 0.5)
         picture_frame(ax, (-0.5, -0.5), photo.size - 0.5)
     dot = np.clip(5000 / max(len(points), 400), 2, 12)
-    ax.scatter(points[:, 0], points[:, 1], s=dot, c=colour_of(parts), linewidths=0, gid="features")
-    if "reference" in state.sites:
+    colours = np.where(parts[:, None] < 0, 0.6, colour_of(parts))  # Clutter is grey.
+    ax.scatter(points[:, 0], points[:, 1], s=dot, c=colours, linewidths=0, gid="features")
+    if state.structure.images_move:
         cross: dict[str, Any] = {"marker": "P", "c": "black", "edgecolors": "white", "s": 150}
         ax.scatter(*reference, gid="reference", **cross)
     name = corpus.names[number]
@@ -77,16 +82,8 @@ def photo_parts(
 
 
 def _one_new_image(run: SharedParts, image: PathName | Corpus) -> Corpus:
-    corpus = run._corpus(run._open(image, labelled=False))
+    reader = reader_of(run)
+    corpus = reader.in_words_of(run.corpus_, reader.open(image, labelled=False))
     if len(corpus) != 1:
         raise ValueError(f"Give one image, not {len(corpus)}.")
     return corpus
-
-
-def _recognised(run: SharedParts, state: ChainState, corpus: Corpus) -> tuple[int, Floats]:
-    """The predicted category, and the best r under it for this chain."""
-    category = int(category_scores(run._results, corpus).argmax())
-    if "reference" not in state.sites:
-        return category, np.zeros(2)
-    sites = {name: site[None] for name, site in state.sites.items()}
-    return category, score_states(corpus, sites, np.array([[category]]))[1][0, 0, 0]

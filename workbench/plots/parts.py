@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib import patheffects
 from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 
+from sharedparts.estimator import SharedParts
 from sharedparts.plots.canvas import AxesArray, colour_of, grid_axes, picture_frame
-from sharedparts.plots.chain_view import ChainState, Floats, category_numbers, require_positions
+from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, require_positions
 from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
 from sharedparts.plots.text import literal, shortened
-
-if TYPE_CHECKING:
-    from sharedparts.estimator import SharedParts
 
 _DRAWN_SHARE = 0.95  # Of a category's θ. The lighter parts would only add haze.
 _MOST_NUMBERED = 12
@@ -47,7 +45,7 @@ def category_parts(
     require_positions(run)
     if most_parts < 1:
         raise ValueError(f"most_parts must be at least 1, not {most_parts}.")
-    state = ChainState(run, chain)
+    state = ChainView(run, chain)
     chosen = category_numbers(state.corpus.categories, categories)
     panels = grid_axes(axes, len(chosen), 2.9, 3.0)
     offsets = state.corpus.positions - state.references[state.corpus.image_index]
@@ -68,15 +66,16 @@ def category_parts(
     return panels
 
 
-def _show_example(ax: Axes, state: ChainState, category: int) -> None:
+def _show_example(ax: Axes, state: ChainView, category: int) -> None:
     for image in np.flatnonzero(state.corpus.category_index == category)[:1]:
         photo, reference = photo_of(state.corpus, image), state.references[image]
         photo.show_faded(ax, -photo.corner - reference, photo.corner - reference)
 
 
-def _draw_parts(ax: Axes, state: ChainState, category: int, most_parts: int) -> None:
+def _draw_parts(ax: Axes, state: ChainView, category: int, most_parts: int) -> None:
     weights = state.weights[category]
-    means, covs = (state.of_parts(site, category) for site in ("part_mean", "part_cov"))
+    parts = state.parameters.of_category(category)
+    means, covs = parts.part_mean, parts.part_cov
     heaviest = np.argsort(-weights)
     count = min(int(np.searchsorted(weights[heaviest].cumsum(), _DRAWN_SHARE)) + 1, most_parts)
     halo = [patheffects.withStroke(linewidth=2.2, foreground="white")]

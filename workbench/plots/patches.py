@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cv2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
+from sharedparts.estimator import SharedParts
 from sharedparts.features.arrays import Pixels
 from sharedparts.plots.canvas import colour_of, single_axes
-from sharedparts.plots.chain_view import ChainState, Floats, category_numbers, checked_number
+from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, checked_number
 from sharedparts.plots.pixels import Photo, photo_of, require_photos
 from sharedparts.plots.text import name_ticks, shortened
-
-if TYPE_CHECKING:
-    from sharedparts.estimator import SharedParts
 
 _TILE, _GAP = 48, 3  # In the mosaic's pixels.
 _MOST_ROWS = 16
@@ -47,12 +45,12 @@ def part_patches(
         chain: The chain whose last point estimate is used.
         ax: Where to draw.
     """
-    state = ChainState(run, chain)
+    state = ChainView(run, chain)
     require_photos(state.corpus)
     weights, labels = state.weights, state.corpus.categories
     if category is not None:
         weights = weights * np.eye(len(labels))[category_numbers(labels, [category])].T
-    elif state.unshared:
+    elif state.structure.unshared:
         raise ValueError("Each category of the unshared model has its own parts. Pass category=.")
     if parts is None:
         by_turns = np.argsort(-weights[weights.any(axis=1)]).T.ravel()
@@ -82,17 +80,16 @@ def part_patches(
     return ax
 
 
-def typical_features(state: ChainState, part: int, weights: Floats) -> list[int]:
-    """Each image's likeliest feature under the part, unless another part explains it better."""
-    corpus, ranked = state.corpus, []
-    offsets = corpus.positions - state.references[corpus.image_index]
+def typical_features(state: ChainView, part: int, weights: Floats) -> list[int]:
+    """In each image, the likeliest of the features that no other part explains better."""
+    (parts, fits), corpus, ranked = state.training_parts, state.corpus, []
     for category in np.flatnonzero(weights[:, part]).tolist():
-        features = np.flatnonzero(corpus.category_index[corpus.image_index] == category)
-        fit = state.log_joint(category, corpus.words[features], offsets[features], [part])[:, 0]
-        features = features[np.argsort(-fit)]
+        features = np.flatnonzero(
+            (corpus.category_index[corpus.image_index] == category) & (parts == part)
+        )
+        features = features[np.argsort(-fits[features])]
         best = features[np.sort(np.unique(corpus.image_index[features], return_index=True)[1])]
-        owners = state.log_joint(category, corpus.words[best], offsets[best]).argmax(axis=1)
-        for rank, feature in enumerate(best[owners == part]):
+        for rank, feature in enumerate(best):
             ranked.append(((rank + 0.5) / weights[category, part], int(feature)))
     return [feature for _, feature in sorted(ranked)]
 

@@ -75,4 +75,5 @@ def photo_of(corpus: Corpus, image: int) -> Photo:
 
 
 def is_reflection(corpus: Corpus, image: int) -> bool:
+    """A mirrored image follows its original, under the same name."""
     return image > 0 and corpus.names[image - 1] == corpus.names[image]

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from scipy.cluster import hierarchy
 
+from sharedparts.estimator import SharedParts
 from sharedparts.plots.canvas import NothingToDrawError, single_axes
-from sharedparts.plots.chain_view import ChainState, Floats
+from sharedparts.plots.chain_view import ChainView, Floats
 from sharedparts.plots.text import name_ticks
-
-if TYPE_CHECKING:
-    from sharedparts.estimator import SharedParts
 
 _MOST_NUMBERED = 40
 
@@ -25,8 +21,8 @@ def sharing_matrix(run: SharedParts, *, chain: int = 0, ax: Axes | None = None) 
     The dendrogram joins categories by average Hellinger distance between their θ. Parts are
     sorted by the categories that use them. The dendrogram and colour bar are `ax.child_axes`.
     """
-    state = ChainState(run, chain)
-    if state.unshared:
+    state = ChainView(run, chain)
+    if state.structure.unshared:
         raise NothingToDrawError(
             "In the unshared model each category has its own parts: none is shared."
         )

@@ -16,7 +16,7 @@ import numpy as np
 
 from sharedparts import plots
 from sharedparts.data import Data
-from sharedparts.estimator import SharedParts
+from sharedparts.estimator import SharedParts, results_of
 from sharedparts.evaluation import Evaluation, evaluate
 from sharedparts.files import PathName, check_writable, replacing
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, grid_axes, offscreen
@@ -61,12 +61,12 @@ def write_report(
     template = resources.files("sharedparts.report").joinpath("report.html").read_text("utf-8")
     page = environment.from_string(template).render(
         run=run,
-        recipe=run._results.task.recipe,
+        recipe=results_of(run).task.recipe,
+        structure=results_of(run).structure,
         draws=run.posterior_["posterior"].sizes,
         evaluation=evaluation,
         categories=_category_rows(run, evaluation),
         most_panels=MOST_PANELS,
-        unshared=_is_unshared(run),
         moved=moved,
         pictures=_pictures(run, evaluation, photos=not moved),
     )
@@ -75,7 +75,7 @@ def write_report(
 
 
 def _pictures(run: SharedParts, evaluation: Evaluation | None, photos: bool) -> dict[str, Picture]:
-    first = run.corpus_.categories[0] if _is_unshared(run) else None
+    first = run.corpus_.categories[0] if results_of(run).structure.unshared else None
     drawings: dict[str, Callable[[], Any]] = {
         "traces": partial(plots.traces, run),
         "parts": partial(plots.category_parts, run, photos=photos),
@@ -127,10 +127,6 @@ def _moved_photo(run: SharedParts) -> str:
 
 def _first_images(run: SharedParts) -> list[int]:
     return [int(image) for image in np.unique(run.corpus_.category_index, return_index=True)[1]]
-
-
-def _is_unshared(run: SharedParts) -> bool:
-    return np.ndim(run.estimates_.get("word_probs", 0)) == 4
 
 
 def _category_rows(run: SharedParts, evaluation: Evaluation | None) -> list[dict[str, Any]]:

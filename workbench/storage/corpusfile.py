@@ -1,7 +1,6 @@
 """A corpus and its vocabulary as NetCDF groups."""
 
 import json
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -10,6 +9,9 @@ from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.storage.netcdf import Groups, opened, write_groups
+from sharedparts.storage.schema import as_arrays, as_dataset
+
+_COVARIATE = "covariate."
 
 
 def save_corpus(corpus: Corpus, path: PathName) -> None:
@@ -44,10 +46,13 @@ def corpus_dataset(corpus: Corpus) -> xr.Dataset:
         "category_index": ("image", np.asarray(corpus.category_index)),
     }
     if corpus.image_sizes is not None:
-        variables["image_size"] = (("image", "axis"), np.asarray(corpus.image_sizes))
+        variables["image_size"] = (("image", "side"), np.asarray(corpus.image_sizes))
     # JSON keeps any file name intact, and keeps the label 7 apart from the label "7".
     texts = {"categories": json.dumps(corpus.categories), "names": json.dumps(corpus.names)}
-    return xr.Dataset(variables, attrs=texts | {"num_words": corpus.num_words})
+    covariates = as_dataset(
+        {f"{_COVARIATE}{name}": rows for name, rows in corpus.covariates.items()}
+    )
+    return xr.Dataset(variables, attrs=texts | {"num_words": corpus.num_words}).assign(covariates)
 
 
 def read_vocabulary(tree: xr.DataTree, features: FeatureType | None) -> Vocabulary | None:
@@ -58,15 +63,21 @@ def read_vocabulary(tree: xr.DataTree, features: FeatureType | None) -> Vocabula
     return Vocabulary.restore(settings, group.dataset["centres"].values, features)
 
 
-def read_corpus(group: Any, vocabulary: Vocabulary | None) -> Corpus:
-    categories, ends = json.loads(group.attrs["categories"]), group["length"].values.cumsum()[:-1]
+def read_corpus(group: xr.DataTree | xr.DataArray, vocabulary: Vocabulary | None) -> Corpus:
+    arrays, categories = as_arrays(group), json.loads(group.attrs["categories"])
+    ends = arrays["length"].cumsum()[:-1]
     return Corpus.from_arrays(
-        np.split(group["word"].values, ends),
-        np.split(group["position"].values, ends),
-        [categories[index] for index in group["category_index"].values] if categories else None,
+        np.split(arrays["word"], ends),
+        np.split(arrays["position"], ends),
+        [categories[index] for index in arrays["category_index"]] if categories else None,
         int(group.attrs["num_words"]),
         categories=categories,
         names=json.loads(group.attrs["names"]),
-        image_sizes=group["image_size"].values if "image_size" in group else None,
+        image_sizes=arrays.get("image_size"),
         vocabulary=vocabulary,
+        covariates={
+            name.removeprefix(_COVARIATE): rows
+            for name, rows in arrays.items()
+            if name.startswith(_COVARIATE)
+        },
     )

@@ -9,22 +9,23 @@ from typing import Any
 import h5py
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
 
 from sharedparts.files import PathName, replacing
-
-FORMAT_VERSION = 1
+from sharedparts.storage.migrations import migrated
+from sharedparts.storage.schema import FORMAT_VERSION
 
 Groups = dict[str, xr.Dataset]
 
 
-def write_groups(path: PathName, kind: str, groups: Groups, attrs: Mapping[Any, Any] = {}) -> None:
+def write_groups(
+    path: PathName, kind: str, groups: Groups, attrs: Mapping[str, object] = {}
+) -> None:
     root = xr.Dataset(attrs={**attrs, "sharedparts_file": kind, "format_version": FORMAT_VERSION})
     checksums = {
         f"/{group}": {
             name: {"fletcher32": True}
             for name, values in dataset.data_vars.items()
-            if values.ndim and values.size
+            if values.ndim and values.size and values.dtype.kind not in "OU"
         }
         for group, dataset in groups.items()
     }
@@ -43,7 +44,10 @@ def is_netcdf(path: PathName) -> bool:
 
 @contextmanager
 def opened(path: PathName, *kinds: str) -> Iterator[xr.DataTree]:
-    """The lazily read tree of a file of one of these kinds. Use `.load()` within the block."""
+    """The lazily read tree of a file of one of these kinds, in the present format.
+
+    Use `.load()` within the block.
+    """
     path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"There is no {kinds[0]} file {path}. Check the path.")
@@ -53,7 +57,7 @@ def opened(path: PathName, *kinds: str) -> Iterator[xr.DataTree]:
         with h5py.File(path) as file:
             _check_header(path, dict(file.attrs), kinds)
         with xr.open_datatree(path, engine="h5netcdf") as tree:
-            yield tree
+            yield migrated(tree)
     except PermissionError:
         raise
     except (OSError, KeyError, RuntimeError, UnicodeError) as error:
@@ -71,16 +75,3 @@ def _check_header(path: Path, attrs: dict[str, Any], kinds: tuple[str, ...]) -> 
     if (kind := attrs["sharedparts_file"]) not in kinds:
         advice = "Finish it with `fit --resume`." if kind == "checkpoint" else "Fit it first."
         raise ValueError(f"{path} is a {kind} file, not a {kinds[0]}. {advice * (kind != 'run')}")
-
-
-def as_dataset(arrays: Mapping[str, Any], **attrs: Any) -> xr.Dataset:
-    """Arrays whose axes need no names."""
-    variables = {
-        name: ([f"{name}_{axis}" for axis in range(np.ndim(values))], values)
-        for name, values in arrays.items()
-    }
-    return xr.Dataset(variables, attrs=attrs)
-
-
-def as_arrays(group: Any) -> dict[str, NDArray[Any]]:
-    return {str(name): variable.values for name, variable in group.data_vars.items()}

@@ -1,7 +1,6 @@
 """Runs and checkpoints as NetCDF groups. docs/commands.md describes the format."""
 
 import json
-from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -9,21 +8,23 @@ import xarray as xr
 from sharedparts.features import FeatureType
 from sharedparts.files import PathName
 from sharedparts.inference.history import History
-from sharedparts.inference.posterior.alignment import ORIGIN_SITES, reordered
+from sharedparts.inference.posterior.alignment import renumbered
+from sharedparts.inference.posterior.datatree import sites_in
 from sharedparts.model.call import Draw, Model
 from sharedparts.model.models import MODELS
-from sharedparts.results import Background, Results, Task, site_axes
+from sharedparts.model.parameters import Parameters
+from sharedparts.model.structure import Structure
+from sharedparts.results import Background, Results, Task
 from sharedparts.settings import priors_as_data, priors_from_data
+from sharedparts.storage import schema
 from sharedparts.storage.corpusfile import (
     corpus_dataset,
     corpus_groups,
     read_corpus,
     read_vocabulary,
 )
-from sharedparts.storage.netcdf import Groups, as_arrays, as_dataset, opened, write_groups
-
-_ARVIZ_GROUPS = ("posterior", "sample_stats", "warmup_sample_stats", "alignment")
-_ARVIZ_ATTRS = ("algorithm", "approximate")
+from sharedparts.storage.netcdf import Groups, opened, write_groups
+from sharedparts.storage.schema import as_arrays, as_dataset, parameters_dataset
 
 
 def write_run(results: Results, path: PathName) -> None:
@@ -32,24 +33,28 @@ def write_run(results: Results, path: PathName) -> None:
     priors_from_data(priors)  # Refuse now what could not be read back.
     groups = {name: node.to_dataset() for name, node in results.posterior.children.items()}
     groups |= corpus_groups(task.corpus) | {"estimates": as_dataset(results.estimates)}
+    groups["parameters"] = parameters_dataset(results.parameters)
     if results.assignments is not None:
         groups["assignments"] = xr.Dataset({"part": (("chain", "feature"), results.assignments)})
-    if results.background is not None:
+    if results.background is not None and results.background_parameters is not None:
+        groups["background_parameters"] = parameters_dataset(results.background_parameters)
         groups["background_corpus"] = corpus_dataset(results.background.corpus)
         groups["background_estimates"] = as_dataset(results.background.estimates)
     if (history := results.history) is not None:
-        # Relabelling can be undone exactly, but moving the origin cannot.
-        moved = {name: x for name, x in history.draws().items() if name in ORIGIN_SITES}
+        # Relabelling can be undone exactly, but moving the origin and what follows from it cannot.
+        intact = {*results.structure.latent} - {*(results.structure.origin or ())}
+        moved = {name: x for name, x in history.draws().items() if name not in intact}
         groups |= history_groups(history, moved)
     facts = {
         "settings": task.recipe,
         "priors": priors,
         "num_parts": task.num_parts,
         "float64": results.float64,
-        "changed_site": results.changed_site,
+        "signature": task.signature,
         "temperature": results.temperature,
     }
-    write_groups(path, "run", groups, results.posterior.attrs | {"run": json.dumps(facts)})
+    attrs = {name: results.posterior.attrs[name] for name in schema.ARVIZ_ATTRS}
+    write_groups(path, "run", groups, attrs | {"run": json.dumps(facts)})
 
 
 def read_run(path: PathName, model: Model | None, features: FeatureType | None) -> Results:
@@ -64,24 +69,36 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
             read_corpus(tree["corpus"], vocabulary),
             facts["num_parts"],
             priors_from_data(facts["priors"]),
+            facts["signature"],
         )
-        groups = {name: tree[name].to_dataset() for name in _ARVIZ_GROUPS if name in tree}
+        groups = {
+            name: tree[name].to_dataset() for name in schema.ARVIZ_GROUPS if name in tree.children
+        }
         posterior = xr.DataTree.from_dict(groups)
-        posterior.attrs |= {name: np.asarray(tree.attrs[name]).item() for name in _ARVIZ_ATTRS}
+        posterior.attrs |= {
+            name: np.asarray(tree.attrs[name]).item() for name in schema.ARVIZ_ATTRS
+        }
+        structure = Structure.from_json(tree.attrs["structure"])
         results = Results(
             task,
+            structure,
             posterior,
             as_arrays(tree["estimates"]),
+            Parameters(**as_arrays(tree["parameters"])),
             as_arrays(tree["assignments"])["part"] if "assignments" in tree else None,
             facts["float64"],
-            facts["changed_site"],
-            read_history(tree, as_sampled(posterior)) if "sampler_state" in tree else None,
+            read_history(tree, as_sampled(posterior, structure))
+            if "sampler_state" in tree
+            else None,
             temperature=facts["temperature"],
         )
         if "background_corpus" in tree:
             corpus = read_corpus(tree["background_corpus"], vocabulary)
             results.background = Background(corpus, as_arrays(tree["background_estimates"]))
-        return results
+            results.background_parameters = Parameters(**as_arrays(tree["background_parameters"]))
+    if model is not None and recipe["model"] not in MODELS:
+        task.call()  # Refuses a function other than the one that was fitted.
+    return results
 
 
 def history_groups(history: History, draws: Draw) -> Groups:
@@ -89,14 +106,14 @@ def history_groups(history: History, draws: Draw) -> Groups:
     place = {"iteration": history.iteration, "float64": history.float64}
     place_text = json.dumps(place | {"numbers": history.numbers.tolist()})
     return {
-        "sampler_state": as_dataset(history.state, place=place_text),
+        "sampler_state": as_dataset(schema.state_as_saved(history.state), place=place_text),
         "sampler_draws": as_dataset(draws),
         "sampler_fields": as_dataset(history.stats),
         "sampler_sums": as_dataset(history.estimate_sums),
     } | {f"sampler_estimates_{at}": as_dataset(each) for at, each in history.estimates.items()}
 
 
-def read_history(tree: Any, other_draws: Draw) -> History:
+def read_history(tree: xr.DataTree, other_draws: Draw) -> History:
     place, prefix = json.loads(tree["sampler_state"].attrs["place"]), "sampler_estimates_"
     kept = sorted(int(name.removeprefix(prefix)) for name in tree.children if prefix in name)
     return History(
@@ -107,13 +124,13 @@ def read_history(tree: Any, other_draws: Draw) -> History:
         as_arrays(tree["sampler_fields"]),
         {at: as_arrays(tree[f"{prefix}{at}"]) for at in kept},
         as_arrays(tree["sampler_sums"]),
-        as_arrays(tree["sampler_state"]),
+        schema.state_as_used(as_arrays(tree["sampler_state"])),
     )
 
 
-def as_sampled(tree: xr.DataTree) -> Draw:
-    draws = as_arrays(tree["posterior"])
+def as_sampled(tree: xr.DataTree, structure: Structure) -> Draw:
+    """The posterior, with the latent sites' parts numbered as the sampler had them."""
+    draws = sites_in(tree, structure)
     if "alignment" not in tree.children:
         return draws
-    orders = as_arrays(tree["alignment"])["sampled_part"]
-    return reordered(draws, np.argsort(orders), site_axes(tree))
+    return renumbered(draws, np.argsort(as_arrays(tree["alignment"])["sampled_part"]), structure)

@@ -7,14 +7,13 @@
 | funnels    |        | steamer | stove |
 """
 
-import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
+from sharedparts.files import PathName
 from sharedparts.toys import shapes
 
 CATEGORIES = tuple(shapes.RECIPES)
@@ -24,7 +23,7 @@ _SCRAPS_IN_BACKGROUND = 7
 
 
 def draw_toys(
-    folder: str | os.PathLike[str],
+    folder: PathName,
     *,
     num_train: int = 12,
     num_test: int = 8,
@@ -47,7 +46,7 @@ def draw_toys(
         One row a picture of a toy: `path`, `split`, `label`, the centre `x`, `y` of the toy's
         body, and its box `left`, `top`, `width`, `height`, all in pixels.
     """
-    rows: list[tuple[Any, ...]] = []
+    rows: list[tuple[str | int, ...]] = []
     for split_number, (split, count) in enumerate({"train": num_train, "test": num_test}.items()):
         for label_number, label in enumerate(CATEGORIES):
             for number in range(count):

@@ -1,19 +1,18 @@
 """Drawn scenes with several toys among clutter, and the toys' true boxes."""
 
-import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from sharedparts.files import PathName
 from sharedparts.toys import pictures
 
 _ROOM = 140  # The side of the square that a toy at scale 1 has to itself, in pixels.
 
 
 def draw_scenes(
-    folder: str | os.PathLike[str],
+    folder: PathName,
     *,
     num_scenes: int = 4,
     num_objects: int = 3,
@@ -45,7 +44,7 @@ def draw_scenes(
         )
     Path(folder).mkdir(parents=True, exist_ok=True)
     paths = [str(Path(folder, f"scene_{number:03}.png")) for number in range(num_scenes)]
-    boxes: list[tuple[Any, ...]] = []
+    boxes: list[tuple[str | int, ...]] = []
     for number, path in enumerate(paths):
         rng = np.random.default_rng([seed, number])
         image = pictures.blank(size, rng)

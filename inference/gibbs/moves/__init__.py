@@ -1,1 +1,1 @@
-"""One file a move. `docs/architecture.md` shows how to add one."""
+"""The moves, a file each. docs/architecture.md shows how to add one."""

@@ -1,24 +1,25 @@
 """Eqs. (9) to (12) against a literal NumPy version that loops over features."""
 
-import dataclasses
-
 import jax
 import joint
 import numpy as np
 import pytest
 from scipy import stats
 
-from sharedparts.inference.conjugate.conditionals import all_reference_conditionals
-from sharedparts.inference.conjugate.problem import read_problem
-from sharedparts.inference.conjugate.statistics import (
+from sharedparts.inference import CollapsedGibbs
+from sharedparts.inference.conditionals import (
     Belief,
+    e_step,
+    m_step,
     part_moments,
-    recount,
     sampled_references,
 )
-from sharedparts.inference.gibbs import collapsed, em
-from sharedparts.inference.gibbs.collapsed_sweep import sweep
-from sharedparts.inference.start import first_assignments as start
+from sharedparts.inference.gibbs.moves import assign_with_em as em
+from sharedparts.inference.gibbs.moves.assign_collapsed import StudentTracker
+from sharedparts.inference.gibbs.moves.collapsed_pass import collapsed_pass
+from sharedparts.inference.problem import Problem, read_problem
+from sharedparts.inference.reading import read_structure
+from sharedparts.inference.sweep import State
 from sharedparts.model import shared_parts, simulate
 from sharedparts.model.call import ModelCall
 from sharedparts.model.numerics.loops import read
@@ -39,17 +40,20 @@ def float64():
 
 @pytest.fixture
 def problem():
-    return read_problem(ModelCall(shared_parts, (CORPUS, 2, PRIORS), {}))
+    call = ModelCall(shared_parts, (CORPUS, 2, PRIORS), {})
+    return read_problem(call, read_structure(call))
 
 
 @pytest.fixture
 def draw(problem):
-    return start.init(jax.random.key(0), problem, {"assignments": PARTS}).draw
+    return (
+        CollapsedGibbs(shared_parts).start(jax.random.key(0), problem, {"assignments": PARTS}).draw
+    )
 
 
 @pytest.fixture
 def statistics(problem, draw):
-    return jax.jit(recount)(problem, PARTS, draw)
+    return jax.jit(Problem.statistics)(problem, draw, PARTS)
 
 
 def rough_belief():
@@ -121,8 +125,8 @@ def objective(gaussians):
 
 @jax.jit
 def iterate(problem, image_parts, belief):
-    gaussians = em.m_step(problem, image_parts, belief)
-    return gaussians, all_reference_conditionals(problem, image_parts, gaussians)
+    gaussians = m_step(problem, image_parts, belief)
+    return gaussians, e_step(problem, image_parts, gaussians)
 
 
 def test_m_step_and_e_step_are_the_literal_equations(problem, statistics):
@@ -148,7 +152,7 @@ def test_em_never_lowers_its_objective_even_near_the_optimum(problem, statistics
     rng = np.random.default_rng(0)
     for _ in range(10):
         near = jax.tree.map(lambda leaf: leaf + rng.normal(0, 1e-4, leaf.shape), gaussians)
-        belief = all_reference_conditionals(problem, statistics.image_parts, near)
+        belief = e_step(problem, statistics.image_parts, near)
         after, _ = iterate(problem, statistics.image_parts, belief)
         assert objective(near) < objective(after) <= values[-1] + 1e-9
 
@@ -172,6 +176,12 @@ def test_incremental_em_reaches_the_fixed_point_of_direct_em(problem, statistics
         _, direct = iterate(problem, image_parts, direct)
     for found, wanted in zip(both(problem, image_parts, first), direct, strict=True):
         np.testing.assert_allclose(found.array(), wanted.array(), atol=1e-8)
+
+
+def sweep(uniforms, problem, draw, parts, statistics, tracker, shared):
+    state = State(draw, parts, statistics, None, {}, False)
+    state, shared = collapsed_pass(uniforms, problem, state, tracker, shared)
+    return state.assignments, state.statistics, shared
 
 
 def literal_sweep(uniforms, means, covs, per_feature):
@@ -218,12 +228,14 @@ def test_incremental_sweep_is_the_literal_one(schedule, problem, statistics, dra
 
 def test_caches_equal_a_recount_after_many_sweeps(problem, statistics, draw, unoptimised):
     """The samplers rebuild these at each sweep. Here they are carried on, which is harder."""
-    problem = dataclasses.replace(problem, parts=problem.parts._replace(dof=problem.parts.dof - 2))
+    problem = joint.with_priors(
+        problem, parts=problem.priors.parts._replace(dof=problem.priors.parts.dof - 2)
+    )
 
     @jax.jit(**unoptimised)
     def run(problem, draw, statistics, uniforms):
         belief = sampled_references(problem, draw)
-        student = collapsed.StudentTracker(problem.parts, problem.image_bank, belief.mean)
+        student = StudentTracker(problem.priors.parts, problem.image_bank, belief.mean)
 
         def advance(state, uniforms):
             parts, statistics, moments = state

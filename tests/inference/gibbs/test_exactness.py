@@ -7,13 +7,15 @@ import jax
 import joint
 import numpy as np
 import pytest
+from numpyro.handlers import condition
 from scipy import special, stats
 
 from sharedparts.inference import BlockedGibbs, CollapsedGibbs
-from sharedparts.inference.conjugate.problem import read_problem
-from sharedparts.inference.start import first_assignments as start
+from sharedparts.inference.problem import read_problem
+from sharedparts.inference.reading import read_structure
 from sharedparts.model import Corpus, author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.call import ModelCall
+from sharedparts.model.numerics.plane import take
 
 KERNELS = [CollapsedGibbs, BlockedGibbs]
 CORPUS = Corpus.from_arrays(
@@ -50,30 +52,37 @@ def log_joint(model, parts):
 def test_assignments_follow_the_enumerated_posterior(kernel, model, unoptimised):
     everything = np.array(list(itertools.product([0, 1], repeat=5)))
     log_joints = np.array([log_joint(model, parts) for parts in everything])
-    problem = read_problem(ModelCall(model, (CORPUS, 2, PRIORS, False), {}))
+    call = ModelCall(model, (CORPUS, 2, PRIORS, False), {})
+    problem = read_problem(call, read_structure(call))
+
+    # The test needs independent draws. Given the Gaussians, parts swap every 60 sweeps or so.
+    spacing = 240 if kernel is BlockedGibbs and model is shared_parts else 24
 
     @jax.jit(**unoptimised)
     def run(problem, state):
         def advance(state, _):
-            state = kernel(model).step(problem, state)
+            state = jax.lax.fori_loop(
+                0, spacing, lambda _, s: kernel(model).step(problem, s), state
+            )
             return state, (state.assignments, state.log_joint)
 
-        return jax.lax.scan(advance, state, length=12_000)[1]
+        return jax.lax.scan(advance, state, length=1500)[1]
 
     def p_value(visits):
-        kept = np.bincount(visits[50::8], minlength=32)  # Nearly independent, at this spacing.
+        kept = np.bincount(visits[6:], minlength=32)
         expected = special.softmax(log_joints) * kept.sum()
         cells = np.where(expected < 5, -1, np.arange(32))
         pooled = [[counts[cells == c].sum() for c in set(cells)] for counts in (kept, expected)]
         return stats.chisquare(*pooled).pvalue
 
-    state = start.init(jax.random.key(0), problem, {"assignments": everything[9]})
+    state = kernel(model).start(jax.random.key(0), problem, {"assignments": everything[9]})
     parts, reported = jax.device_get(run(problem, state))
     visits = parts @ 2 ** np.arange(5)[::-1]
     np.testing.assert_allclose(reported, log_joints[visits], atol=1e-3)
     assert p_value(visits) > 1e-3
 
-    wrong = dataclasses.replace(problem, beta=problem.beta._replace(base=problem.beta.base * 3))
+    beta = problem.priors.beta
+    wrong = joint.with_priors(problem, beta=beta._replace(base=beta.base * 3))
     assert p_value(np.asarray(run(wrong, state)[0]) @ 2 ** np.arange(5)[::-1]) < 1e-3
 
 
@@ -94,5 +103,44 @@ def test_geweke_with_reference_positions(kernel, model, priors, unoptimised):
 
     assert worst(problem) < 4  # For 25 scores, a false alarm has probability 0.002.
     # A conditional for the covariances with one degree of freedom too many.
-    wrong = problem.parts._replace(dof=problem.parts.dof + 1)
-    assert worst(dataclasses.replace(problem, parts=wrong)) > 4
+    wrong = problem.priors.parts._replace(dof=problem.priors.parts.dof + 1)
+    assert worst(joint.with_priors(problem, parts=wrong)) > 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "held",
+    [("word_probs", "part_cov", "reference_cov"), ("part_weights", "part_mean", "reference_mean")],
+)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_geweke_with_conditioned_sites(kernel, held, unoptimised):
+    """Each replicate holds its own draw of these sites, so the prior must still be kept."""
+    rng = np.random.default_rng(0)
+    draw = joint.from_prior(rng, shared_parts, PRIORS, 2000)
+    sampler = kernel(model := lambda *args, held: condition(shared_parts, held)(*args))
+
+    def call(corpus, draw):
+        return ModelCall(model, (corpus, 2, PRIORS), {"held": {name: draw[name] for name in held}})
+
+    structure = sampler.read(call(joint.BLANK, take(draw, 0)))
+    assert structure.conjugate
+
+    def sweep(replicate):
+        key, draw, (parts, words, positions) = replicate
+        corpus = dataclasses.replace(joint.BLANK, words=words, positions=positions)
+        problem = read_problem(call(corpus, draw), structure)
+        state = sampler.start(key, problem, {"assignments": parts})
+        state = sampler.step(problem, state._replace(draw={n: draw[n] for n in structure.latent}))
+        return draw | state.draw, state.assignments
+
+    run, first = jax.jit(lambda *each: jax.lax.map(sweep, each), **unoptimised), draw
+    for step in range(6):
+        features = joint.features_given(rng, draw)
+        draw, parts = jax.device_get(
+            run(jax.random.split(jax.random.key(step), 2000), draw, features)
+        )
+    assert {name for name in draw if np.allclose(draw[name], first[name])} == {*held}
+    swept = joint.quantities(draw, (parts, *features[1:]))
+    draw = joint.from_prior(rng, shared_parts, PRIORS, 20_000)
+    direct = joint.quantities(draw, joint.features_given(rng, draw))
+    assert max(abs(stats.ttest_ind(swept[n], direct[n], equal_var=False)[0]) for n in swept) < 4

@@ -17,7 +17,8 @@ from sharedparts.inference import (
     register,
     registry,
 )
-from sharedparts.inference.conjugate.problem import read_problem
+from sharedparts.inference.problem import read_problem
+from sharedparts.inference.reading import read_structure
 from sharedparts.inference.start import mode_search
 from sharedparts.model import Corpus, author_topic, shared_parts, unshared_parts
 from sharedparts.model.call import ModelCall
@@ -27,7 +28,7 @@ KERNELS = [CollapsedGibbsEM, CollapsedGibbs, BlockedGibbs]
 
 def begin(kernel, *args, seed=0, given=None):
     state = kernel.init(jax.random.key(seed), 0, given, args, {})
-    return read_problem(ModelCall(kernel.model, args, {})), state
+    return read_problem(ModelCall(kernel.model, args, {}), state.structure), state
 
 
 def assert_same(first, second):
@@ -100,7 +101,8 @@ def test_the_start_searches_each_category_of_the_unshared_model(planted, priors,
 def test_a_large_problem_is_not_searched(num_images, num_parts):
     words = np.zeros((num_images, 100))
     corpus = Corpus.from_arrays(words, np.zeros((*words.shape, 2)), [0] * num_images, 600)
-    problem = read_problem.eval_shape(ModelCall(shared_parts, (corpus, num_parts), {}))
+    call = ModelCall(shared_parts, (corpus, num_parts), {})
+    problem = read_problem.eval_shape(call, read_structure(call))
     assert mode_search.num_rounds(problem) == 0
 
 

@@ -23,6 +23,7 @@ from sharedparts.inference import (
     to_arviz,
 )
 from sharedparts.inference.gradient import coordinates
+from sharedparts.inference.reading import read_structure
 from sharedparts.model import author_topic, lda, shared_parts, simulate, unshared_parts
 from sharedparts.model.call import ModelCall, latent_values
 
@@ -128,13 +129,14 @@ def test_related_models_agree_under_plain_nuts_and_gibbs(model, priors):
 def test_coordinates_are_invertible_with_a_unit_jacobian(model):
     call = ModelCall(model, (CORPUS, 3), {})
     shapes = latent_values.eval_shape(call)
+    structure = read_structure(call)
     names = ("part_mean", "reference_mean", "reference")
     flat, unravel = jax.flatten_util.ravel_pytree({n: np.zeros(shapes[n].shape) for n in names})
 
     @jax.jit(static_argnums=0)
     def matrix(to_sites):
         def moved(values):
-            values = coordinates._moved(call, unravel(values), to_sites=to_sites)
+            values = coordinates._moved(call, structure, unravel(values), to_sites=to_sites)
             return jax.flatten_util.ravel_pytree(values)[0]
 
         return jax.jacfwd(moved)(flat)

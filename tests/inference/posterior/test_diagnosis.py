@@ -10,8 +10,10 @@ from sharedparts.inference import diagnose, sample_assignments
 from sharedparts.inference.posterior.alignment import match_parts, with_origin_fixed
 from sharedparts.inference.posterior.datatree import posterior_tree
 from sharedparts.inference.posterior.export import with_groups
-from sharedparts.model import Corpus, lda, shared_parts, simulate
+from sharedparts.inference.reading import read_structure
+from sharedparts.model import Corpus, lda, shared_parts, simulate, unshared_parts
 from sharedparts.model.call import ModelCall
+from sharedparts.model.parameters import Parameters
 
 CORPUS, TRUTH = simulate(images_per_category=2)
 TRUTH.pop("assignments")
@@ -40,7 +42,7 @@ def shuffled(draws):
 
 
 def tree_of(draws, fields=None, **options):
-    return posterior_tree(CALL, shuffled(draws), fields or {}, **options)
+    return posterior_tree(CALL, read_structure(CALL), shuffled(draws), fields or {}, **options)
 
 
 def test_relabelling_and_fixing_the_origin_undo_both_symmetries():
@@ -65,8 +67,10 @@ def test_unshared_parts_have_an_order_and_an_origin_in_each_category():
         for name in ("word_probs", "part_mean", "part_cov")
     }
     draws["reference"][:, :, :2] = banks[0]["reference"][:, :, :2]
-    fixed = with_origin_fixed(draws, CORPUS)
-    orders, agreement = match_parts(fixed)
+    fixed = with_origin_fixed(
+        draws, read_structure(ModelCall(unshared_parts, (CORPUS, 4), {})), CORPUS
+    )
+    orders, agreement = match_parts(Parameters(**fixed), unshared=True)
     means = np.take_along_axis(fixed["part_mean"], orders[..., None], axis=3)
     assert means.std(axis=(0, 1)).max() < 0.03
     assert agreement.min() > 0.99
@@ -119,7 +123,10 @@ def test_lda_is_told_from_author_topic_with_as_many_images_as_categories():
         sample_assignments(key, draw, corpus)
 
     call = ModelCall(lda, (corpus, 2), {})
-    tree = posterior_tree(call, {name: value[None, None] for name, value in draw.items()}, {})
-    tree = with_groups(tree, call, log_likelihood=True, posterior=False, prior=False)
+    structure = read_structure(call)
+    tree = posterior_tree(
+        call, structure, {name: value[None, None] for name, value in draw.items()}, {}
+    )
+    tree = with_groups(tree, call, structure, log_likelihood=True, posterior=False, prior=False)
     np.testing.assert_allclose(tree["sample_stats"]["feature_log_likelihood"], np.log(0.8), 1e-5)
     np.testing.assert_allclose(tree["log_likelihood"]["features"][0, 0], np.log([0.64, 0.8]), 1e-5)

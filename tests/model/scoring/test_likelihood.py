@@ -4,6 +4,7 @@ from scipy import optimize, stats
 from scipy.special import logsumexp
 
 from sharedparts.model import Corpus, log_likelihood, simulate
+from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.likelihood import score_states
 
 CORPUS, TRUTH = simulate(images_per_category=2, features_per_image=50)
@@ -103,7 +104,9 @@ def test_plug_in_is_equation_12_in_equation_14():
 
 def test_best_r_follows_the_true_shift_and_an_empty_image_scores_zero():
     states = {name: value[None] for name, value in TRUTH.items()}
-    _, places = score_states(CORPUS, states, np.tile(np.arange(3), (6, 1)))
+    _, places = score_states(
+        CORPUS, Parameters.of_stock_sites(states), np.tile(np.arange(3), (6, 1))
+    )
     np.testing.assert_allclose(places[:, 0, 2], TRUTH["reference"], atol=0.1)  # 3.5 errors.
     empty = Corpus.from_arrays([[]], [[]], num_words=12)
     np.testing.assert_allclose(log_likelihood(empty, TRUTH), 0, atol=1e-4)

@@ -2,10 +2,17 @@ import numpy as np
 import pytest
 from scipy.stats import multivariate_normal, wishart
 
-from sharedparts.model.scoring.windows import make_template, score_map
+from sharedparts.model.parameters import Parameters
+from sharedparts.model.scoring import windows
+from sharedparts.model.scoring.windows import score_map
 
 STATES, CATEGORIES, PARTS, WORDS = 2, 3, 4, 7
 WINDOW, SPACING = np.array([[-1.1, -0.4], [0.9, 0.6]]), 0.5
+
+
+def make_template(estimates, *arguments, **options):
+    parameters = Parameters.of(estimates, unshared=estimates["word_probs"].ndim == 4)
+    return windows.make_template(parameters, *arguments, **options)
 
 
 def random_estimates(rng, shared, reference):

@@ -17,7 +17,9 @@ from sharedparts.detection.suppression import suppress
 from sharedparts.detection.thresholds import typical_scores
 from sharedparts.features import SkippedPhotoWarning, Vocabulary
 from sharedparts.model import Priors
+from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.windows import ScoreMap
+from sharedparts.model.structure import Structure
 from sharedparts.toys import pictures as toys
 from sharedparts.toys.scenes import draw_scenes
 
@@ -40,20 +42,17 @@ def counted_run(corpus, side=8):
         "part_cov": np.broadcast_to(np.eye(2) / (2.5 * side) ** 2, (*counts.shape[:2], 2, 2)),
     }
     return SimpleNamespace(
-        classes_=np.array(corpus.categories),
-        corpus_=corpus,
-        vocabulary_=corpus.vocabulary,
-        estimates_={name: site[None] for name, site in estimates.items()},
-        assignments_=parts[None],
-        priors_=Priors(beta=0.01),
-        background_=None,
-        progress=False,
-        _cache={},
+        task=SimpleNamespace(corpus=corpus, priors=Priors(beta=0.01)),
+        structure=Structure({}, side**2, unshared=True),
+        parameters=Parameters(**{name: site[None] for name, site in estimates.items()}),
+        assignments=parts[None],
+        background=None,
+        cache={},
     )
 
 
 def changed(run, **attributes):
-    return SimpleNamespace(**vars(run) | {"_cache": {}} | attributes)
+    return SimpleNamespace(**vars(run) | {"cache": {}} | attributes)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +110,9 @@ def test_categories_of_different_sizes_get_their_labels_and_boxes(run, tmp_path)
 def test_sizes_are_found_and_scores_do_not_depend_on_them(run, tmp_path):
     objects = [("robot", (70, 80), 0.75), ("robot", (320, 180), 1.9)]
     truth = scene(tmp_path / "a.png", objects)
-    robots = counted_run(run.corpus_[run.corpus_.labels == "robot"].with_categories(["robot"]))
+    robots = counted_run(
+        run.task.corpus[run.task.corpus.labels == "robot"].with_categories(["robot"])
+    )
     table = detect(robots, tmp_path, scales=(0.7, 2.1))
     assert_finds(table, truth, 0.75)
     assert table["score"].min() > 0.7 * table["score"].max()
@@ -137,7 +138,7 @@ def test_objects_on_the_seams_of_tiles_are_found_once(run, tmp_path, monkeypatch
 
 def test_memory_does_not_follow_the_enlarged_area(run, tmp_path, monkeypatch):
     monkeypatch.setattr(search, "TILE_SIDE", 400)
-    cars = counted_run(run.corpus_[run.corpus_.labels == "car"].with_categories(["car"]))
+    cars = counted_run(run.task.corpus[run.task.corpus.labels == "car"].with_categories(["car"]))
     scene(tmp_path / "a.png", [], size=(400, 400), clutter=60)
     peaks = []
     for scale in (1, 0.4):
@@ -189,17 +190,17 @@ def test_a_file_name_need_not_be_utf8(run, tmp_path):
 
 
 def test_training_photos_are_scored_as_if_new(run):
-    shuffled = np.random.default_rng(0).permutation(run.corpus_.words)
-    noise = counted_run(dataclasses.replace(run.corpus_, words=shuffled))
-    remembered = typical_scores(changed(noise, assignments_=None))
+    shuffled = np.random.default_rng(0).permutation(run.task.corpus.words)
+    noise = counted_run(dataclasses.replace(run.task.corpus, words=shuffled))
+    remembered = typical_scores(changed(noise, assignments=None))
     assert (typical_scores(noise) < 0.5 * remembered).all()
 
 
 def test_the_background_photos_themselves_get_no_boxes(run, crops):
     """The threshold is over 3 sd above their mean score, which none of ten values can be."""
     for shown, other in (("car", "robot"), ("robot", "car")):
-        background = SimpleNamespace(corpus=run.corpus_[run.corpus_.labels == shown])
-        table = detect(changed(run, background_=background), [crops / shown, crops / other])
+        background = SimpleNamespace(corpus=run.task.corpus[run.task.corpus.labels == shown])
+        table = detect(changed(run, background=background), [crops / shown, crops / other])
         assert table["label"].tolist() == [other] * 10
 
 
@@ -228,11 +229,13 @@ def test_bad_arguments_are_explained(run, crops, options, message):
 
 
 def test_runs_that_cannot_search_photos_say_why(run, crops):
-    words_only = {name: run.estimates_[name] for name in ("part_weights", "word_probs")}
     with pytest.raises(ValueError, match="no positions"):
-        detect(changed(run, estimates_=words_only), crops)
+        detect(changed(run, structure=Structure({}, 64, has_positions=False)), crops)
+    with pytest.raises(ValueError, match="not this edited model's"):
+        detect(changed(run, structure=Structure({}, 64, scoring="model")), crops)
+    plain = dataclasses.replace(run.task.corpus, vocabulary=None)
     with pytest.raises(ValueError, match="not made from photos"):
-        detect(changed(run, corpus_=dataclasses.replace(run.corpus_, vocabulary=None)), crops)
+        detect(changed(run, task=SimpleNamespace(corpus=plain)), crops)
 
 
 def test_a_peak_is_placed_between_cells():

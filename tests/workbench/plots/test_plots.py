@@ -12,7 +12,7 @@ from scipy.stats import multivariate_normal
 
 from sharedparts import plots
 from sharedparts.plots.canvas import colour_of, offscreen
-from sharedparts.plots.chain_view import ChainState
+from sharedparts.plots.chain_view import ChainView
 from sharedparts.plots.patches import typical_features
 from sharedparts.toys.pictures import SIDE
 
@@ -124,7 +124,7 @@ def test_a_mirrored_training_image_shows_the_mirrored_photo(toy_run):
 
 
 def test_patches_are_cut_around_typical_features_of_different_photos(toy_run):
-    corpus, state = toy_run.corpus_, ChainState(toy_run, 0)
+    corpus, state = toy_run.corpus_, ChainView(toy_run, 0)
     part = int(state.weights[0].argmax())
     features = typical_features(state, part, state.weights)[:5]
     assert len(set(corpus.image_index[features])) == 5

@@ -4,14 +4,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
-from sharedparts.inference.conjugate.families import Moments, powers
-from sharedparts.inference.conjugate.problem import Problem
-from sharedparts.inference.conjugate.statistics import Statistics, expected_places, weight_counts
-from sharedparts.model.call import Draw
+from sharedparts.inference.conditionals import weight_counts
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.statistics import Statistics
+from sharedparts.inference.sweep import State
+from sharedparts.model.numerics.families import StudentT
 from sharedparts.model.numerics.loops import as_one_kernel, increment, kernel_loop, read, write
-from sharedparts.model.numerics.plane import Vector
+from sharedparts.model.numerics.moments import Moments, powers
+from sharedparts.model.numerics.plane import Gaussian, Vector
 from sharedparts.model.numerics.variates import pick, relative_weights
 
 # With more parts, XLA's library code takes over the sums across parts. Dispatch is minor by then.
@@ -30,7 +32,7 @@ class Tracker:
     def remove(self, local: Any, point: Vector, part: Array) -> Any:
         return local
 
-    def weights(self, local: Any, point: Vector, current: Array) -> Any:
+    def weights(self, local: Any, point: Vector, current: Array) -> ArrayLike:
         """p_j(x) for every part j, up to a factor."""
         return 1.0
 
@@ -41,28 +43,34 @@ class Tracker:
         """The shared cache, given the image's new statistics."""
 
 
-def density_weights(densities: Any, point: Vector, current: Array) -> Float[Array, " part"]:
+def density_weights(
+    densities: Gaussian | StudentT, point: Vector, current: Array
+) -> Float[Array, " part"]:
     own = read(densities, current).log_density(point)
     return relative_weights(densities.log_density(point), own)
 
 
-def sweep(
+def collapsed_pass(
     uniforms: Float[Array, " feature"],
     problem: Problem,
-    draw: Draw,
-    assignments: Int[Array, " feature"],
-    statistics: Statistics,
+    state: State,
     tracker: Tracker,
     shared: Any,
-) -> tuple[Int[Array, " feature"], Statistics, Any]:
+) -> tuple[State, Any]:
     """Resample each z in turn ∝ (n_oj + α) (n_jw + β) / (n_j + Fβ) p_j(x), eq. (7).
 
-    Returns the new assignments, their statistics and the tracker's shared cache.
+    Returns the state with new assignments and statistics, and the tracker's shared cache.
     """
     corpus, num_parts = problem.corpus, problem.num_parts
-    alphas, betas = problem.concentrations(draw)
+    assignments, statistics = state.assignments, state.statistics
+    parameters = problem.parameters(state.draw)
+    alphas, betas = problem.priors.concentrations(parameters)
+    # A held θ or φ is the limit of a prior so strong that the counts do not matter.
+    free_weights, free_words = map(problem.structure.samples, ("part_weights", "word_probs"))
+    alphas = alphas if free_weights else parameters.part_weights
+    betas = betas if free_words else parameters.word_probs.mT
     flat_betas, beta_sums = betas.ravel(), betas.sum(axis=1)
-    anchors = expected_places(problem, draw)
+    anchors = Vector.of(statistics.anchors)
     image_bank, image_group = problem.image_bank, problem.image_group
     small = num_parts <= _MOST_PARTS_IN_ONE_KERNEL
     loop: Any = kernel_loop if small else jax.lax.fori_loop
@@ -86,8 +94,11 @@ def sweep(
 
             of_word, in_group, in_part = counts = counted(counts, old, -1)
             local = tracker.remove(local, point, old)
-            weights = (in_group + alpha) * (for_word(of_word, row) + for_word(flat_betas, row))
-            weights = weights / (in_part + beta_sum) * tracker.weights(local, point, old)
+            weights, beta = in_group + alpha if free_weights else alpha, for_word(flat_betas, row)
+            weights *= (
+                (for_word(of_word, row) + beta) / (in_part + beta_sum) if free_words else beta
+            )
+            weights *= tracker.weights(local, point, old)
             updated = write(updated, feature, pick(weights, read(uniforms, feature)))
             # Read back, or XLA repeats the choice in every operation that uses it.
             new = read(updated, feature)
@@ -123,5 +134,5 @@ def sweep(
         return loop(jnp.int32(0), jnp.int32(corpus.num_images), visit_image, start)
 
     updated, word_counts, _, _, sums, shared = as_one_kernel(run) if small else run()
-    statistics = Statistics(word_counts.reshape(betas.shape), Moments.of_sums(sums, anchors))
-    return updated, statistics, shared
+    statistics = Statistics(word_counts.reshape(betas.shape), sums, statistics.anchors)
+    return state._replace(assignments=updated, statistics=statistics), shared

@@ -1,36 +1,51 @@
-"""EM for the Gaussian parameters, with the reference positions as missing data (sec. 3.2)."""
+"""Draw each feature's part in turn, while incremental EM tracks the Gaussians' mode (sec. 3.2)."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
-from sharedparts.inference.conjugate.conditionals import (
+from sharedparts.inference.conditionals import (
+    Belief,
     MeanAndCov,
-    all_reference_conditionals,
-    gaussian_posteriors,
+    part_moments,
     reference_conditional,
+    reference_moments,
 )
-from sharedparts.inference.conjugate.families import Moments, NormalInverseWishart
-from sharedparts.inference.conjugate.problem import Problem
-from sharedparts.inference.conjugate.statistics import Belief, part_moments, reference_moments
-from sharedparts.inference.gibbs.collapsed_sweep import Tracker, density_weights
+from sharedparts.inference.gibbs.moves.collapsed_pass import (
+    Tracker,
+    collapsed_pass,
+    density_weights,
+)
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.sweep import Move, State
+from sharedparts.model.numerics import streams
+from sharedparts.model.numerics.families import NormalInverseWishart
 from sharedparts.model.numerics.loops import read, write
+from sharedparts.model.numerics.moments import Moments
 from sharedparts.model.numerics.plane import Gaussian, Vector
 
 
-def m_step(problem: Problem, image_parts: Moments, belief: Belief) -> dict[str, MeanAndCov]:
-    """Eqs. (10) and (11), with the terms of the means' priors added."""
-    posteriors = gaussian_posteriors(problem, image_parts, belief)
-    return {owner: posterior.point_estimate() for owner, posterior in posteriors.items()}
+def assign_with_em(per_feature: bool) -> Move:
+    """An EM iteration follows each feature, or each image."""
+    schedule = PerFeatureEM if per_feature else PerImageEM
+    return Move("assign in turn, with EM", ("assignments",), partial(_update, schedule))
 
 
-def direct_iteration(problem: Problem, image_parts: Moments, belief: Belief) -> Belief:
-    """An M-step and then an E-step for all images, in O(MP)."""
-    if problem.references is None:
-        return belief
-    return all_reference_conditionals(problem, image_parts, m_step(problem, image_parts, belief))
+def _update(
+    schedule: "type[PerImageEM]", key: PRNGKeyArray, problem: Problem, state: State
+) -> tuple[State, float]:
+    uniforms = streams.uniform(key, state.assignments.shape)
+    if problem.priors.parts is None:
+        return collapsed_pass(uniforms, problem, state, Tracker(), None)[0], 1.0
+    assert state.belief is not None
+    image_parts = state.statistics.image_parts
+    tracker = schedule(problem, image_parts, problem.image_bank)
+    cache = Cache.build(problem, image_parts, state.belief)
+    state, cache = collapsed_pass(uniforms, problem, state, tracker, cache)
+    return state._replace(belief=cache.belief), 1.0
 
 
 class Cache(NamedTuple):
@@ -75,11 +90,15 @@ class PerImageEM(Tracker):
         image_parts, belief = read((self.image_parts, shared.belief), image)
         parts = read(shared.parts, bank).minus(belief.relative(image_parts))
         references = read(shared.categories, category).minus(belief.moments())
-        prior = read(self.problem.references, category)
+        _, _, of_parts, of_categories = self.problem.priors
+        assert of_parts is not None
+        prior = (
+            read(of_categories, category) if self.problem.structure.samples("reference") else None
+        )
         others = _Others(
             parts,
             references,
-            read(self.problem.parts, bank).given(parts),
+            read(of_parts, bank).given(parts),
             None if prior is None else prior.given(references),
         )
         estimate = others.part_posterior.given(belief.relative(image_parts)).point_estimate()

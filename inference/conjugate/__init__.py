@@ -1,1 +1,0 @@
-"""The closed forms of the paper's priors, which the start and the samplers share."""

@@ -1,0 +1,41 @@
+"""Draw a finite discrete site of each image, such as a flip, with the assignments summed out.
+
+Given z it would never change. The features must be assigned anew before z is used again.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from sharedparts.inference.density import by_row, prior_terms
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.sweep import Move, State
+from sharedparts.model.call import mixture_in
+from sharedparts.model.numerics import streams
+from sharedparts.model.numerics.moments import sum_by
+from sharedparts.model.numerics.variates import pick
+from sharedparts.model.structure import Step
+
+
+def discrete_draw(step: Step) -> Move:
+    (name,) = step.sites
+
+    def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
+        corpus, value = problem.corpus, state.draw[name]
+        options = problem.call.trace(state.draw)[name]["fn"].enumerate_support(expand=False).ravel()
+
+        def log_densities(option: Array) -> Float[Array, " image"]:
+            sites = problem.call.trace(state.draw | {name: jnp.full_like(value, option)})
+            terms = mixture_in(sites).log_likelihoods(
+                corpus.words, corpus.positions, corpus.image_index
+            )
+            priors = by_row(prior_terms(sites, step.terms), "image", problem.structure, corpus)
+            return priors + sum_by(terms, corpus.image_index, corpus.num_images)
+
+        shares = jax.nn.softmax(jax.lax.map(log_densities, options).T)
+        chosen = options[jax.vmap(pick)(shares, streams.uniform(key, (corpus.num_images,)))]
+        return state._replace(
+            draw=state.draw | {name: chosen.reshape(value.shape).astype(value.dtype)}
+        ), 1.0
+
+    return Move("draw with z summed out", step.sites, update)

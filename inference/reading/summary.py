@@ -1,0 +1,121 @@
+"""Any model's draws as the paper's `Parameters`, for relabelling, diagnosis and plots."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sharedparts.inference.problem import read_problem
+from sharedparts.model.call import Draw, ModelCall, deterministic_values, mixture_in
+from sharedparts.model.numerics.moments import sum_by
+from sharedparts.model.numerics.plane import Tree
+from sharedparts.model.parameters import Parameters
+from sharedparts.model.places import normal_parameters
+from sharedparts.model.rows import Rows
+from sharedparts.model.structure import Structure
+
+
+def parameters_of(call: ModelCall, structure: Structure, draws: Draw) -> Parameters:
+    """The parts at each of the draws, which have any leading axes. Clutter is left out.
+
+    These are the likelihood itself if `structure.scoring` is "stock". Otherwise they describe a
+    typical image of each category: one whose own sites are at the centre of their support.
+    """
+    if not structure.roles:
+        return (
+            at_each_draw(_summary, call, structure, draws) if structure.observes else Parameters()
+        )
+    if not draws.keys() >= set(structure.roles.values()):
+        held = jax.device_get(read_problem(call, structure).held)
+        draws = draws | {
+            name: np.broadcast_to(x, (*_leading(structure, draws), *x.shape))
+            for name, x in held.items()
+        }
+    return Parameters.of(
+        {role: draws[name] for role, name in structure.roles.items()}, structure.unshared
+    )
+
+
+def with_deterministic(call: ModelCall, structure: Structure, draws: Draw) -> Draw:
+    """The draws, with their deterministic sites made anew from the latent ones."""
+    if len(structure.latent) == len(structure.sites):
+        return draws
+    return draws | at_each_draw(_deterministic, call, structure, draws)
+
+
+def at_each_draw(
+    function: Callable[[ModelCall, Structure, Draw], Tree],
+    call: ModelCall,
+    structure: Structure,
+    draws: Draw,
+) -> Tree:
+    """Apply a function of one draw over any leading axes."""
+    leading = _leading(structure, draws)
+    flat = {
+        name: draws[name].reshape(-1, *draws[name].shape[len(leading) :])
+        for name in structure.latent
+    }
+    found = _mapped(function, call, structure, flat)
+    return jax.tree.map(lambda x: np.asarray(x).reshape((*leading, *x.shape[1:])), found)
+
+
+@jax.jit(static_argnums=0)
+def _mapped(
+    function: Callable[..., Tree], call: ModelCall, structure: Structure, draws: Draw
+) -> Tree:
+    return jax.lax.map(partial(function, call, structure), draws)
+
+
+def _leading(structure: Structure, draws: Draw) -> tuple[int, ...]:
+    first = structure.latent[0]
+    return draws[first].shape[: draws[first].ndim - len(structure.sites[first].dims)]
+
+
+def _deterministic(call: ModelCall, _: Structure, draw: Draw) -> Draw:
+    return deterministic_values(call, draw)
+
+
+def _summary(call: ModelCall, structure: Structure, draw: Draw) -> Parameters:
+    corpus, span, own = call.corpus, structure.part_span, structure.image_sites
+    sites = call.trace(draw)
+    actual = mixture_in(sites)
+    typical = mixture_in(call.trace({name: x for name, x in draw.items() if name not in own}))
+
+    def by_category(rows: Rows[jax.Array]) -> jax.Array:
+        """A category without images takes the mean of all."""
+        if rows.owner != "image":
+            return rows.values
+        ones = jnp.ones((corpus.num_images, *[1] * (rows.values.ndim - 1)))
+        sums, counts = sum_by((rows.values, ones), corpus.category_index, corpus.num_categories)
+        return jnp.where(counts > 0, sums / jnp.maximum(counts, 1), rows.values.mean(axis=0))
+
+    def joined(pieces: list[jax.Array]) -> jax.Array:
+        count = max(map(len, pieces))
+        return jnp.hstack([jnp.broadcast_to(x, (count, *x.shape[1:])) for x in pieces])[:, span]
+
+    weights = jnp.broadcast_to(
+        by_category(actual.shares()), (corpus.num_categories, actual.num_parts)
+    )
+    found = Parameters(weights[:, span], by_category(actual.word_probs)[:, span])
+    if not actual.places:
+        return found
+    found = found._replace(
+        part_mean=joined([by_category(place.loc) for place in typical.places]),
+        part_cov=joined([by_category(place.cov) for place in typical.places]),
+    )
+    if own:
+        gaps = (actual.locations() - typical.locations())[:, span]
+        found = found._replace(reference=gaps.mean(axis=1))
+    if own and structure.scoring == "stock":
+        normal = normal_parameters(sites[own[0]]["fn"])
+        assert normal is not None
+        mean, cov = (
+            jnp.broadcast_to(
+                by_category(Rows.of(value, "image", shape)), (corpus.num_categories, *shape)
+            )
+            for value, shape in zip(normal, [(2,), (2, 2)], strict=True)
+        )
+        found = found._replace(reference_mean=mean, reference_cov=cov)
+    return found

@@ -1,0 +1,53 @@
+"""Applying the model's two symmetries to its sites: new numbers for the parts, and a new origin."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Array, Int
+
+from sharedparts.model.call import Draw
+from sharedparts.model.structure import Origin
+
+
+def reordered(
+    draws: Draw,
+    orders: Int[np.ndarray, "*batch part"],
+    dims: Mapping[str, Sequence[str]],
+    span: slice = slice(None),
+) -> Draw:
+    """Apply the orders along each axis named "part", and along this span of any "component".
+
+    `orders` has the draws' leading axes, and then an axis of categories if each has its own parts.
+    """
+
+    def reorder(values: np.ndarray, names: Sequence[str]) -> np.ndarray:
+        leading = values.ndim - len(names)
+        for axis, name in enumerate(names):
+            if name in ("part", "component"):
+                index = np.tile(np.arange(values.shape[leading + axis]), (*orders.shape[:-1], 1))
+                within = span if name == "component" else slice(None)
+                index[..., within] = orders + (within.start or 0)
+                spanned = (name, "category") if orders.ndim > leading + 1 else (name,)
+                shape = [
+                    n if d in spanned else 1
+                    for d, n in zip(names, values.shape[leading:], strict=True)
+                ]
+                index = index.reshape(*values.shape[:leading], *shape)
+                values = np.take_along_axis(values, index, axis=leading + axis)
+        return values
+
+    return {name: reorder(values, dims[name]) for name, values in draws.items()}
+
+
+def shifted(
+    draws: Draw, origin: Origin, shift: Array | np.ndarray, categories: Array | np.ndarray
+) -> Draw:
+    """Add `shift` to μ, and take it from ζ and r. It has a row for each bank of parts."""
+    means = draws[origin.parts]
+    moved = {origin.parts: means + (shift[..., None, :] if means.ndim > shift.ndim else shift)}
+    if origin.categories:
+        moved[origin.categories] = draws[origin.categories] - shift
+    if origin.images:
+        by_image = shift[..., categories, :] if shift.shape[-2] > 1 else shift
+        moved[origin.images] = draws[origin.images] - by_image
+    return draws | moved

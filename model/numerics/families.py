@@ -1,0 +1,137 @@
+"""The normal-inverse-Wishart family in the plane, and the Dirichlet's evidence."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import betaln, gammaln, multigammaln
+from jaxtyping import Array, Float
+
+from sharedparts.model.numerics.moments import Moments
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
+
+
+class StudentT(NamedTuple):
+    """The density exp(log_peak) (1 + dᵀ metric d)^(−power / 2), where d = x − mean."""
+
+    mean: Vector
+    metric: Symmetric
+    log_peak: Array
+    power: Array
+
+    def log_density(self, point: Vector) -> Array:
+        distance = jnp.abs(self.metric.quadratic(point - self.mean))
+        return self.log_peak - self.power / 2 * jnp.log1p(distance)
+
+
+class NormalInverseWishart(NamedTuple):
+    """cov ~ InverseWishart(dof, scale), and mean ~ Normal(centre, cov / strength).
+
+    If a model conditions on the mean or the covariance, that is `held_mean` or `held_cov`.
+    """
+
+    centre: Vector
+    strength: Array
+    dof: Array
+    scale: Symmetric
+    held_mean: Vector | None = None
+    held_cov: Symmetric | None = None
+
+    @property
+    def collapses(self) -> bool:
+        """Whether both can be integrated out."""
+        return self.held_mean is None and self.held_cov is None
+
+    def given(self, data: Moments) -> NormalInverseWishart:
+        strength = self.strength + data.count
+        gap, share = data.mean - self.centre, data.count / strength
+        scale = self.scale + data.scatter + gap.outer() * (self.strength * share)
+        centre, dof = self.centre + gap * share, self.dof + data.count
+        return self._replace(centre=centre, strength=strength, dof=dof, scale=scale)
+
+    def _given_held_mean(self) -> NormalInverseWishart:
+        if self.held_mean is None:
+            return self
+        scale = self.scale + (self.held_mean - self.centre).outer() * self.strength
+        certain = jnp.full_like(self.strength, jnp.inf)
+        return self._replace(centre=self.held_mean, strength=certain, dof=self.dof + 1, scale=scale)
+
+    def point_estimate(self) -> tuple[Vector, Symmetric]:
+        """The mean and covariance of eqs. (10) and (11), with the paper's "+3"."""
+        centre, _, dof, scale, _, held_cov = self._given_held_mean()
+        return centre, held_cov or scale * (1 / (dof + 3))
+
+    def predictive(self) -> StudentT:
+        """The distribution of a new point. In the plane its gamma functions cancel."""
+        shrink = self.strength / (self.strength + 1)
+        peak = (self.dof - 1) * shrink * jax.lax.rsqrt(self.scale.determinant()) / (2 * jnp.pi)
+        return StudentT(self.centre, self.scale.inverse() * shrink, jnp.log(peak), self.dof + 1)
+
+    def log_densities(self, mean: Vector, cov: Symmetric) -> tuple[Array, Array]:
+        """log p(mean | cov) and log p(cov)."""
+        of_mean = Gaussian.of(self.centre, cov * (1 / self.strength)).log_density(mean)
+        precision = cov.inverse()
+        trace = (self.scale @ Vector(precision.xx, precision.xy)).x
+        trace += (self.scale @ Vector(precision.xy, precision.yy)).y
+        of_cov = self.dof * jnp.log(self.scale.determinant() / 4) - trace
+        of_cov -= (self.dof + 3) * jnp.log(cov.determinant())
+        return of_mean, of_cov / 2 - multigammaln(self.dof / 2, 2)
+
+    def log_evidence(self, data: Moments) -> Array:
+        """The density of the data, with the mean and covariance integrated out."""
+
+        def log_normaliser(family: NormalInverseWishart) -> Array:
+            # Γ(ν/2) Γ((ν−1)/2) is Γ(ν−1) 2^−ν times a constant, by the duplication formula.
+            log_volume = family.dof / 2 * jnp.log(family.scale.determinant())
+            return gammaln(family.dof - 1) - log_volume - jnp.log(family.strength)
+
+        log_ratio = log_normaliser(self.given(data)) - log_normaliser(self)
+        return log_ratio - data.count * jnp.log(2 * jnp.pi)
+
+    def gamma_shapes(self) -> Float[Array, "2 *batch"]:
+        """The shapes of the gamma variates that `draw` needs."""
+        dof = self._given_held_mean().dof
+        return jnp.stack([dof, dof - 1]) / 2
+
+    def draw(
+        self, log_gammas: Float[Array, "2 *batch"], normals: Float[Array, "3 *batch"]
+    ) -> tuple[Vector, Symmetric]:
+        """A mean and a covariance, by Bartlett's decomposition of the Wishart precision."""
+        centre, strength, _, scale, _, held_cov = self._given_held_mean()
+        if held_cov is not None:
+            offset = held_cov.root_times(Vector(normals[1], normals[2]))
+            return centre + offset * jax.lax.rsqrt(strength), held_cov
+        first, second = jnp.exp(-0.5 * log_gammas) / jnp.sqrt(2)
+        # The two rows of the inverse Bartlett factor, coloured by the scale.
+        across = scale.root_times(Vector(first, jnp.zeros_like(first)))
+        along = scale.root_times(Vector(-normals[0] * first * second, second))
+        offset = (across * normals[1] + along * normals[2]) * jax.lax.rsqrt(strength)
+        return centre + offset, across.outer() + along.outer()
+
+
+def dirichlet_log_evidence(concentration: Array, counts: Array, axis: int) -> Array:
+    """The probability of sequences with these counts, their frequencies integrated out."""
+    total = concentration.sum(axis)
+    entries = (gammaln(concentration + counts) - gammaln(concentration)).sum(axis)
+    return (entries + gammaln(total) - gammaln(total + counts.sum(axis))).sum()
+
+
+@jax.custom_jvp
+def log_rising(start: Array, steps: Array) -> Array:
+    """log Γ(start + steps) − log Γ(start), less a large constant that float32 cannot carry."""
+    return jnp.where(steps > 0, -betaln(start, jnp.where(steps > 0, steps, 1)), 0)
+
+
+@log_rising.defjvp
+def _log_rising_slope(
+    point: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """In `start` alone, and to four digits. It only guides proposals, and is quick to compile."""
+
+    def digamma(x: Array) -> Array:
+        return jnp.log(x + 2.5) + (x + 2.5) ** -2 / 24 - 1 / x - 1 / (x + 1) - 1 / (x + 2)
+
+    start, steps = point
+    return log_rising(start, steps), (digamma(start + steps) - digamma(start)) * tangents[0]

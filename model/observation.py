@@ -1,0 +1,203 @@
+"""`observe`: how a model states eq. (2)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
+from numpyro.distributions import constraints
+
+from sharedparts.model.corpus import Corpus
+from sharedparts.model.distributions import RowCategorical
+from sharedparts.model.mixture import Mixture, safe_log
+from sharedparts.model.places import place_of, unexpanded
+from sharedparts.model.rows import OWNERS, Owner, Rows
+
+Stated = TypeVar("Stated")
+
+
+@dataclass(frozen=True)
+class PerCategory(Generic[Stated]):
+    value: Stated
+
+
+Family: TypeAlias = dist.Distribution | PerCategory[dist.Distribution]
+Families: TypeAlias = Family | Sequence[Family] | PerCategory[Sequence[dist.Distribution]]
+
+
+def per_category(value: Stated) -> PerCategory[Stated]:
+    """Tell `observe` that an argument has the shape (category, part), which saves a copy."""
+    return PerCategory(value)
+
+
+def observe(
+    corpus: Corpus,
+    weights: ArrayLike | PerCategory[ArrayLike],
+    appearance: Families,
+    place: Families | None = None,
+) -> None:
+    """Eq. (2): each feature takes a part by `weights`, then that part's word and position.
+
+    This records the observed sites `word` and `position`, with the parts summed out. Each argument
+    has the batch shape (part,) or (image, part), or under `per_category`, (category, part). A list
+    of distributions is joined along the parts, and one with no batch shape counts there as one.
+
+    >>> from sharedparts.model import simulate
+    >>> def two_fixed_parts(corpus):
+    ...     weights = numpyro.sample("weights", dist.Dirichlet(jnp.ones(2)))
+    ...     words = dist.Categorical(logits=jnp.zeros(corpus.num_words))
+    ...     observe(corpus, weights, words, dist.Normal(jnp.eye(2), 0.5).to_event(1))
+    >>> seeded = numpyro.handlers.seed(two_fixed_parts, 0)
+    >>> list(numpyro.handlers.trace(seeded).get_trace(simulate()[0]))
+    ['weights', 'feature', 'word', 'position']
+
+    Args:
+        corpus: The model's corpus.
+        weights: The parts' probabilities, or numbers in proportion to them.
+        appearance: A distribution over a feature's word.
+        place: A distribution over its position. None leaves positions out.
+    """
+    weights, owner = _unwrapped(weights, "image")
+    weights = jnp.asarray(weights, float)
+    _check_rows("weights", weights.shape, owner, corpus, lowest_rank=1)
+    num_parts = weights.shape[-1]
+    categories, images = jnp.asarray(corpus.category_index), jnp.asarray(corpus.image_index)
+    tables = [
+        Rows.of(_word_probs(family, corpus.num_words), rows, (count, corpus.num_words))
+        for family, rows, count in _pieces("appearance", appearance, (), num_parts, corpus)
+    ]
+    places = [] if place is None else _pieces("place", place, (corpus.num_axes,), num_parts, corpus)
+    mixture = Mixture(
+        categories,
+        Rows.of(weights, owner, (num_parts,)),
+        _joined(tables, categories),
+        tuple(place_of(*piece) for piece in places),
+    )
+    with numpyro.plate("feature", corpus.num_features):
+        words = Words(mixture, images)
+        word = numpyro.sample("word", words, obs=corpus.words)
+        if places:
+            numpyro.sample("position", Positions(words, jnp.asarray(word)), obs=corpus.positions)
+
+
+class Words(RowCategorical):
+    """p(w) = Σ_z θ(z) φ_z(w). Readers of a model's trace find its `mixture` here."""
+
+    pytree_data_fields = ("mixture", "images")
+
+    def __init__(self, mixture: Mixture, images: Int[Array, " feature"]) -> None:
+        self.mixture, self.images = mixture, images
+        shares = mixture.shares().by_image(mixture.categories)
+        probs = mixture.word_probs
+        if probs.owner == "all":
+            table = shares @ probs.values[0]
+        else:
+            table = (shares[:, None] @ probs.by_image(mixture.categories))[:, 0]
+        super().__init__(table, images * (len(table) > 1))
+
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
+        return safe_log(self.table[self.rows, value])
+
+
+class Positions(dist.Distribution):
+    """p(x | w): the parts' places, mixed by p(z | w)."""
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
+    support = constraints.real_vector
+    pytree_data_fields = ("words", "word")
+
+    def __init__(self, words: Words, word: Int[Array, " feature"]) -> None:
+        self.words, self.word = words, word
+        num_axes = words.mixture.places[0].loc.values.shape[-1]
+        super().__init__(batch_shape=words.batch_shape, event_shape=(num_axes,))
+
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
+        mixture, images = self.words.mixture, self.words.images
+        of_both = jnp.vectorize(mixture.log_likelihoods, signature="(n),(n,d),(n)->(n)")
+        return of_both(self.word, value, images) - self.words.log_prob(self.word)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        mixture = self.words.mixture
+        log_joints = mixture.word_log_joints()
+
+        def of_feature(feature: tuple[Array, Array, Array]) -> Array:
+            key, word, image = feature
+            part_key, place_key = jax.random.split(key)
+            part = jax.random.categorical(part_key, log_joints(word, image))
+            owners, spans = (image, mixture.categories[image]), list(mixture.spans())
+            draws = [place.sample(place_key, *owners, part - span.start) for place, span in spans]
+            return jnp.select([part < span.stop for _, span in spans], draws)
+
+        shape = sample_shape + self.batch_shape
+        words, images = (jnp.broadcast_to(x, shape).ravel() for x in (self.word, self.words.images))
+        features = jax.random.split(key, len(words)), words, images
+        return jax.lax.map(of_feature, features, batch_size=4096).reshape(self.shape(sample_shape))
+
+
+def _unwrapped(stated: Stated | PerCategory[Stated], owner: Owner) -> tuple[Stated, Owner]:
+    return (stated.value, "category") if isinstance(stated, PerCategory) else (stated, owner)
+
+
+def _check_rows(
+    name: str, shape: tuple[int, ...], owner: Owner, corpus: Corpus, lowest_rank: int = 0
+) -> None:
+    count = corpus.num_categories if owner == "category" else corpus.num_images
+    if not lowest_rank <= len(shape) <= 2 or shape[:-1] not in [(), (1,), (count,)]:
+        raise ValueError(
+            f"observe's {name} has the batch shape {shape}, but there are {corpus.num_images} "
+            f"images and {corpus.num_categories} categories. Give (part,), (image, part), or "
+            "per_category(...) of (category, part)."
+        )
+
+
+def _pieces(
+    name: str, stated: Families, event_shape: tuple[int, ...], num_parts: int, corpus: Corpus
+) -> list[tuple[dist.Distribution, Owner, int]]:
+    """Each distribution with the owner of its rows and its number of parts, once checked."""
+    stated, outer = _unwrapped(stated, "image")
+    pieces = []
+    for piece in stated if isinstance(stated, Sequence) else [stated]:
+        family, owner = _unwrapped(piece, outer)
+        if not isinstance(family, dist.Distribution) or family.event_shape != event_shape:
+            raise ValueError(
+                f"observe's {name} must be a NumPyro distribution with the event shape "
+                f"{event_shape}, not {getattr(family, 'event_shape', type(family).__name__)}."
+                + " Use .to_event(1) to join a position's axes."
+                * bool(event_shape)
+            )
+        _check_rows(name, family.batch_shape, owner, corpus)
+        pieces.append((family, owner, family.batch_shape[-1] if family.batch_shape else 1))
+    if len(pieces) == 1 and pieces[0][2] == 1:
+        return [(*pieces[0][:2], num_parts)]
+    if (total := sum(count for _, _, count in pieces)) != num_parts:
+        raise ValueError(f"observe's {name} has {total} parts, but its weights have {num_parts}.")
+    return pieces
+
+
+def _word_probs(family: dist.Distribution, num_words: int) -> Array:
+    """The probability of every word, on a last axis."""
+    base = unexpanded(family)
+    if type(base) in (dist.CategoricalProbs, dist.CategoricalLogits):
+        if (size := base.probs.shape[-1]) != num_words:
+            raise ValueError(f"observe's appearance has {size} words, but the corpus {num_words}.")
+        return base.probs
+    if not family.support.is_discrete:
+        raise ValueError("observe's appearance must be a distribution over whole numbers.")
+    words = jnp.arange(num_words).reshape(-1, *[1] * len(base.batch_shape))
+    return jnp.moveaxis(jnp.where(base.support(words), jnp.exp(base.log_prob(words)), 0), 0, -1)
+
+
+def _joined(tables: list[Rows[Array]], categories: Array) -> Rows[Array]:
+    """Side by side along the parts, with as few rows as will do."""
+    owner = max((table.owner for table in tables), key=OWNERS.index)
+    arrays = [table.by_image(categories) if owner == "image" else table.values for table in tables]
+    count = max(map(len, arrays))
+    return Rows(
+        jnp.concatenate([jnp.broadcast_to(x, (count, *x.shape[1:])) for x in arrays], 1), owner
+    )

@@ -1,0 +1,106 @@
+"""The paper's parameters in one form, whichever model and sites they came from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
+from sharedparts.model.mixture import Mixture
+from sharedparts.model.places import Elliptical
+from sharedparts.model.rows import Rows
+
+# The axes of each parameter. The parts come in banks: one for all, or one for each category.
+AXES = {
+    "part_weights": ("group", "part"),
+    "word_probs": ("bank", "part", "word"),
+    "part_mean": ("bank", "part", "axis"),
+    "part_cov": ("bank", "part", "axis", "other_axis"),
+    "reference_mean": ("category", "axis"),
+    "reference_cov": ("category", "axis", "other_axis"),
+    "reference": ("image", "axis"),
+    "alpha": (),
+    "beta": (),
+}
+
+
+class Parameters(NamedTuple):
+    """θ, φ, μ, Λ, ζ, Φ, r and any learned α and β, with None for those that a model lacks.
+
+    They are NumPy's or JAX's arrays with the `AXES`, after any axes of states or draws. The groups
+    of θ are the categories, or in LDA the images.
+    """
+
+    part_weights: Any = None
+    word_probs: Any = None
+    part_mean: Any = None
+    part_cov: Any = None
+    reference_mean: Any = None
+    reference_cov: Any = None
+    reference: Any = None
+    alpha: Any = None
+    beta: Any = None
+
+    @classmethod
+    def of(cls, by_role: Mapping[str, Any], unshared: bool) -> Parameters:
+        """From arrays shaped as the sites are, which have no axis of banks if parts are shared."""
+
+        def banked(role: str, value: Any) -> Any:
+            if unshared or "bank" not in AXES[role]:
+                return value
+            return value[(..., None, *[slice(None)] * (len(AXES[role]) - 1))]
+
+        return cls(**{role: banked(role, x) for role, x in by_role.items() if role in AXES})
+
+    @classmethod
+    def of_stock_sites(cls, sites: Mapping[str, ArrayLike]) -> Parameters:
+        """For functions that can be called without a model: the sites must be a built-in one's."""
+        found = sites.keys() - {"assignments", "alpha", "beta", "reference"}
+        if found not in [set(list(AXES)[:count]) for count in (2, 4, 6)]:
+            raise ValueError(
+                f"The sites {sorted(sites)} are not those of a built-in model. Pass model= too."
+            )
+        return cls.of(sites, jnp.ndim(sites["word_probs"]) > jnp.ndim(sites["part_weights"]))
+
+    def by_role(self, unshared: bool) -> dict[str, Any]:
+        """The inverse of `of`. Shared parts that vary with the category are averaged."""
+
+        def unbanked(role: str, value: Any) -> Any:
+            if unshared or "bank" not in AXES[role]:
+                return value
+            axis = -len(AXES[role])
+            return value.mean(axis) if value.shape[axis] > 1 else value.squeeze(axis)
+
+        return {role: unbanked(role, x) for role, x in self._asdict().items() if x is not None}
+
+    def of_category(self, category: Any) -> Parameters:
+        """One state's parameters for one category, without their axis of banks or categories."""
+        rows = {
+            role: x[0 if len(x) == 1 else category]
+            for role, x in self._asdict().items()
+            if x is not None and AXES[role][:1] in [("group",), ("bank",), ("category",)]
+        }
+        return self._replace(**rows)
+
+    def mixture(self, categories: Int[Array, " image"], weights_by_image: bool) -> Mixture:
+        """Eq. (2) for the images that r, and in LDA θ, belong to."""
+
+        def rows(array: Array) -> Rows[Array]:
+            return Rows.of(array, "category", array.shape[1:])
+
+        weights = Rows(jnp.asarray(self.part_weights), "image" if weights_by_image else "category")
+        places: tuple[Elliptical, ...] = ()
+        if self.part_mean is not None:
+            loc = rows(self.part_mean)
+            if self.reference is not None:
+                loc = Rows(self.reference[:, None] + loc.by_image(categories), "image")
+            places = (Elliptical(loc, rows(self.part_cov)),)
+        return Mixture(jnp.asarray(categories), weights, rows(self.word_probs), places)
+
+
+def site_dims(role: str, unshared: bool, weights_by_image: bool) -> tuple[str, ...]:
+    """The axes of the site that plays this role."""
+    names = {"group": "image" if weights_by_image else "category", "bank": "category"}
+    return tuple(names.get(axis, axis) for axis in AXES[role] if unshared or axis != "bank")

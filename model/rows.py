@@ -1,0 +1,46 @@
+"""Arrays with a row for all images, for each category or for each image."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
+from sharedparts.model.numerics.loops import read
+
+Owner = Literal["all", "category", "image"]
+OWNERS: tuple[Owner, ...] = ("all", "category", "image")
+Values = TypeVar("Values")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rows(Generic[Values]):
+    """`values` is an array, or a pytree of arrays, whose first axis runs over the owners."""
+
+    values: Values
+    owner: Owner = field(metadata={"static": True})
+
+    @staticmethod
+    def of(array: ArrayLike, owner: Owner, row_shape: tuple[int, ...]) -> Rows[Array]:
+        """Broadcast each row to its shape. A lone row belongs to all, and is not copied."""
+        array = jnp.asarray(array, float)
+        count = len(array) if array.ndim > len(row_shape) else 1
+        return Rows(jnp.broadcast_to(array, (count, *row_shape)), owner if count > 1 else "all")
+
+    def at(self, image: Array, category: Array) -> Values:
+        """One image's row."""
+        return read(self.values, row_of(self.owner, image, category))
+
+    def by_image(self, categories: Int[Array, " image"]) -> Values:
+        """Every image's row. A lone row is left to broadcast."""
+        if self.owner != "category":
+            return self.values
+        return jax.tree.map(lambda leaf: leaf[categories], self.values)
+
+
+def row_of(owner: Owner, image: Array, category: Array) -> Array | int:
+    return 0 if owner == "all" else category if owner == "category" else image

@@ -1,0 +1,272 @@
+"""The likelihood of a new image under any model, with the image's own sites integrated out.
+
+Discrete sites are summed over. For the others, Newton's method climbs from the best of many draws
+of their prior, and importance sampling around the modes corrects Laplace's approximation. The
+random numbers are fixed, so that scores repeat and their errors partly cancel between categories.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Int
+from numpyro import handlers
+from scipy import stats
+
+from sharedparts.model.call import (
+    Draw,
+    ModelCall,
+    Trace,
+    coordinates_of,
+    latent_sites,
+    log_jacobian,
+    mixture_in,
+    unscaled,
+)
+from sharedparts.model.corpus import Corpus
+from sharedparts.model.numerics.loops import read, write
+from sharedparts.model.numerics.plane import Tree
+from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
+from sharedparts.model.scoring.new_images import alone, own_sites
+from sharedparts.model.scoring.placement import Tiles, for_each_image
+
+_NUM_STARTS, _NUM_MODES, _MOST_STEPS = 128, 4, 40
+_NUM_SAMPLES, _FROM_PRIOR = 256, 64  # Those from the prior catch modes that no climb found.
+_TAIL_DOF = 12
+_CONVERGED_GAIN = 0.01
+
+Point = Float[Array, " coordinate"]
+
+
+def integrate_states(
+    call: ModelCall, corpus: Corpus, states: Draw, categories: Int[np.ndarray, "image choice"]
+) -> tuple[Float[np.ndarray, "image state choice"], Draw]:
+    """Each image's log likelihood under each state and chosen category, and its best own sites.
+
+    Args:
+        call: The model, with its training corpus.
+        corpus: The new images.
+        states: The sites that images share, with a leading axis. Any others are ignored.
+        categories: For each image, the categories to try.
+    """
+    train = call.corpus
+    if (corpus.num_words, corpus.num_axes) != (train.num_words, train.num_axes):
+        raise ValueError(
+            f"The corpus has {corpus.num_words} words and {corpus.num_axes} axes, but the model "
+            f"has {train.num_words} and {train.num_axes}."
+        )
+    for name, rows in train.covariates.items():
+        if np.shape(corpus.covariates.get(name, ())) != (len(corpus), *rows.shape[1:]):
+            raise ValueError(
+                f"The new images need the covariate {name!r}, shaped as in training. "
+                "Add it with Corpus.with_covariates."
+            )
+    float64 = float64_is_on() or needs_float64(corpus.positions, train.spread)
+    tiles_of = Tiles.of_each(corpus, 128)
+    with precision(float64):
+        small = alone(call, 0, 0, {name: rows[0] for name, rows in train.covariates.items()})
+        small, states = jax.tree.map(jnp.asarray, (small, states))
+
+    def score(image: int) -> tuple[Array, Draw]:
+        covariates = {name: corpus.covariates[name][image] for name in train.covariates}
+        with precision(float64):
+            arguments = small, states, tiles_of(image), covariates, categories[image]
+            return jax.device_get(_score_image(*arguments))
+
+    scores, best = for_each_image(score, len(corpus))
+    return np.asarray(scores, float), best
+
+
+@jax.jit
+def _score_image(
+    call: ModelCall, states: Draw, tiles: Tiles, covariates: Draw, categories: Array
+) -> tuple[Array, Draw]:
+    sites = call.trace()
+    own = {name: site for name, site in latent_sites(sites).items() if name in own_sites(sites)}
+    options = {
+        name: site["fn"].enumerate_support(expand=False).ravel()
+        for name, site in own.items()
+        if site["fn"].support.is_discrete
+    }
+    combinations = np.array([*itertools.product(*map(range, map(len, options.values())))], int)
+
+    def score(state: Draw, category: Array) -> tuple[Array, Draw]:
+        single = alone(call, category, tiles.length, covariates)
+
+        def given(choice: Array) -> tuple[Array, Draw]:
+            discrete = {name: x[choice[i], None] for i, (name, x) in enumerate(options.items())}
+            log_mass, best = _Integrand(single, state | discrete, tiles).integral()
+            return log_mass, {name: best[name]["value"] for name in own}
+
+        log_masses, best = jax.lax.map(given, combinations)
+        return jax.nn.logsumexp(log_masses), read(best, log_masses.argmax())
+
+    shared = {name: states[name] for name in latent_sites(sites) if name not in own}
+    return jax.lax.map(lambda state: jax.lax.map(partial(score, state), categories), shared)
+
+
+class _Mode(NamedTuple):
+    log_mass: Array
+    point: Point
+    scales: Point  # Standard deviations along the `axes`.
+    axes: Float[Array, "coordinate coordinate"]
+
+    def distance(self, point: Point) -> Array:
+        return jnp.sum(((point - self.point) @ self.axes / self.scales) ** 2)
+
+
+# Steps so far, the best point, its log density, the next step, and what that should gain.
+_Climb = tuple[Array, _Mode, Array, Point, Array]
+
+
+class _Integrand:
+    """One image's joint density, over the unconstrained coordinates of its continuous sites."""
+
+    def __init__(self, call: ModelCall, fixed: Draw, tiles: Tiles) -> None:
+        self.call, self.fixed, self.tiles = call, fixed, tiles
+        sites = call.trace(fixed)
+        self.own = own_sites(sites)
+        self.centre, self.unravel = ravel_pytree(self._free(sites))
+        self.terms = jax.jit(self._terms)  # Traces the model once for its many uses.
+
+    def integral(self) -> tuple[Array, Trace]:
+        """Its logarithm, and the model's sites at the highest mode."""
+        size = len(self.centre)
+        if size == 0:
+            return self._summed(partial(self.terms, self.centre))[0], self._trace(self.centre)
+        starts = jax.vmap(self._from_prior)(jax.random.split(jax.random.key(0), _NUM_STARTS))
+        modes = self._modes(starts.at[-1].set(starts.mean(axis=0)))
+
+        shares = jax.nn.softmax(modes.log_mass)
+        levels = (np.arange(_NUM_SAMPLES) + 0.5) / _NUM_SAMPLES
+        homes = jax.tree.map(lambda x: x[(shares.cumsum()[:-1] < levels[:, None]).sum(1)], modes)
+        steps = jnp.einsum("nij,nj->ni", homes.axes, homes.scales * _student_noise(size))
+        points = jnp.vstack([homes.point + steps, starts[:_FROM_PRIOR]])
+
+        def log_student(mode: _Mode, point: Point) -> Array:
+            log_peak = stats.multivariate_t(np.zeros(size), df=_TAIL_DOF).logpdf(np.zeros(size))
+            tail = (_TAIL_DOF + size) / 2 * jnp.log1p(mode.distance(point) / _TAIL_DOF)
+            return float(log_peak) - jnp.log(mode.scales).sum() - tail
+
+        def log_weight(point: Point) -> Array:
+            log_joint, log_prior = self._summed(partial(self.terms, point))
+            near = jax.nn.logsumexp(jax.vmap(log_student, (0, None))(modes, point), b=shares)
+            proposed = jnp.logaddexp(
+                near + math.log(_NUM_SAMPLES), log_prior + math.log(_FROM_PRIOR)
+            )
+            return _finite(log_joint - proposed)
+
+        log_mass = jax.nn.logsumexp(jax.lax.map(log_weight, points, batch_size=32))
+        return log_mass, self._trace(modes.point[modes.log_mass.argmax()])
+
+    def _modes(self, starts: Float[Array, "start coordinate"]) -> _Mode:
+        """Climb from the best start that is not near a mode already found, a few times over."""
+        length, size = jnp.maximum(self.tiles.length, 1), len(self.centre)
+        first_tile = jax.lax.map(lambda x: self.terms(x, jnp.int32(0))[0], starts, batch_size=32)
+        values = _finite(first_tile)
+        margin = 15 + 1.5 * jnp.sqrt(jnp.minimum(length, self.tiles.size))
+        values = jnp.where(values >= values.max() - margin, values, -jnp.inf)
+
+        def visit(state: tuple[Array, _Mode, Array]) -> tuple[Array, _Mode, Array]:
+            count, modes, values = state
+            mode = self._climb(starts[values.argmax()])
+            known = jax.vmap(_Mode.distance, (0, None))(modes, mode.point) < 1
+            repeated = (known & (modes.log_mass > -jnp.inf)).any()
+            # A start within a part's width of a known mode would lead there.
+            near = jax.vmap(mode.distance)(starts) < 2 * length
+            values = jnp.where(near, -jnp.inf, values).at[values.argmax()].set(-jnp.inf)
+            mode = mode._replace(log_mass=jnp.where(repeated, -jnp.inf, mode.log_mass))
+            return count + 1, write(modes, count, mode), values
+
+        none = _Mode(jnp.array(-jnp.inf, float), self.centre, jnp.ones(size), jnp.eye(size))
+        state = jnp.int32(0), jax.tree.map(lambda x: jnp.stack([x] * _NUM_MODES), none), values
+        return jax.lax.while_loop(
+            lambda state: (state[0] < _NUM_MODES) & (state[2].max() > -jnp.inf), visit, state
+        )[1]
+
+    def _climb(self, start: Point) -> _Mode:
+        """Newton's method on the size of the curvature, with shorter steps after a failure."""
+
+        def expansion(point: Point, tile: Array) -> tuple[Array, Point, Array]:
+            def slope(point: Point) -> tuple[Point, tuple[Array, Point]]:
+                value, gradient = jax.value_and_grad(lambda x: self.terms(x, tile)[0])(point)
+                return gradient, (value, gradient)
+
+            hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(point)
+            return value, gradient, hessian
+
+        def advance(state: _Climb) -> _Climb:
+            count, mode, value, step, gain = state
+            point = mode.point + step
+            there, gradient, hessian = self._summed(partial(expansion, point))
+            curvatures, axes = jnp.linalg.eigh(-hessian)
+            scales = jax.lax.rsqrt(
+                jnp.maximum(jnp.abs(curvatures), 1e-7 * jnp.abs(curvatures).max())
+            )
+            pull = gradient @ axes * scales
+            found = _Mode(there + jnp.log(scales).sum(), point, scales, axes)
+            better = (there >= value) & jnp.isfinite(pull).all()
+            mode, value, step, gain = jax.tree.map(
+                partial(jnp.where, better),
+                (found, there, axes @ (pull * scales), pull @ pull / 2),
+                (mode, value, step / 4, gain / 4),
+            )
+            return count + 1, mode, value, step, gain
+
+        size, low = len(start), jnp.array(-jnp.inf, float)
+        state = jnp.int32(0), _Mode(low, start, jnp.ones(size), jnp.eye(size)), low, 0 * start, -low
+        return jax.lax.while_loop(
+            lambda state: (state[0] < _MOST_STEPS) & (state[-1] > _CONVERGED_GAIN), advance, state
+        )[1]
+
+    def _terms(self, point: Point, tile: Array) -> tuple[Array, Array]:
+        """One tile's share of the log joint, and of the prior that `_from_prior` draws from."""
+        free, sites = self.unravel(point), self._trace(point)
+        jacobians = sum(log_jacobian(sites[name], value).sum() for name, value in free.items())
+        every, drawn = (
+            sum(unscaled(sites[name]).sum() for name in names) + jacobians
+            for names in (self.own, free)
+        )
+        words, axes, real = self.tiles.tile(tile)
+        log_joints = jax.vmap(mixture_in(sites).log_joints(), (0, 0, None))
+        terms = jax.nn.logsumexp(log_joints(words, jnp.stack(axes, axis=-1), jnp.int32(0)), axis=-1)
+        return jnp.where(real, terms, 0).sum() + (tile == 0) * every, (tile == 0) * drawn * 1.0
+
+    def _summed(self, of_tile: Callable[[Array], Tree]) -> Tree:
+        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_tile, jnp.int32(0)))
+        return jax.lax.fori_loop(
+            jnp.int32(0),
+            jnp.maximum(self.tiles.num_used, 1),
+            lambda tile, total: jax.tree.map(jnp.add, total, of_tile(tile)),
+            zero,
+        )
+
+    def _from_prior(self, key: Array) -> Point:
+        model = handlers.substitute(handlers.seed(self.call.model, key), self.fixed)
+        sites = handlers.trace(model).get_trace(*self.call.args, **self.call.kwargs)
+        point = ravel_pytree(self._free(sites))[0]
+        return jnp.where(jnp.isfinite(point), point, 0)
+
+    def _trace(self, point: Point) -> Trace:
+        return self.call.trace(self.fixed, self.unravel(point))
+
+    def _free(self, sites: Trace) -> Draw:
+        return {name: x for name, x in coordinates_of(sites).items() if name in self.own}
+
+
+def _finite(log_values: Array) -> Array:
+    return jnp.where(jnp.isfinite(log_values), log_values, -jnp.inf)
+
+
+def _student_noise(size: int) -> Float[np.ndarray, "sample coordinate"]:
+    """Evenly spread draws of the standard multivariate t, in opposite pairs."""
+    uniforms = stats.qmc.Sobol(size + 1, seed=0).random(_NUM_SAMPLES // 2)
+    radii = np.sqrt(_TAIL_DOF / stats.chi2(_TAIL_DOF).ppf(uniforms[:, :1]))
+    noise = stats.norm.ppf(uniforms[:, 1:]) * radii
+    return np.stack([noise, -noise], axis=1).reshape(_NUM_SAMPLES, size)

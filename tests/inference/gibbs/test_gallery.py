@@ -1,0 +1,50 @@
+"""The edits of `benchmarks/gallery.py` against their likelihoods in NumPy, which lack `observe`."""
+
+import gallery
+import jax
+import literal
+import numpy as np
+import pytest
+from numpyro.infer.util import log_density
+from scipy import special
+
+from sharedparts.model import log_likelihood
+
+each_edit = pytest.mark.parametrize("edit", gallery.EDITS, ids=lambda edit: edit.__name__)
+
+
+@each_edit
+@pytest.mark.slow
+def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit):
+    right, wrong, acceptance = literal.geweke(edit)
+    # With at most 21 scores an edit, a false alarm has probability 0.001.
+    assert np.abs(list(right.values())).max() < 4
+    assert np.abs(list(wrong.values())).max() > 4
+    # A sampler that never moved would keep the distribution too.
+    assert min(acceptance.values()) > 0.2
+
+
+@each_edit
+@pytest.mark.slow
+def test_the_likelihood_and_the_score_of_a_new_image(edit):
+    corpus, truth, _ = literal.planted(edit, literal.blank(edit, (2, 12, 40), (0, 1, 1), 6), 3)
+    arguments = {"num_parts": 3, "priors": literal.PRIORS}
+
+    sites = jax.jit(lambda truth, corpus: _observed(edit, corpus, arguments, truth))(truth, corpus)
+    parts = literal.parts_of(edit, {name: x[None] for name, x in truth.items()}, corpus)
+    joints = literal.log_joints(parts, corpus, corpus.words[None], corpus.positions[None])
+    assert sites == pytest.approx(special.logsumexp(joints, axis=-1).sum(), abs=1e-2)
+
+    scores = log_likelihood(corpus, truth, model=edit, **arguments)
+    shared = {name: x for name, x in truth.items() if name not in literal.OF_AN_IMAGE}
+    for image, category in enumerate(corpus.category_index):
+        expected, effective = literal.long_importance_sample(
+            edit, (3, literal.PRIORS), shared, corpus[image]
+        )
+        assert effective > 100
+        assert scores[image, category] == pytest.approx(expected, abs=0.3)
+
+
+def _observed(edit, corpus, arguments, truth):
+    sites = log_density(edit, (corpus,), arguments, truth)[1]
+    return sum(sites[n]["fn"].log_prob(sites[n]["value"]).sum() for n in ("word", "position"))

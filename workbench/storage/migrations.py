@@ -1,0 +1,52 @@
+"""Bringing an older file up to the present format, one version at a time, as it is read."""
+
+import json
+from collections.abc import Callable
+
+import numpy as np
+import xarray as xr
+
+from sharedparts.inference.reading.released import structure_of_tree
+from sharedparts.model.parameters import Parameters
+from sharedparts.storage.schema import FORMAT_VERSION, as_arrays, as_dataset, parameters_dataset
+
+
+def migrated(tree: xr.DataTree) -> xr.DataTree:
+    for version in range(int(tree.attrs["format_version"]), FORMAT_VERSION):
+        tree = _FROM[version](tree.copy())
+    return tree
+
+
+def _from_version_1(tree: xr.DataTree) -> xr.DataTree:
+    """Version 2 added the structure, the parameters, the model's arguments and its signature."""
+    kind = tree.attrs["sharedparts_file"]
+    if kind == "corpus":
+        return tree
+    facts = (
+        json.loads(tree.attrs["run"])
+        if kind == "run"
+        else {"settings": json.loads(tree.attrs["settings"])}
+    )
+    settings = facts["settings"] | {"model_kwargs": {}}
+    if "sampler_state" in tree.children and "assignments" in (state := tree["sampler_state"]):
+        # Acceptance was not recorded, so its mean starts here.
+        left = min(json.loads(state.attrs["place"])["iteration"] - settings["num_warmup"], 0)
+        iteration = as_dataset({"iteration": np.full(settings["num_chains"], left, np.int32)})
+        tree["sampler_state"] = state.to_dataset().assign(iteration)
+    if kind == "checkpoint":
+        tree.attrs |= {"settings": json.dumps(settings), "signature": "{}"}
+        return tree
+    structure = structure_of_tree(tree, facts.pop("changed_site"))
+    for prefix in ("", "background_"):
+        if f"{prefix}estimates" in tree.children:
+            sites = as_arrays(tree[f"{prefix}estimates"])
+            parameters = Parameters.of(
+                {role: sites[role] for role in structure.roles}, structure.unshared
+            )
+            tree[f"{prefix}parameters"] = parameters_dataset(parameters)
+    facts |= {"settings": settings, "signature": None}
+    tree.attrs |= {"structure": structure.to_json(), "run": json.dumps(facts)}
+    return tree
+
+
+_FROM: dict[int, Callable[[xr.DataTree], xr.DataTree]] = {1: _from_version_1}

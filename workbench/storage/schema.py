@@ -1,0 +1,75 @@
+"""The names under which things are saved. Renaming a field in the code changes only a key here."""
+
+from collections.abc import Mapping
+from urllib.parse import quote, unquote
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike
+
+from sharedparts.model.call import Draw
+from sharedparts.model.parameters import Parameters
+
+FORMAT_VERSION = 2
+
+ARVIZ_GROUPS = "posterior", "sample_stats", "warmup_sample_stats", "alignment", "parts", "moves"
+ARVIZ_ATTRS = "algorithm", "approximate", "structure"
+
+# The start of a path in one of our samplers' states, and its name in a file. None is not saved.
+# NUTS's state and a registered kernel's are not ours to rename, and are saved by their paths.
+STATE_NAMES = {
+    "draw": "draw",
+    "assignments": "assignments",
+    "belief.mean.x": "belief.mean.x",
+    "belief.mean.y": "belief.mean.y",
+    "belief.cov.xx": "belief.cov.xx",
+    "belief.cov.xy": "belief.cov.xy",
+    "belief.cov.yy": "belief.cov.yy",
+    "tuning": "tuning",
+    "acceptance": "acceptance",
+    "iteration": "iteration",
+    "rng_key": "rng_key",
+    "log_joint": None,
+    "occupied_parts": None,
+    "z": "z",
+    "loss": "loss",
+    "iterations_left": "iterations_left",
+    "origin": "origin",
+    "unit": "unit",
+    "optimiser": "optimiser",
+}
+
+
+def state_as_saved(state: Draw) -> Draw:
+    return _renamed(state, STATE_NAMES)
+
+
+def state_as_used(saved: Draw) -> Draw:
+    return _renamed(saved, {name: path for path, name in STATE_NAMES.items() if name})
+
+
+def _renamed(state: Draw, names: Mapping[str, str | None]) -> Draw:
+    renamed = {}
+    for path, leaf in state.items():
+        start = next((old for old in names if f"{path}.".startswith(f"{old}.")), "")
+        if (new := names.get(start, "")) is not None:
+            renamed[new + path.removeprefix(start)] = leaf
+    return renamed
+
+
+def as_dataset(arrays: Mapping[str, ArrayLike], **attrs: str) -> xr.Dataset:
+    """Arrays whose axes need no names. Their own names may hold any character."""
+    variables = {
+        key: ([f"{key}_{axis}" for axis in range(np.ndim(values))], values)
+        for name, values in arrays.items()
+        for key in [quote(name, safe="")]
+    }
+    return xr.Dataset(variables, attrs=attrs)
+
+
+def as_arrays(group: xr.DataTree | xr.DataArray) -> Draw:
+    return {unquote(str(name)): variable.values for name, variable in group.data_vars.items()}
+
+
+def parameters_dataset(parameters: Parameters) -> xr.Dataset:
+    return as_dataset({role: x for role, x in parameters._asdict().items() if x is not None})
