@@ -3,6 +3,7 @@
 cost: A sweep on 192,000 features with 32 parts, as a multiple of the plain blocked sweep, and
     whether that run recovers the edit's planted hyperparameter.
 against_nuts: The smallest bulk ESS over all sites for each CPU second, on 2,400 features.
+mixing: The ESS of the hyperparameter `spread` in 10,000 sweeps of a corpus that lacks the edit.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from arviz_stats.base import array_stats
 from sharedparts.inference import BlockedGibbs, TunedNUTS
 from sharedparts.inference.posterior.datatree import posterior_tree
 from sharedparts.inference.reading import read_structure
-from sharedparts.model import shared_parts
+from sharedparts.model import shared_parts, simulate
 from sharedparts.model.call import ModelCall
 
 CHUNK = 25
@@ -114,12 +115,20 @@ def against_nuts(edits):
         )
 
 
+def mixing(edits):
+    """A spread whose true value is zero is the hard case: it and its sites form a funnel."""
+    for edit in edits:
+        chain = Chain(BlockedGibbs(edit), (simulate()[0], 4, None), 500)
+        draws, worst = chain.run(10_000)["spread"], min(chain.state.acceptance.values())
+        print(f"{edit.__name__:18}ESS {ess(draws):.0f}; acceptance ≥ {worst:.2f}", flush=True)
+
+
 if __name__ == "__main__":
-    studies, edits = (
-        {f.__name__: f for f in each} for each in ((cost, against_nuts), gallery.EDITS)
-    )
+    studies = {study.__name__: study for study in (cost, against_nuts, mixing)}
+    edits = {edit.__name__: edit for edit in (*gallery.EDITS, *gallery.OTHERS)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
-    parser.add_argument("edits", nargs="*", help=f"of {', '.join(edits)}; all by default")
+    parser.add_argument("edits", nargs="*", help=f"of {', '.join(edits)}")
     options = parser.parse_args()
-    studies[options.study]([edits[name] for name in options.edits or edits])
+    usual = gallery.OTHERS if options.study == "mixing" else gallery.EDITS
+    studies[options.study]([edits[name] for name in options.edits] or list(usual))

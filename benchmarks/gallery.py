@@ -147,3 +147,44 @@ EDITS = {
     solid: "reference_cov",
     non_centred: "spread",
 }
+
+
+# Edits of other kinds, which only the study of mixing uses.
+def rotation(corpus, num_parts, priors=None):
+    theta, words, mean, cov, r = stock(corpus, num_parts, priors)
+    spread = sample("spread", dist.HalfNormal(0.3))
+    with plate("image", corpus.num_images):
+        angle = sample("angle", dist.Normal(0, spread))[:, None]
+    turn = jnp.stack([jnp.cos(angle), -jnp.sin(angle), jnp.sin(angle), jnp.cos(angle)], axis=-1)
+    turn = turn.reshape(-1, 1, 2, 2)
+    place = dist.MultivariateNormal(r + (turn @ mean[..., None])[..., 0], turn @ cov @ turn.mT)
+    observe(corpus, theta, words, place)
+
+
+def category_offsets(corpus, num_parts, priors=None):
+    theta, words, mean, cov, r = stock(corpus, num_parts, priors)
+    spread = sample("spread", dist.HalfNormal(0.3))
+    with plate("part", num_parts), plate("category", corpus.num_categories):
+        offset = sample("offset", dist.Normal(jnp.zeros(2), spread).to_event(1))
+    place = dist.MultivariateNormal(r + mean + offset[corpus.category_index], cov)
+    observe(corpus, theta, words, place)
+
+
+def stick_breaking(corpus, num_parts, priors=None):
+    _, words, mean, cov, r = stock(corpus, num_parts, priors, weights=False)
+    spread = sample("spread", dist.Gamma(2, 1))
+    with plate("category", corpus.num_categories):
+        cuts = sample("cuts", dist.Beta(1, jnp.full(num_parts, spread)).to_event(1))
+    theta = cuts / (1 - cuts) * jnp.cumprod(1 - cuts, axis=-1)
+    observe(corpus, per_category(theta), words, dist.MultivariateNormal(r + mean, cov))
+
+
+def logit_words(corpus, num_parts, priors=None):
+    theta, _, mean, cov, r = stock(corpus, num_parts, priors)
+    spread = sample("spread", dist.HalfNormal(2))
+    with plate("part", num_parts):
+        logits = sample("logits", dist.Normal(jnp.zeros(corpus.num_words), spread).to_event(1))
+    observe(corpus, theta, dist.Categorical(logits=logits), dist.MultivariateNormal(r + mean, cov))
+
+
+OTHERS = rotation, category_offsets, stick_breaking, logit_words

@@ -150,13 +150,13 @@ def planted(edit, corpus, num_parts, priors=PRIORS, seed=0, **fixed):
 def geweke(edit, num_parts=2, replicates=1000, steps=8):
     """Geweke's (2004) z-scores of the blocked sampler, and of one with a wrong move added.
 
-    That move shrinks the edit's own site by a tenth. Also returns the moves' acceptance rates.
+    That move shrinks the edit's own site by a quarter. Also returns the moves' acceptance rates.
     """
     name = gallery.EDITS[edit]
 
     def shrink(key, problem, state):
         transform = biject_to(problem.call.trace(state.draw)[name]["fn"].support)
-        shrunk = transform(0.9 * transform.inv(state.draw[name]))
+        shrunk = transform(0.75 * transform.inv(state.draw[name]))
         value = jnp.where(state.tuning[wrong.label], shrunk, state.draw[name])
         return state._replace(draw=state.draw | {name: value}), 1.0
 

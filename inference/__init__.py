@@ -8,6 +8,7 @@ from sharedparts.inference.gradient.nuts import TunedNUTS
 from sharedparts.inference.gradient.preliminary_run import starting_point
 from sharedparts.inference.posterior.diagnosis import Diagnosis, diagnose
 from sharedparts.inference.posterior.export import describe_moves, to_arviz
+from sharedparts.inference.posterior.overview import parts_in_use
 from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.inference.registry import algorithms, register
 from sharedparts.inference.sweep import Move
@@ -23,6 +24,7 @@ __all__ = [
     "algorithms",
     "describe_moves",
     "diagnose",
+    "parts_in_use",
     "register",
     "sample_assignments",
     "starting_point",

@@ -21,7 +21,7 @@ from sharedparts.inference.history import History, Plan
 from sharedparts.inference.posterior.alignment import with_origin_fixed
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.registry import Algorithm, algorithms
-from sharedparts.inference.snapshots import snapshot
+from sharedparts.inference.snapshots import sites_of, snapshot
 from sharedparts.model.call import Draw, Model, ModelCall
 from sharedparts.model.numerics.plane import stacked
 from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
@@ -101,6 +101,11 @@ class Chains:
     def snapshot(self) -> tuple[np.ndarray | None, Draw]:
         """Each chain's present assignments and Θ̂."""
         return self._snapshot(self._states)
+
+    def present_draws(self) -> Draw:
+        """Each chain's latest draw."""
+        with precision(self.float64):
+            return stacked([sites_of(self.kernel, self._problem.call, x) for x in self._states])
 
     def last_states(self) -> Any:
         """The kernel's state, with a leading axis of chains."""

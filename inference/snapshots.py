@@ -17,7 +17,7 @@ def snapshot(kernel: MCMCKernel, problem: Problem, state: Any) -> tuple[Array | 
     """If the Gibbs samplers refuse the model, a draw stands in for Θ̂, and z may be unknown."""
     if isinstance(state, GibbsState):
         return state.assignments, estimate(problem, state.assignments, state.draw, state.belief)
-    draw, structure = _sites(kernel, problem.call, state), problem.structure
+    draw, structure = sites_of(kernel, problem.call, state), problem.structure
     if not structure.has_mixture:
         return None, draw
     assignments = _assignments(state.rng_key, problem, draw)
@@ -25,7 +25,8 @@ def snapshot(kernel: MCMCKernel, problem: Problem, state: Any) -> tuple[Array | 
 
 
 @partial(jax.jit, static_argnums=0)
-def _sites(kernel: MCMCKernel, call: ModelCall, state: Any) -> Draw:
+def sites_of(kernel: MCMCKernel, call: ModelCall, state: Any) -> Draw:
+    """The draw that a state holds."""
     return kernel.postprocess_fn(call.args, call.kwargs)(getattr(state, kernel.sample_field))
 
 

@@ -219,13 +219,18 @@ class Corpus:
     def split(self, test_size: float = 0.25, *, seed: int = 0) -> tuple[Corpus, Corpus]:
         """Training and test corpora, with the share `test_size` of each category held out.
 
-        Every category keeps at least one training image.
+        Every category keeps at least one training image. A photo and its reflection have one name,
+        and stay together.
         """
         if not 0 < test_size < 1:
             raise ValueError(f"test_size is a share between 0 and 1, not {test_size}.")
-        _, group, sizes = np.unique(self.category_index, return_inverse=True, return_counts=True)
+        photos = list(zip(self.category_index.tolist(), self.names, strict=True))
+        numbers = {photo: number for number, photo in enumerate(dict.fromkeys(photos))}
+        _, group, sizes = np.unique(
+            [o for o, _ in numbers], return_inverse=True, return_counts=True
+        )
         held_out = np.minimum(np.maximum(np.round(sizes * test_size), 1), sizes - 1)
-        is_test = _random_ranks(group, seed) < held_out[group]
+        is_test = (_random_ranks(group, seed) < held_out[group])[[numbers[x] for x in photos]]
         if not is_test.any():
             raise ValueError("No image can be held out: every category has only one.")
         return self[~is_test], self[is_test]

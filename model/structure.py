@@ -40,7 +40,7 @@ class Step(NamedTuple):
     """
 
     kind: Literal[
-        "dirichlet", "normal", "inverse-wishart", "gradient", "discrete", "origin", "none"
+        "dirichlet", "normal", "inverse-wishart", "gradient", "walk", "discrete", "origin", "none"
     ]
     sites: tuple[str, ...]
     terms: tuple[str, ...]

@@ -20,7 +20,7 @@ from sharedparts.files import PathName, check_writable
 from sharedparts.fitting import sampling
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.new_categories import with_new_categories
-from sharedparts.inference import Diagnosis, diagnose
+from sharedparts.inference import Diagnosis
 from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset
 from sharedparts.inference.posterior.export import with_groups
 from sharedparts.inference.reading.summary import with_deterministic
@@ -28,6 +28,7 @@ from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import Draw, Model
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import Method
+from sharedparts.recognition.agreement import agreement_of, diagnosis_of
 from sharedparts.recognition.scores import (
     Scores,
     best_references,
@@ -214,6 +215,7 @@ class SharedParts(settings.Settings):
         # Only a run that can predict without its model's function needs this done beforehand.
         if self._results.structure.scoring in ("stock", "lda") and self._results.task.model:
             temperature_of(self._results)
+            agreement_of(self._results)
         write_run(self._results, path)
 
     @property
@@ -266,10 +268,8 @@ class SharedParts(settings.Settings):
 
     @property
     def diagnosis_(self) -> Diagnosis:
-        cache = self._results.cache
-        if "diagnosis" not in cache:
-            cache["diagnosis"] = diagnose(self.posterior_)
-        return cache["diagnosis"]
+        """The verdict on the draws, and on how far predictions depend on the chain."""
+        return diagnosis_of(self._results)
 
     @property
     def _results(self) -> Results:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from sharedparts.inference.gibbs.planning import with_steps
 from sharedparts.inference.history import History
+from sharedparts.inference.posterior.diagnosis import Agreement
 from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
@@ -102,6 +103,7 @@ class Results:
     background: Background | None = None
     background_parameters: Parameters | None = None
     temperature: float | None = None
+    agreement: Agreement | None = None
     cache: dict[str, Any] = field(default_factory=dict)
 
     def scorer(self) -> Scorer:

@@ -108,7 +108,7 @@ def estimate(
     needed = {
         name
         for step in structure.steps
-        if any(is_likelihood(term) or term in own for term in step.terms)
+        if step.kind != "walk" and any(is_likelihood(term) or term in own for term in step.terms)
         for name in step.sites
     }
     free = {name: name in needed - own for name in draw}
@@ -132,7 +132,7 @@ def first_draw(
     needed = {
         name
         for step in structure.steps
-        if any(map(is_likelihood, step.terms))
+        if step.kind != "walk" and any(map(is_likelihood, step.terms))
         for name in step.sites
     }
     free = {name: name in needed and name not in given for name in draw}

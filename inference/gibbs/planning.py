@@ -4,7 +4,7 @@ A wrong guess about conjugacy costs speed and never exactness, since every propo
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from sharedparts.inference.sweep import State
 from sharedparts.model.call import Draw, ModelCall, plates_of
 from sharedparts.model.probing import alike, probe, probing, run_once
 from sharedparts.model.structure import Step, Structure
+
+_MOST_WALKING = 3  # A random walk is too slow for more entries.
 
 
 def with_steps(call: ModelCall, structure: Structure) -> Structure:
@@ -57,14 +59,15 @@ class _Planner:
         conjugate = self._conjugate_steps(continuous)
         dirichlets = [step for step in conjugate if step.kind == "dirichlet"]
         yield from conjugate
-        drawn = {step.sites[0]: step.kind for step in conjugate}
-        for sites in self._groups([name for name in continuous if name not in drawn], drawn):
+        others = [name for name in continuous if (name,) not in (step.sites for step in conjugate)]
+        yield from self._walks(others, conjugate)
+        for sites in self._groups(others):
             terms = self._terms(sites)
             integrated: list[Step] = []
             for child in dirichlets:
-                others = {*child.terms} - {*child.sites}
+                below = {*child.terms} - {*child.sites}
                 taken = {*terms}.union(*(step.terms for step in integrated))
-                if child.sites[0] in terms and not others & taken:
+                if child.sites[0] in terms and not below & taken:
                     integrated.append(child)
             plate, children = self._plate(sites), tuple(step.sites[0] for step in integrated)
             yield Step("gradient", sites, terms, plate, children, len(sites) > 1 and plate is None)
@@ -98,21 +101,24 @@ class _Planner:
             if np.all(np.abs(both) < 1e-4)
         ]
 
-    def _groups(self, names: list[str], drawn: Mapping[str, str]) -> list[tuple[str, ...]]:
+    def _groups(self, names: list[str]) -> list[tuple[str, ...]]:
         """Sites that feed one parameter of the likelihood trade off, so they move together."""
         wiring, groups = self.outline.wiring(), [{name} for name in names]
         for wire in LIKELIHOOD:
-            feeding = {
-                name
-                for name in wiring[wire].sources
-                if name in names or drawn.get(name) == "normal"
-            }
-            if touched := [group for group in groups if group & feeding & {*names}]:
-                groups = [
-                    *(group for group in groups if group not in touched),
-                    feeding.union(*touched),
-                ]
-        return [tuple(name for name in self.structure.latent if name in group) for group in groups]
+            if feeding := {*names} & wiring[wire].sources:
+                apart = [group for group in groups if not group & feeding]
+                groups = [*apart, feeding.union(*(g for g in groups if g & feeding))]
+        return [tuple(name for name in names if name in group) for group in groups]
+
+    def _walks(self, names: list[str], conjugate: list[Step]) -> Iterator[Step]:
+        """Each small site, with the largest conjugate normal site that shares a term with it."""
+        size = {name: value.size for name, value in self.probes[0].items()}
+        for name in (name for name in names if size[name] <= _MOST_WALKING):
+            terms = {*self._terms((name,))} - {name}
+            tied = [step for step in conjugate if step.kind == "normal" and terms & {*step.terms}]
+            if normal := max(tied, key=lambda step: size[step.sites[0]], default=None):
+                sites = name, *normal.sites
+                yield Step("walk", sites, self._terms(sites), normal.plate)
 
     def _plate(self, sites: tuple[str, ...]) -> str | None:
         return next((p for p in ("image", "part", "category") if self._independent(sites, p)), None)

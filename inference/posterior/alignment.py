@@ -65,7 +65,8 @@ class Profiles(NamedTuple):
         volumes = (matrices.inverse(ours)[1] + matrices.inverse(theirs)[1]) / 4 - pooled / 2
         words = roots(self.words) @ roots(other.words).T
         users = roots(self.users) @ roots(other.users).T
-        return words * users * np.exp(volumes - matrices.quadratic(precision, list(gaps)) / 8)
+        places = np.exp(volumes - matrices.quadratic(precision, list(gaps)) / 8)
+        return np.nan_to_num(words * users * places, posinf=0)  # A chain may have broken down.
 
     def match(self, other: Profiles) -> NDArray[np.intp]:
         """For each of these parts, its partner among the others."""
@@ -98,11 +99,10 @@ def _match_bank(profiles: Profiles) -> tuple[NDArray[np.intp], NDArray[np.float6
     )
     across = [pivots[0].match(pivot) for pivot in pivots]
     matched = [take(pivot, order) for pivot, order in zip(pivots, across, strict=True)]
-    pairs = itertools.combinations(matched, 2) if len(matched) > 1 else [matched * 2]
-    agreement = np.min([first.overlaps(second).diagonal() for first, second in pairs], axis=0)
-    return np.stack(
-        [within[:, order] for within, order in zip(orders, across, strict=True)]
-    ), agreement
+    overlaps = [a.overlaps(b).diagonal() for a, b in itertools.combinations(matched, 2)]
+    agreement = np.min(overlaps or [np.full(len(across[0]), np.nan)], axis=0)
+    aligned = [within[:, order] for within, order in zip(orders, across, strict=True)]
+    return np.stack(aligned), agreement
 
 
 def _match_chain(draws: Profiles) -> tuple[NDArray[np.intp], Profiles]:

@@ -19,9 +19,9 @@ from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.structure import Structure
 
 # Two chains agree on a part if their versions of it overlap this much.
-_AGREEMENT = 0.9
+AGREEMENT = 0.9
 # A part with less than this fraction of an equal share has too few features to be matched.
-_MINOR_SHARE = 0.1
+MINOR_SHARE = 0.1
 _PROBED_FEATURES = 4000
 
 _ARVIZ_NAMES = {"num_steps": "n_steps", "accept_prob": "acceptance_rate"}
@@ -125,7 +125,7 @@ def disputed_parts(tree: xr.DataTree) -> xr.DataArray:
     if "alignment" not in tree.children:
         return xr.DataArray(False)
     alignment = tree["alignment"].to_dataset()
-    return ~alignment["agreed"] & ~alignment["minor"]
+    return (alignment["agreement"] < AGREEMENT) & ~alignment["minor"]
 
 
 def _alignment(orders: NDArray[np.intp], agreement: np.ndarray, weights: np.ndarray) -> xr.Dataset:
@@ -135,8 +135,8 @@ def _alignment(orders: NDArray[np.intp], agreement: np.ndarray, weights: np.ndar
         {
             "sampled_part": (("chain", "draw", *part), orders.astype(np.int32)),
             "agreement": (part, agreement),
-            "agreed": (part, agreement >= _AGREEMENT),
-            "minor": (part, shares < _MINOR_SHARE / weights.shape[-1]),
+            "agreed": (part, agreement >= AGREEMENT),
+            "minor": (part, shares < MINOR_SHARE / weights.shape[-1]),
         }
     )
 

@@ -1,29 +1,32 @@
 """Whether to believe a run, in plain words."""
 
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
-from arviz_stats.base import array_stats
-from numpy.typing import NDArray
-from scipy.special import entr
 
-from sharedparts.inference.posterior.datatree import disputed_parts, parameters_in, sites_in
+from sharedparts.inference.posterior.convergence import Mixing, mixing_of
+from sharedparts.inference.posterior.datatree import disputed_parts
 from sharedparts.inference.reading.released import structure_of_tree
-from sharedparts.model.parameters import Parameters
-from sharedparts.model.structure import Structure
 
 Verdict = Literal["converged", "converged on predictions", "not converged"]
 
-_MOST_R_HAT = 1.05
-_MOST_PART_R_HAT = 1.1  # Looser, because it is the worst of many.
-_FEWEST_DRAWS = 20
+_MOST_R_HAT, _MOST_PART_R_HAT = 1.05, 1.1
+_LEAST_ESS, _LEAST_ESS_IN_PLATE = 100, 50  # The second is the worst of many noisy estimates.
+_FEWEST_DRAWS, _ENOUGH_DRAWS = 20, 100
 # On a large corpus R-hat detects gaps that are far too small to matter. These gaps in log
 # likelihood, in nats a feature, are the practical limits within a chain and between chains.
 _MOST_DRIFT, _MOST_GAP = 0.01, 0.03
+_LEAST_AGREEMENT, _FEWEST_IMAGES = 0.95, 20
+
+
+class Agreement(NamedTuple):
+    """The share of new images that get one label from two chains, and from two whole fits."""
+
+    chains: float = np.nan
+    fits: float = np.nan
+    num_images: int = 0
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,14 @@ class Diagnosis:
     """A verdict with its grounds. `str` gives the message.
 
     Attributes:
-        r_hat: The largest R-hat among summaries that do not depend on the parts' numbers.
+        r_hat: The largest R-hat among sites and summaries that do not depend on the parts' numbers.
         ess_bulk: The smallest bulk effective sample size among those.
         ess_tail: The smallest tail effective sample size among those.
-        part_r_hat: The largest R-hat among a few summaries of each part.
-        disputed_parts: How many parts the chains do not agree on.
+        part_r_hat: The largest R-hat among the sites of the parts.
+        disputed_parts: How many parts do not recur in every chain.
+        prediction_agreement: The share of new images on which two chains are expected to give the
+            same label. Only an estimator's `diagnosis_` has it, and only with several chains.
+        refit_agreement: The same for this run and a new fit, each with its chains pooled.
     """
 
     verdict: Verdict
@@ -47,155 +53,135 @@ class Diagnosis:
     part_r_hat: float = np.nan
     disputed_parts: int = 0
     divergences: int = 0
+    prediction_agreement: float = np.nan
+    refit_agreement: float = np.nan
 
     def __str__(self) -> str:
         return self.message
 
 
 def diagnose(tree: xr.DataTree) -> Diagnosis:
-    """Judge the output of `to_arviz`, or a run's `posterior_`."""
-    posterior = tree["posterior"].to_dataset()
-    stats = tree["sample_stats"].to_dataset()
-    approximate = bool(tree.attrs.get("approximate", False))
-    structure, notes = structure_of_tree(tree), []
-    if not structure.relabels:
-        notes.append(
-            "The parts keep their numbers as sampled, since the model may tell them apart."
-        )
-    if approximate:
-        notes.append(
-            f"{tree.attrs['algorithm']} is approximate: for exact draws, use the collapsed or "
-            "blocked sampler."
-        )
-    if posterior.sizes["chain"] == 1:
-        notes.append("One chain cannot reveal other modes. Run at least two.")
+    """Judge the output of `to_arviz`. An estimator's `diagnosis_` also looks at predictions."""
+    return diagnosis_given(tree, Agreement())
+
+
+def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
+    """The diagnosis of a run whose predictions agree this well."""
+    structure, stats = structure_of_tree(tree), tree["sample_stats"].to_dataset()
+    long_enough = tree["posterior"].sizes["draw"] >= _FEWEST_DRAWS
+    mixing = mixing_of(tree, structure) if long_enough else []
+    label_free = [each for each in mixing if not each.of_parts]
+    r_hat = _worst(np.fmax, label_free, "r_hat")
+    part_r_hat = _worst(np.fmax, [each for each in mixing if each.of_parts], "r_hat")
     divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
-    if (num_draws := posterior.sizes["draw"]) < _FEWEST_DRAWS:
-        text = f"Not converged: {num_draws} draws are too few to judge. Take at least 100."
-        return Diagnosis(
-            "not converged", " ".join([text, *notes]), approximate, divergences=divergences
-        )
+    verdict, text = _judged(tree, mixing, agreement, divergences)
 
-    stats = stats.sel(draw=posterior["draw"])
-    parameters = parameters_in(tree, structure)
-    overall = _label_free_summaries(tree, structure, parameters, stats)
-    of_parts = _part_summaries(tree, structure, parameters)
-    r_hat, part_r_hat = _worst(np.max, "rhat", overall), _worst(np.max, "rhat", of_parts)
-    bulk = _worst(np.min, "ess", overall, method="bulk")
-    tail = _worst(np.min, "ess", overall, method="tail", prob=(0.05, 0.95))
-    disputed = disputed_parts(tree)
-    drift, gap = _drift_and_gap(stats)
-    figures = f"R-hat is {r_hat:.2f} on label-free summaries and {part_r_hat:.2f} on the parts."
-
-    verdict: Verdict = "not converged"
-    if divergences > 0.01 * num_draws * posterior.sizes["chain"]:
-        text = (
-            f"Not converged: {divergences} transitions diverged. "
-            "Raise target_accept_prob, or use a Gibbs sampler."
-        )
-    elif r_hat < _MOST_R_HAT and not part_r_hat >= _MOST_PART_R_HAT and not disputed.any():
-        verdict, text = "converged", f"Converged. {figures} Bulk ESS is at least {bulk:.0f}."
-    elif r_hat < _MOST_R_HAT or (disputed.any() and drift < _MOST_DRIFT and gap < _MOST_GAP):
-        verdict = "converged on predictions"
-        differ = (
-            f"{int(disputed.sum())} of {disputed.size} parts"
-            if disputed.any()
-            else "details of the parts"
-        )
-        text = (
-            f"Converged on predictions but with different parts. The chains fit the data within "
-            f"{gap:.3f} nats a feature of each other, but differ on {differ}. {figures} "
-            "Predictions can be used. Look at parts one chain at a time, or try fewer parts."
-        )
-    elif drift >= _MOST_DRIFT:
-        text = (
-            f"Not converged: the fit still moves by {drift:.3f} nats a feature within a chain. "
-            f"{figures} Try a longer warm-up."
-        )
-    elif gap >= _MOST_GAP:
-        text = (
-            f"Not converged: the chains sit in modes {gap:.3f} nats a feature apart. {figures} "
-            "Try a longer warm-up, more chains, or more parts."
-        )
-    else:
-        text = f"Not converged: the chains mix slowly. {figures} Try more draws."
-    message = " ".join([text, *notes])
+    sentences = [text]
+    if not np.isnan([r_hat, part_r_hat]).any():
+        sentences += [f"R-hat is at most {part_r_hat:.2f} on the parts and {r_hat:.2f} elsewhere."]
+    if not np.isnan(agreement.chains):
+        sentences += [
+            f"Two chains should give the same label to {_percent(agreement.chains)} of new images, "
+            f"and a new fit would change about {1 - agreement.fits:.0%} of the pooled labels "
+            f"(estimated from {agreement.num_images} training images)."
+        ]
+    if divergences and "diverged" not in text:
+        sentences += [f"{divergences} transitions diverged."]
+    if not structure.relabels:
+        sentences += ["The parts keep their numbers as sampled: the model may tell them apart."]
+    if (approximate := bool(tree.attrs.get("approximate", False))) and "loss" not in stats:
+        sentences += [f"{tree.attrs['algorithm']} is approximate; the blocked sampler is exact."]
     return Diagnosis(
         verdict,
-        message,
+        " ".join(sentences),
         approximate,
         r_hat,
-        bulk,
-        tail,
+        _worst(np.fmin, label_free, "ess_bulk"),
+        _worst(np.fmin, label_free, "ess_tail"),
         part_r_hat,
-        int(disputed.sum()),
+        int(disputed_parts(tree).sum()),
         divergences,
+        agreement.chains,
+        agreement.fits,
     )
 
 
-def _label_free_summaries(
-    tree: xr.DataTree, structure: Structure, parameters: Parameters, stats: xr.Dataset
-) -> list[NDArray[Any]]:
-    """The fit, the hyperparameters, and each category's word entropy and spread of positions."""
-    fits = [
-        stats[name].values
-        for name in ("log_joint", "lp", "feature_log_likelihood")
-        if name in stats
-    ]
-    sites, moved = sites_in(tree, structure), structure.origin or ()
-    summaries = fits + [
-        sites[name]
-        for name in structure.latent
-        if name in sites and name not in moved
-        if not {"part", "component", "image", "word", "category"} & {*structure.sites[name].dims}
-    ]
-    if parameters.part_weights is None or structure.weights_by_image:
-        return summaries
-    weights = parameters.part_weights[..., None, :]
-    if parameters.word_probs is not None:
-        summaries.append(entr(weights @ parameters.word_probs).sum(axis=-1))
-    if parameters.part_mean is not None:
-        offsets = parameters.part_mean - weights @ parameters.part_mean
-        summaries.append(weights @ (offsets**2).sum(axis=-1, keepdims=True))
-    return summaries
+def _judged(
+    tree: xr.DataTree, mixing: list[Mixing], agreement: Agreement, divergences: int
+) -> tuple[Verdict, str]:
+    """The first fault that applies, with one remedy."""
+    stats, sizes = tree["sample_stats"].to_dataset(), tree["posterior"].sizes
+    (drift, gap), disputed = _drift_and_gap(stats), disputed_parts(tree)
+    unmixed = [each for each in mixing if each.r_hat >= _r_hat_limit(each)]
+    worst = max(unmixed, key=lambda each: each.r_hat, default=None)
+    scarce = [each for each in mixing if each.ess_bulk < _ess_floor(each)]
+
+    if "loss" in stats:
+        fault = "SVI draws from a fitted guess, which R-hat cannot vouch for. Check it by MCMC."
+    elif sizes["draw"] < _FEWEST_DRAWS:
+        fault = f"{sizes['draw']} draws are too few to judge. Take at least {_ENOUGH_DRAWS}."
+    elif stuck := [each.name for each in mixing if each.stuck]:
+        fault = f"a chain is stuck: {stuck[0]} never moves or is not finite. Check its prior."
+    elif divergences > 0.01 * stats.sizes["draw"] * sizes["chain"]:
+        fault = f"{divergences} transitions diverged. Raise target_accept_prob, or use Gibbs."
+    elif worst and drift >= _MOST_DRIFT:
+        fault = f"the fit still moves by {drift:.3f} nats a feature. Try a longer warm-up."
+    elif worst and gap >= _MOST_GAP:
+        fault = (
+            f"the chains sit in modes {gap:.3f} nats a feature apart, so one fits worse. "
+            "Try another seed, and use only the parts that recur in every chain."
+        )
+    elif disputed.any():
+        recurring = int(tree["alignment"].to_dataset()["agreed"].sum())
+        cause = (
+            f"the chains found different parts, and {recurring} of {disputed.size} recur in all. "
+            "More sweeps seldom change that: interpret those, which plots.part_stability shows."
+        )
+        # A hyperparameter that differs between chains is a result that must not be passed over.
+        of_model = [each for each in unmixed if each.is_site and not each.in_plate]
+        measured = agreement.num_images >= _FEWEST_IMAGES and stats.sizes["draw"] >= _ENOUGH_DRAWS
+        if measured and agreement.chains >= _LEAST_AGREEMENT and not of_model:
+            return "converged on predictions", f"Converged on predictions only: {cause}"
+        fault = cause + "".join(f" R-hat is {x.r_hat:.2f} for {x.name}." for x in of_model[:1])
+    elif worst:
+        fault = f"R-hat is {worst.r_hat:.2f} for {worst.name}. Try more draws."
+    elif scarce:
+        least = min(scarce, key=lambda each: each.ess_bulk / _ess_floor(each))
+        fault = (
+            f"{least.name} has an effective sample size of {int(least.ess_bulk)}, and needs "
+            f"{_ess_floor(least)}. Try more draws."
+        )
+    elif sizes["chain"] == 1:
+        fault = "one chain cannot reveal other modes, though this one is steady. Run at least two."
+    else:
+        bulk = _worst(np.fmin, mixing, "ess_bulk")
+        return "converged", f"Converged, with a bulk ESS of at least {bulk:.0f}."
+    return "not converged", f"Not converged: {fault}"
 
 
-def _part_summaries(
-    tree: xr.DataTree, structure: Structure, parameters: Parameters
-) -> list[NDArray[Any]]:
-    """Each part's weight, word entropy, place and size, for parts with enough features."""
-    measures: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-        "part_weights": lambda weights: weights if structure.unshared else weights.mean(axis=2),
-        "word_probs": lambda probs: entr(probs).sum(axis=-1),
-        "part_mean": np.asarray,
-        "part_cov": np.linalg.det,
-    }
-    sites = parameters.by_role(structure.unshared)
-    summaries = [measure(sites[role]) for role, measure in measures.items() if role in sites]
-    if "alignment" in tree.children:
-        minor = tree["alignment"].to_dataset()["minor"].values
-        return [summary[:, :, ~minor] for summary in summaries]
-    return summaries
+def _r_hat_limit(mixing: Mixing) -> float:
+    return _MOST_PART_R_HAT if mixing.of_parts else _MOST_R_HAT
 
 
-def _worst(worst: Any, statistic: str, summaries: list[NDArray[Any]], **options: Any) -> float:
-    columns = [summary.reshape(*summary.shape[:2], -1) for summary in summaries]
-    if not columns:
-        return np.nan
-    values = np.concatenate(columns, axis=-1, dtype=float)
-    values = values[..., ~(np.ptp(values, axis=(0, 1)) == 0)]
-    if len(values) == 1:  # R-hat compares chains, so let the halves stand in for two.
-        values = values[0, values.shape[1] % 2 :].reshape(2, -1, values.shape[-1])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # A stuck chain has no variance.
-        figures = getattr(array_stats, statistic)(values, chain_axis=0, draw_axis=1, **options)
-    return float(worst(figures)) if np.size(figures) else np.nan
+def _ess_floor(mixing: Mixing) -> int:
+    return _LEAST_ESS_IN_PLATE if mixing.in_plate else _LEAST_ESS
+
+
+def _worst(worse: np.ufunc, mixing: list[Mixing], figure: str) -> float:
+    return float(worse.reduce([np.nan, *(getattr(each, figure) for each in mixing)]))
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that a share below a limit never reads as the limit."""
+    return f"{int(100 * share + 1e-9)}%"
 
 
 def _drift_and_gap(stats: xr.Dataset) -> tuple[float, float]:
     """The largest change in fit between a chain's halves, and between two chains."""
     if "feature_log_likelihood" not in stats:
         return np.nan, np.nan
-    fit = stats["feature_log_likelihood"].values
+    fit = stats["feature_log_likelihood"].dropna("draw", how="all").values
+    if fit.shape[1] < 2:
+        return np.nan, np.nan
     first, second = (half.mean(axis=1) for half in np.array_split(fit, 2, axis=1))
     return float(np.abs(second - first).max()), float(np.ptp(fit.mean(axis=1)))

@@ -19,10 +19,11 @@ from sharedparts.inference.posterior.datatree import (
     posterior_tree,
     sites_in,
 )
+from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.reading import read_structure
 from sharedparts.inference.reading.summary import at_each_draw, parameters_of
-from sharedparts.model.call import Draw, ModelCall, log_density
+from sharedparts.model.call import Draw, ModelCall, log_density, unscaled
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.likelihood import score_states
 from sharedparts.model.structure import Structure
@@ -57,7 +58,7 @@ def to_arviz(
     structure = read_structure(call)
     draws, fields = jax.device_get((mcmc.get_samples(True), mcmc.get_extra_fields(True)))
     tree = posterior_tree(call, structure, draws, fields, relabel=relabel, fix_origin=fix_origin)
-    tree = with_algorithm(tree, kernel, mcmc.last_state)
+    tree = with_algorithm(with_overview(tree), kernel, mcmc.last_state)
     if relabel and (count := int(disputed_parts(tree).sum())):
         warnings.warn(
             f"The chains do not agree on {count} of the parts, whose summaries therefore mix "
@@ -136,14 +137,20 @@ def with_groups(
     if posterior:
         made = _predict(blank, shape, posterior_samples=flat, return_sites=list(dims))
         tree["posterior_predictive"] = named_dataset(made, dims, corpus, numbers)
+    if posterior and log_likelihood:
+        # `loo_pit` looks these up by name. As coordinates, they do not make `loo` ambiguous.
+        terms = at_each_draw(_feature_terms, call, structure, draws)
+        wanted = tree["posterior_predictive"].to_dataset()
+        by_feature = xr.DataArray(terms, dims=("chain", "draw", "feature"))
+        coords = {name: by_feature.broadcast_like(x) for name, x in wanted.items()}
+        tree["log_likelihood"] = tree["log_likelihood"].to_dataset().assign_coords(coords)
     if prior:
         made = _predict(blank, (1, 100), num_samples=100)
         for group, axes in {"prior": structure.dims, "prior_predictive": dims}.items():
             tree[group] = named_dataset({n: made[n] for n in axes if n in made}, axes, corpus)
     if log_likelihood or posterior or prior:
-        data = dict(
-            zip(dims, [corpus.words[None, None], corpus.positions[None, None]], strict=True)
-        )
+        arrays = [corpus.words, *[corpus.positions] * (structure.has_positions or not posterior)]
+        data = {name: x[None, None] for name, x in zip(dims, arrays, strict=False)}
         tree["observed_data"] = named_dataset(data, dims, corpus).isel(chain=0, draw=0, drop=True)
         indices = {
             "image_index": ("feature", corpus.image_index),
@@ -157,6 +164,12 @@ def _log_priors(call: ModelCall, structure: Structure, draw: Draw) -> Draw:
     """An image's own sites count with its likelihood, unless that is LDA's, which is given them."""
     sites, own = call.trace(draw), [] if structure.scoring == "lda" else structure.image_sites
     return {name: log_density(sites[name]).sum() for name in structure.latent if name not in own}
+
+
+def _feature_terms(call: ModelCall, structure: Structure, draw: Draw) -> jax.Array:
+    """Each feature's log likelihood given its image's sites, as its replicates are drawn."""
+    sites, names = call.trace(draw), (f"{structure.scope}{name}" for name in ("word", "position"))
+    return jax.numpy.stack([unscaled(sites[name]) for name in names if name in sites]).sum(axis=0)
 
 
 def _predict(call: ModelCall, shape: tuple[int, int], **options: Any) -> Draw:

@@ -22,9 +22,7 @@ from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Gaussian, Tree, Vector, take
 from sharedparts.model.scoring.placement import CategoryDensity
 
-# The search ignores categories. That is harmless for a few parts, but many parts overlap, and are
-# then told apart by the categories that use them.
-_MOST_PARTS = 10
+_MOST_PARTS = 10  # With more, there are too many good modes for a search to find the same one.
 _SAMPLED_FEATURES, _FEWEST_PER_IMAGE = 4000, 30
 _STEPS_AFTER_SPLIT, _STEPS_AFTER_MERGES = 10, 3
 _FEWEST_ROUNDS, _ROUNDS_PER_RESTART, _MOST_ROUNDS = 3, 6, 18
@@ -38,19 +36,23 @@ class _Sample(NamedTuple):
     words: Int[Array, "image slot"]
     points: Vector
     used: Bool[Array, "image slot"]
+    members: Float[Array, "image category"]  # One-hot.
+    alpha: Float[Array, ""]
     beta: Float[Array, "word 1"]
     parts: NormalInverseWishart
     references: NormalInverseWishart | None
 
 
 class _Fit(NamedTuple):
-    """A mixture with room for twice the parts. All categories have the same weights in it."""
+    """A mixture with room for twice the parts. Its weights are each image's `log_weights`."""
 
     mixture: CategoryDensity
+    log_weights: Float[Array, "image part"]
     belief: Belief
     reference_prior: Gaussian
     moments: Moments
     word_counts: Float[Array, "word part"]
+    category_counts: Float[Array, "category part"]
     score: Float[Array, ""]
 
 
@@ -89,13 +91,16 @@ def search(
             words,
             points,
             (slots < lengths) & member[:, None],
+            jax.nn.one_hot(corpus.category_index, corpus.num_categories),
+            priors.alpha.base.mean(),
             priors.beta.base[bank, :, :1],
             take(part_priors, (bank, 0)),
             take(priors.references, bank),
         )
         fit = _best_fit(key, sample, Vector.of(references), problem)
         offsets = Vector.of(corpus.positions) - take(fit.belief.mean, corpus.image_index)
-        parts = fit.mixture.log_joints(corpus.words, offsets)[:, : problem.num_parts].argmax(-1)
+        logits = fit.mixture.log_joints(corpus.words, offsets) + fit.log_weights[corpus.image_index]
+        parts = logits[:, : problem.num_parts].argmax(-1)
         return (
             jnp.where(member[corpus.image_index], parts.astype(jnp.int32), found[0]),
             jnp.where(member[:, None], fit.belief.mean.array(), found[1]),
@@ -122,7 +127,7 @@ def _best_fit(key: PRNGKeyArray, sample: _Sample, references: Vector, problem: P
     restart_length = round_length * _ROUNDS_PER_RESTART
     num_steps = round_length * num_rounds(problem)
     # Steps read overlapping windows of these, which is random enough for a search.
-    sizes = len(sample.words), (num_words + 2) * num_parts
+    sizes = len(sample.words), (3 + num_words + sample.members.shape[1]) * num_parts
     uniforms = streams.uniform(key, (num_steps + max(sizes),))
 
     def step(index: Array, fits: tuple[_Fit, _Fit]) -> tuple[_Fit, _Fit]:
@@ -166,11 +171,12 @@ def _place(sample: _Sample, fit: _Fit, index: Array, levels: Array) -> tuple[Bel
     candidates = take(belief.mean, None)
     if sample.references is not None:
         voter = jnp.arange(len(levels)), index % jnp.maximum(sample.used.sum(axis=1), 1)
-        odds = jnp.exp(mixture.log_words[sample.words[voter]] + mixture.log_weights).cumsum(-1)
+        odds = jnp.exp(mixture.log_words[sample.words[voter]] + fit.log_weights).cumsum(-1)
         parts = jnp.sum(odds < levels[:, None] * odds[:, -1:], axis=-1)
         votes = take(sample.points, voter) - take(mixture.mean, parts)
         candidates = jax.tree.map(lambda *pair: jnp.stack(pair), belief.mean, votes)
     logits = mixture.log_joints(sample.words, sample.points - take(candidates, (..., None)))
+    logits += fit.log_weights[:, None]
     totals = jax.nn.logsumexp(logits, axis=-1)
     scores = jnp.where(sample.used, totals, 0).sum(axis=-1)
     if sample.references is not None:
@@ -191,15 +197,18 @@ def _maximise(sample: _Sample, shares: Array, belief: Belief, active: Array) -> 
     parts = sample.parts.given(moments).point_estimate()
     word_counts = jnp.zeros((len(sample.beta), len(active))).at[sample.words].add(shares)
     word_probs = (word_counts + sample.beta) / (moments.count + sample.beta.sum())
-    log_weights = jnp.where(active, jnp.log((moments.count + 1) / sample.used.sum()), -jnp.inf)
+    category_counts = sample.members.T @ image_parts.count
+    weights = sample.members @ (category_counts + sample.alpha) * active
+    log_weights = jnp.log(weights / weights.sum(axis=1, keepdims=True))
     prior = take(parts, 0)
     if sample.references is not None:
         count = sample.used[:, 0] * 1.0
         of_images = take(_pooled(Moments(count, belief.mean, belief.cov * count)), 0)
         prior = sample.references.given(of_images).point_estimate()
         belief = reference_conditional(image_parts, parts, prior)
-    mixture = CategoryDensity(log_weights, jnp.log(word_probs), *parts)
-    return _Fit(mixture, belief, Gaussian.of(*prior), moments, word_counts, jnp.zeros(()))
+    mixture = CategoryDensity(jnp.zeros(len(active)), jnp.log(word_probs), *parts)
+    counts = moments, word_counts, category_counts
+    return _Fit(mixture, log_weights, belief, Gaussian.of(*prior), *counts, jnp.zeros(()))
 
 
 def _soft_moments(sums: Array, anchors: Vector) -> Moments:
@@ -216,30 +225,32 @@ def _pooled(moments: Moments) -> Moments:
 def _split(
     sample: _Sample, fit: _Fit, shares: Array, offsets: Vector, noise: Array, restart: Array
 ) -> Array:
-    """Divide each part by a random score of word and position. A restart has only the words."""
+    """Divide each part by a random score of the word, and of the position or the category."""
     half = shares.shape[-1] // 2
     noise = (2 * noise - 1).reshape(-1, half)
     mean, cov = take((fit.mixture.mean, fit.mixture.cov), slice(half))
     # Multiplying by the covariance turns the direction towards the part's long axis.
     direction = cov * (1 / (cov.xx + cov.yy)) @ Vector(*noise[:2])
     along = (take(offsets, (..., None)) - mean).dot(direction) / jnp.sqrt(cov.quadratic(direction))
-    side = jax.nn.sigmoid(jnp.where(restart, 0, 3 * along) + 2 * noise[2:][sample.words])
+    by_word, by_category = jnp.split(noise[3:], [len(sample.beta)])
+    score = jnp.where(noise[2] > -0.3, 3 * along, 4 * (sample.members @ by_category)[:, None])
+    side = jax.nn.sigmoid(jnp.where(restart, 0, score) + 2 * by_word[sample.words])
     return jnp.concatenate([shares[..., :half] * side, shares[..., :half] * (1 - side)], axis=-1)
 
 
 def _merger(sample: _Sample, fit: _Fit, active: Array) -> Float[Array, "part part"]:
     """The map of parts that joins the best pair, and moves the last part into the gap."""
 
-    def log_evidence(moments: Moments, word_counts: Array) -> Array:
+    def log_evidence(moments: Moments, word_counts: Array, uses: Array) -> Array:
         of_words = gammaln(word_counts + sample.beta[:, 0]).sum(axis=-1)
         of_words -= gammaln(moments.count + sample.beta.sum())
-        return sample.parts.log_evidence(moments) + of_words + gammaln(moments.count + 1)
+        return sample.parts.log_evidence(moments) + of_words + gammaln(uses + sample.alpha).sum(-1)
 
     # A last, empty partner gives each part's evidence by itself.
-    own = fit.moments, fit.word_counts.T
+    own = fit.moments, fit.word_counts.T, fit.category_counts.T
     partners = jax.tree.map(lambda leaf: jnp.concatenate([leaf, 0 * leaf[:1]]), own)
-    moments, word_counts = take(own, (slice(None), None))
-    joined = log_evidence(moments.plus(partners[0]), word_counts + partners[1])
+    moments, word_counts, uses = take(own, (slice(None), None))
+    joined = log_evidence(moments.plus(partners[0]), word_counts + partners[1], uses + partners[2])
     gains = joined[:, :-1] - joined[:, -1:] - joined[:, -1]
     parts = jnp.arange(len(gains))
     allowed = (parts[:, None] < parts) & (parts < active)

@@ -25,11 +25,12 @@ app = typer.Typer(
 @app.command()
 def demo(
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")] = Path("demo"),
+    seed: options.Seed = 0,
 ) -> None:
     """Draw a data set, fit it, evaluate it, and write pictures and a report."""
     from sharedparts.cli.demo import run_demo
 
-    run_demo(output)
+    run_demo(output, seed)
 
 
 @app.command()
@@ -159,6 +160,9 @@ def compare(
     inference: Annotated[
         list[str] | None, Option(help="An algorithm to run. Repeat for more.", show_default="all")
     ] = None,
+    folds: Annotated[
+        int | None, Option(help="Cross-validate in this many folds, in place of --test.")
+    ] = None,
     time_budget: Annotated[float, Option(help="Seconds of sampling for each.")] = 60,
     plot: Annotated[Path | None, Option(help="Draw held-out likelihood against time here.")] = None,
     parts: Annotated[int, Option(help="The number of parts.")] = 32,
@@ -186,7 +190,7 @@ def compare(
     options.check_vocabulary(source, words, features)
     names = ",".join(inference or sharedparts.inference.algorithms()).split(",")
     estimators = {name: replace(base, inference=name) for name in names}
-    table = sharedparts.compare(estimators, source, test, time_budget=time_budget)
+    table = sharedparts.compare(estimators, source, test, time_budget=time_budget, folds=folds)
     if json:
         print_json(table.rename_axis("algorithm").reset_index().to_dict("records"))
     else:

@@ -29,37 +29,30 @@ _OUTPUTS = {
 _MARKER = ".sharedparts-demo"
 
 
-def run_demo(folder: PathName) -> None:
+def run_demo(folder: PathName, seed: int = 0) -> None:
     """Draw toys, fit and evaluate the model, print the results, and write pictures and a report.
 
     A second run replaces the first one's files. No other file in the folder is touched.
     """
     folder = _claimed(Path(folder).expanduser())
     toys = folder / "toys"
-    truth = draw_toys(toys)
+    truth = draw_toys(toys, seed=seed, plain=True)
     counts = truth["split"].value_counts()
     print(
         f"Drew {counts['train']} training and {counts['test']} test photos of "
         f"{truth['label'].nunique()} kinds of toy. Fitting them starts with a pause to compile.",
         flush=True,
     )
-    # A higher contrast limit drops the patches that only graze a toy's outline.
-    features = DenseSift(min_contrast=4)
-    run = SharedParts(num_parts=24, num_words=200, features=features, num_warmup=200)
+    run = demo_estimator(seed)
     run.fit(toys / "train", background=toys / "background" / "train")
     run.progress = False
     run.save(folder / "run.nc")
     print(f"\n{run.diagnosis_}\n")
-    if run.diagnosis_.disputed_parts:
-        print(
-            "A toy can be cut into parts in many ways, so chains often settle in different modes. "
-            "The pictures show one chain, and predictions pool them all.\n"
-        )
 
     test, negatives = toys / "test", toys / "background" / "test"
     evaluation = evaluate(run, test, negatives)
     error, spread = position_errors(run, truth)
-    scene = draw_scenes(toys / "scenes", num_scenes=1, num_objects=6, seed=4)  # One of each.
+    scene = draw_scenes(toys / "scenes", num_scenes=1, num_objects=6, seed=4, plain=True)
     boxes = run.detect(scene.attrs["images"])
     print(f"Held-out accuracy: {evaluation.balanced_accuracy:.3f} (balanced)")
     print(f"Mean detection AUC: {np.mean(list(evaluation.detection_auc.values())):.3f}")
@@ -79,6 +72,12 @@ def run_demo(folder: PathName) -> None:
     print("\nWrote")
     for name, meaning in _OUTPUTS.items():
         print(f"  {folder / name}{' ' * (15 - len(name))}{meaning}")
+
+
+def demo_estimator(seed: int) -> SharedParts:
+    """A higher contrast limit drops the patches that only graze a toy's outline."""
+    features = DenseSift(step=5, min_contrast=5)
+    return SharedParts(6, 150, features, num_chains=4, num_samples=200, random_state=seed)
 
 
 def position_errors(run: SharedParts, truth: pd.DataFrame) -> tuple[float, float]:

@@ -14,6 +14,7 @@ from sharedparts.inference import BlockedGibbs
 from sharedparts.inference.gibbs.estimates import estimate
 from sharedparts.inference.gibbs.kernel import GibbsState
 from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset, sites_in
+from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
@@ -111,7 +112,7 @@ def _with_sites(
         )
         parameters = parameters_of(call, structure, estimates)
     tree["posterior"] = named_dataset(draws, structure.dims, task.corpus, draw_numbers(tree))
-    fitted = tree, estimates, parameters, assignments
+    fitted = with_overview(tree), estimates, parameters, assignments
     backgrounds = results.background, results.background_parameters
     return Results(task, results.structure, *fitted, results.float64, None, *backgrounds)
 

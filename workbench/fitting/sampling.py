@@ -65,11 +65,16 @@ def add_background(results: Results, task: Task) -> None:
     results.background_parameters = fitted.parameters
 
 
-def start(task: Task, history: History | None = None, time_budget: float | None = None) -> Chains:
+def start(
+    task: Task, history: History | None = None, time_budget: float | None = None, repeat: int = 0
+) -> Chains:
+    """Each `repeat` of a task has seeds of its own."""
     stated = task.recipe
     counts = stated["num_chains"], stated["num_warmup"], stated["num_samples"]
     plan = Plan(*counts, stated["max_draws_mb"] * 2**20, stated["average_estimates"])
     seed = secrets.randbits(32) if stated["random_state"] is None else stated["random_state"]
+    if repeat:
+        seed = int(np.random.SeedSequence([seed, repeat]).generate_state(1)[0])
     history = history and history.thinned_for(plan)
     return Chains(
         stated["inference"], task.call(), task.structure(), plan, seed, history, time_budget

@@ -9,6 +9,7 @@ from sharedparts.plots.held_out import confusion_matrix, held_out_against_time, 
 from sharedparts.plots.one_image import photo_parts
 from sharedparts.plots.parts import category_parts
 from sharedparts.plots.patches import part_patches
+from sharedparts.plots.reliability import part_stability, parts_in_use
 from sharedparts.plots.sharing import sharing_matrix
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "confusion_matrix",
     "held_out_against_time",
     "part_patches",
+    "part_stability",
+    "parts_in_use",
     "photo_parts",
     "position_check",
     "roc_curves",

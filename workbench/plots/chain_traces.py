@@ -9,6 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from sharedparts.inference.posterior.overview import tree_of
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, colour_of, grid_axes, open_frame
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def traces(run: SharedParts | xr.DataTree, *, axes: GivenAxes = None) -> AxesArr
     `run` may also be a tree from `to_arviz`. NUTS shows leapfrog steps in the third panel, and
     an algorithm that reports neither has two panels.
     """
-    tree = run if isinstance(run, xr.DataTree) else run.posterior_
+    tree = tree_of(run)
     reported = tree["sample_stats"].data_vars if "sample_stats" in tree.children else {}
     fit = next((name for name in _FITS if name in reported), None)
     if fit is None:

@@ -16,6 +16,7 @@ from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.plots.canvas import NothingToDrawError
+from sharedparts.plots.reliability import alignment_of
 
 Floats = NDArray[np.float64]
 
@@ -42,6 +43,14 @@ class ChainView:
         self.references = np.zeros((len(self.corpus), self.corpus.num_axes)) if r is None else r
         if self.structure.weights_by_image:
             self.weights = category_shares(self.corpus) @ self.weights
+
+    def stability(self, category: int) -> Floats:
+        """Each part's least overlap between two chains. It is NaN if they cannot be compared."""
+        try:
+            overlaps = alignment_of(self.results.posterior)["agreement"].values
+        except NothingToDrawError:
+            return np.full(self.weights.shape[1], np.nan)
+        return overlaps[category] if overlaps.ndim == 2 else overlaps
 
     @cached_property
     def mixture(self) -> Mixture:

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Ellipse
 
 from sharedparts.estimator import SharedParts
+from sharedparts.inference.posterior.datatree import AGREEMENT
 from sharedparts.plots.canvas import AxesArray, colour_of, grid_axes, picture_frame
 from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, require_positions
 from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
@@ -32,7 +33,7 @@ def category_parts(
     """Each category's parts as ellipses at two standard deviations, bolder as θ is larger.
 
     Positions are offsets x − r from the reference position, so a shared part has the same place,
-    colour and number in every panel.
+    colour and number in every panel. A dashed part does not recur in every chain.
 
     Args:
         run: A fitted run whose model has positions.
@@ -76,6 +77,7 @@ def _draw_parts(ax: Axes, state: ChainView, category: int, most_parts: int) -> N
     weights = state.weights[category]
     parts = state.parameters.of_category(category)
     means, covs = parts.part_mean, parts.part_cov
+    unstable = state.stability(category) < AGREEMENT
     heaviest = np.argsort(-weights)
     count = min(int(np.searchsorted(weights[heaviest].cumsum(), _DRAWN_SHARE)) + 1, most_parts)
     halo = [patheffects.withStroke(linewidth=2.2, foreground="white")]
@@ -86,6 +88,7 @@ def _draw_parts(ax: Axes, state: ChainView, category: int, most_parts: int) -> N
             facecolor=(*colour, 0.28 * boldness),
             edgecolor=(*colour, 0.25 + 0.75 * boldness),
             linewidth=0.5 + 1.7 * boldness,
+            linestyle="--" if unstable[part] else "-",
             gid=f"part {part}",
         )
         ax.add_patch(ellipse)
@@ -94,7 +97,10 @@ def _draw_parts(ax: Axes, state: ChainView, category: int, most_parts: int) -> N
             number = ax.text(x, y, str(part), ha="center", va="center", size=8, weight="bold")
             number.set(color=0.75 * colour, path_effects=halo, clip_on=True)
     share = weights[heaviest[:count]].sum()
-    ax.set_xlabel(f"{count} of {len(weights)} parts, {share:.0%} of θ", size="small", color="0.35")
+    caption = f"{count} of {len(weights)} parts, {share:.0%} of θ"
+    if dashed := unstable[heaviest[:count]].sum():
+        caption += f"\n{dashed} dashed: not in every chain"
+    ax.set_xlabel(caption, size="small", color="0.35")
 
 
 def _two_sd_ellipse(mean: Floats, cov: Floats) -> Ellipse:

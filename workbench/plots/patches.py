@@ -35,6 +35,7 @@ def part_patches(
     """A row for each part: the patches where it fits best, each from a different photo.
 
     Categories contribute in proportion to their weight on the part, and the heaviest are named.
+    On the right is the part's overlap between chains, as in `part_stability`.
 
     Args:
         run: A run that was fitted to photos which are still in place.
@@ -74,6 +75,11 @@ def part_patches(
         ax.add_patch(Rectangle((-0.3, row - 0.5), 0.22, 0.94, facecolor=colour_of(part)))
     names = [f"{_users(weights[:, part], labels)}  ·  {part}" for part in rows]
     name_ticks(ax.yaxis, names, longest=60, size="small")
+    overlaps = state.stability(int(weights.sum(axis=1).argmax()))[rows]
+    for row in np.flatnonzero(~np.isnan(overlaps)).tolist():
+        ax.text(num_patches + 0.1, row, f"{overlaps[row]:.2f}", va="center", size="small")
+    if not np.isnan(overlaps).all():
+        ax.text(num_patches + 0.1, -0.5, "Overlap", va="bottom", size="x-small", color="0.35")
     ax.set(xlim=(-0.3, num_patches), xticks=[])
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)

@@ -22,6 +22,7 @@ from sharedparts.files import PathName, check_writable, replacing
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, grid_axes, offscreen
 from sharedparts.plots.chain_view import MOST_PANELS
 from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
+from sharedparts.plots.reliability import alignment_of
 from sharedparts.plots.text import printable
 
 _MOST_EXAMPLES = 6
@@ -66,6 +67,7 @@ def write_report(
         draws=run.posterior_["posterior"].sizes,
         evaluation=evaluation,
         categories=_category_rows(run, evaluation),
+        parts=_part_rows(run),
         most_panels=MOST_PANELS,
         moved=moved,
         pictures=_pictures(run, evaluation, photos=not moved),
@@ -78,6 +80,7 @@ def _pictures(run: SharedParts, evaluation: Evaluation | None, photos: bool) -> 
     first = run.corpus_.categories[0] if results_of(run).structure.unshared else None
     drawings: dict[str, Callable[[], Any]] = {
         "traces": partial(plots.traces, run),
+        "stability": partial(plots.part_stability, run),
         "parts": partial(plots.category_parts, run, photos=photos),
         "patches": partial(plots.part_patches, run, category=first),
         "examples": partial(_examples, run, photos),
@@ -127,6 +130,14 @@ def _moved_photo(run: SharedParts) -> str:
 
 def _first_images(run: SharedParts) -> list[int]:
     return [int(image) for image in np.unique(run.corpus_.category_index, return_index=True)[1]]
+
+
+def _part_rows(run: SharedParts) -> list[dict[str, Any]]:
+    try:
+        table = alignment_of(run.posterior_).to_dataframe()
+    except NothingToDrawError:
+        return []
+    return table.sort_values("agreement", ascending=False).reset_index().to_dict("records")
 
 
 def _category_rows(run: SharedParts, evaluation: Evaluation | None) -> list[dict[str, Any]]:

@@ -44,7 +44,7 @@ def _from_version_1(tree: xr.DataTree) -> xr.DataTree:
                 {role: sites[role] for role in structure.roles}, structure.unshared
             )
             tree[f"{prefix}parameters"] = parameters_dataset(parameters)
-    facts |= {"settings": settings, "signature": None}
+    facts |= {"settings": settings, "signature": None, "agreement": None}
     tree.attrs |= {"structure": structure.to_json(), "run": json.dumps(facts)}
     return tree
 

@@ -10,6 +10,8 @@ from sharedparts.files import PathName
 from sharedparts.inference.history import History
 from sharedparts.inference.posterior.alignment import renumbered
 from sharedparts.inference.posterior.datatree import sites_in
+from sharedparts.inference.posterior.diagnosis import Agreement
+from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.model.call import Draw, Model
 from sharedparts.model.models import MODELS
 from sharedparts.model.parameters import Parameters
@@ -31,7 +33,8 @@ def write_run(results: Results, path: PathName) -> None:
     task = results.task
     priors = priors_as_data(task.priors)
     priors_from_data(priors)  # Refuse now what could not be read back.
-    groups = {name: node.to_dataset() for name, node in results.posterior.children.items()}
+    saved = [name for name in schema.ARVIZ_GROUPS if name in results.posterior.children]
+    groups = {name: results.posterior.children[name].to_dataset() for name in saved}
     groups |= corpus_groups(task.corpus) | {"estimates": as_dataset(results.estimates)}
     groups["parameters"] = parameters_dataset(results.parameters)
     if results.assignments is not None:
@@ -52,6 +55,7 @@ def write_run(results: Results, path: PathName) -> None:
         "float64": results.float64,
         "signature": task.signature,
         "temperature": results.temperature,
+        "agreement": results.agreement,
     }
     attrs = {name: results.posterior.attrs[name] for name in schema.ARVIZ_ATTRS}
     write_groups(path, "run", groups, attrs | {"run": json.dumps(facts)})
@@ -82,7 +86,7 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
         results = Results(
             task,
             structure,
-            posterior,
+            with_overview(posterior),
             as_arrays(tree["estimates"]),
             Parameters(**as_arrays(tree["parameters"])),
             as_arrays(tree["assignments"])["part"] if "assignments" in tree else None,
@@ -91,6 +95,7 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
             if "sampler_state" in tree
             else None,
             temperature=facts["temperature"],
+            agreement=facts["agreement"] and Agreement(*facts["agreement"]),
         )
         if "background_corpus" in tree:
             corpus = read_corpus(tree["background_corpus"], vocabulary)

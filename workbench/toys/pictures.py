@@ -29,6 +29,7 @@ def draw_toys(
     num_test: int = 8,
     clutter: int = 0,
     seed: int = 0,
+    plain: bool = False,
 ) -> pd.DataFrame:
     """Write pictures of six kinds of toy, each at a random place, and of clutter alone.
 
@@ -41,6 +42,8 @@ def draw_toys(
         num_test: Test pictures, likewise.
         clutter: How many scraps to scatter behind each toy, which makes the task harder.
         seed: One seed gives one set of pictures.
+        plain: Whether a pale, featureless body keeps each top and base apart. The toys then have
+            exactly six parts, where otherwise they can be cut up in many ways.
 
     Returns:
         One row a picture of a toy: `path`, `split`, `label`, the centre `x`, `y` of the toy's
@@ -54,7 +57,7 @@ def draw_toys(
                 image = blank((SIDE, SIDE), rng)
                 draw_clutter(image, clutter, rng)
                 x, y = (SIDE // 2 + rng.integers(-_MOST_SHIFT, _MOST_SHIFT + 1, 2)).tolist()
-                box = draw_object(image, label, (x, y), rng.uniform(0.94, 1.06), rng)
+                box = draw_object(image, label, (x, y), rng.uniform(0.94, 1.06), rng, plain)
                 path = _save(image, Path(folder, split, label, f"{label}_{number:03}.png"))
                 rows.append((path, split, label, x, y, *box))
         for number in range(2 * count):
@@ -77,14 +80,16 @@ def draw_object(
     centre: tuple[float, float],
     scale: float,
     rng: np.random.Generator,
+    plain: bool = False,
 ) -> tuple[int, int, int, int]:
     """Draw one toy with its body at `centre`, and return its box: x, y, width and height."""
     if category not in CATEGORIES:
         raise ValueError(f"There is no toy called {category!r}. Choose from {CATEGORIES}.")
     pen = shapes.Pen(scale)
     base, top = shapes.RECIPES[category]
-    for shape in (top, shapes.body, base):
-        shape(pen, rng)
+    top(pen.moved(shapes.PLAIN_PLACES[top], 0.62) if plain else pen, rng)
+    (shapes.plain_body if plain else shapes.body)(pen, rng)
+    base(pen.moved(shapes.PLAIN_PLACES[base], 0.62) if plain else pen, rng)
     return pen.stamp(image, centre, tilt=rng.uniform(-5, 5))
 
 

@@ -20,6 +20,7 @@ def draw_scenes(
     size: tuple[int, int] = (640, 480),
     scales: tuple[float, float] = (1, 1),
     seed: int = 0,
+    plain: bool = False,
 ) -> pd.DataFrame:
     """Write scenes of the toys of `draw_toys`, as `scene_000.png` and so on.
 
@@ -31,6 +32,7 @@ def draw_scenes(
         size: A scene's width and height.
         scales: The range of the toys' sizes, relative to those of `draw_toys`.
         seed: One seed gives one set of scenes.
+        plain: As for `draw_toys`.
 
     Returns:
         The true boxes, as `detect` lists them but without scores.
@@ -54,7 +56,9 @@ def draw_scenes(
             slot_size = np.divide(size, (columns, rows))
             spare = (slot_size - _ROOM * scale) * rng.uniform(-0.5, 0.5, 2)
             x, y = slot_size * np.add((slot % columns, slot // columns), 0.5) + spare
-            boxes.append((path, label, *pictures.draw_object(image, label, (x, y), scale, rng)))
+            boxes.append(
+                (path, label, *pictures.draw_object(image, label, (x, y), scale, rng, plain))
+            )
         image.save(path)
     truth = pd.DataFrame(boxes, columns=["image", "label", "x", "y", "width", "height"])
     truth.attrs["images"] = paths

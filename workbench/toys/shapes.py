@@ -1,6 +1,7 @@
 """How the toys look. Each is a body with one of three bases below and one of three tops above."""
 
 import colorsys
+import copy
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -24,9 +25,21 @@ class Pen:
     def __init__(self, scale: float) -> None:
         self._half = int(np.ceil(self._REACH * scale))
         self._zoom = scale * self._OVERSAMPLING
+        self._centre = np.full(2, float(self._half * self._OVERSAMPLING))
         self._sheet = Image.new("RGBA", (2 * self._half * self._OVERSAMPLING,) * 2)
         self._draw = ImageDraw.Draw(self._sheet)
         self._outline = {"outline": INK, "width": max(1, round(1.6 * self._zoom))}
+
+    def moved(self, offset: Point, shrink: float) -> "Pen":
+        """A pen for the same sheet, that draws elsewhere and smaller."""
+        pen = copy.copy(self)
+        pen._centre, pen._zoom = self._centre + np.multiply(offset, self._zoom), self._zoom * shrink
+        return pen
+
+    def patch(self, width: float, height: float, fill: Colour) -> None:
+        """A box at the centre, with no outline."""
+        corners = self._pixels([(-width / 2, -height / 2), (width / 2, height / 2)])
+        self._draw.rounded_rectangle(corners, 9 * self._zoom, fill)  # type: ignore[arg-type]
 
     def box(self, x: float, y: float, width: float, height: float, fill: Colour) -> None:
         corners = self._pixels([(x - width / 2, y - height / 2), (x + width / 2, y + height / 2)])
@@ -53,8 +66,8 @@ class Pen:
         return x + left, y + top, right - left, bottom - top
 
     def _pixels(self, points: Sequence[Point]) -> list[tuple[int, int]]:
-        middle = self._half * self._OVERSAMPLING
-        return [(round(middle + x * self._zoom), round(middle + y * self._zoom)) for x, y in points]
+        left, top = self._centre
+        return [(round(left + x * self._zoom), round(top + y * self._zoom)) for x, y in points]
 
 
 def paint(rng: np.random.Generator) -> Colour:
@@ -71,6 +84,12 @@ def body(pen: Pen, rng: np.random.Generator) -> None:
     elif trim == 1:
         for x in (-16, 0, 16):
             pen.disc(x, 0, 3.5, WHITE)
+
+
+def plain_body(pen: Pen, rng: np.random.Generator) -> None:
+    """Large, and too pale for SIFT to find anything in it."""
+    red, green, blue = colorsys.hsv_to_rgb(rng.uniform(0.1, 0.55), 0.28, 0.97)
+    pen.patch(rng.uniform(106, 112), 58, (round(255 * red), round(255 * green), round(255 * blue)))
 
 
 def wheels(pen: Pen, rng: np.random.Generator) -> None:
@@ -149,6 +168,10 @@ def scrap(pen: Pen, rng: np.random.Generator) -> None:
 
 
 Shape = Callable[[Pen, np.random.Generator], None]
+
+# Where each piece sits on a plain body. With places of their own, they are plainly six parts.
+PLAIN_PLACES: dict[Shape, Point] = {cabin: (-31, -22), face: (0, -22), funnels: (36, -22)}
+PLAIN_PLACES |= {wheels: (0, 20), legs: (-32, 20), hull: (24, 20)}
 
 # Each base and each top belongs to two categories, so no one part gives a category away.
 RECIPES: dict[str, tuple[Shape, Shape]] = {

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray
 
 from sharedparts.inference.density import WEIGHTS_TOTAL, total
@@ -79,18 +78,23 @@ def _dirichlet(step: Step, problem: Problem, state: State) -> Conditional:
     )
 
 
-def _normal(step: Step, problem: Problem, state: State) -> Conditional:
+def normal_conditional(step: Step, problem: Problem, state: State) -> Normal:
+    """Over the site's entries, flattened."""
     (name,), sites = step.sites, problem.call.trace(state.draw)
     prior_mean = jnp.broadcast_to(sites[name]["fn"].mean, state.draw[name].shape).astype(float)
     layout = Layout.of({name: prior_mean}, plates_of(sites), None, join=step.plate is None)
-    normal = Normal.at(
+    return Normal.at(
         lambda point: total(terms_at(problem, state, layout.unravel(point), step.terms)),
-        ravel_pytree(prior_mean)[0],
+        prior_mean.ravel(),
         layout.blocks,
     )
+
+
+def _normal(step: Step, problem: Problem, state: State) -> Conditional:
+    normal, shape = normal_conditional(step, problem, state), state.draw[step.sites[0]].shape
     return Conditional(
-        lambda key: normal.draw(key).reshape(prior_mean.shape),
-        normal.mean.reshape(prior_mean.shape),
+        lambda key: normal.draw(key).reshape(shape),
+        normal.mean.reshape(shape),
         step.terms,
         lambda new, old: normal.log_density(new.ravel()) - normal.log_density(old.ravel()),
     )

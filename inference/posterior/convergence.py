@@ -1,0 +1,115 @@
+"""R-hat and effective sample size of every site, and of a few summaries of the whole model."""
+
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+from arviz_stats.base import array_stats
+from jaxtyping import Float
+
+from sharedparts.inference.posterior.datatree import sites_in
+from sharedparts.inference.posterior.overview import category_summaries
+from sharedparts.model.structure import Structure
+
+_FITS = "log_joint", "lp", "feature_log_likelihood"
+_PARTS, _PLATES = {"part", "component"}, {"part", "component", "category", "image"}
+_MOST_EXAMINED = 40  # Entries of one site, by each of three rough measures.
+
+Columns = Float[np.ndarray, "chain draw entry"]
+
+
+class Mixing(NamedTuple):
+    """The worst figures among the entries of one site or summary.
+
+    Attributes:
+        of_parts: Whether it depends on how the parts are numbered.
+        in_plate: Whether it has an entry for each part, category or image.
+        is_site: Whether it is one of the model's sites.
+        stuck: Whether it stands still in some chain although it should move, or is not finite.
+    """
+
+    name: str
+    of_parts: bool
+    in_plate: bool
+    is_site: bool
+    stuck: bool
+    r_hat: float = np.nan
+    ess_bulk: float = np.nan
+    ess_tail: float = np.nan
+
+
+def mixing_of(tree: xr.DataTree, structure: Structure) -> list[Mixing]:
+    """Parts with too few features to be matched are left out."""
+    found = []
+    for name, dims, values in _quantities(tree, structure):
+        columns = _columns(values, dims, tree, structure)
+        stuck = not np.isfinite(columns).all() and name in structure.latent
+        if _must_move(name, values, structure):
+            stuck |= bool((np.ptp(values, axis=1) == 0).reshape(len(values), -1).all(axis=1).any())
+        kinds = bool(_PARTS & {*dims}), bool(_PLATES & {*dims}), name in structure.sites
+        found.append(Mixing(name, *kinds, stuck, *_figures(columns)))
+    return found
+
+
+def _quantities(
+    tree: xr.DataTree, structure: Structure
+) -> Iterator[tuple[str, tuple[str, ...], np.ndarray]]:
+    stats = tree["sample_stats"].to_dataset().sel(draw=tree["posterior"]["draw"])
+    yield from ((name, (), stats[name].values) for name in _FITS if name in stats)
+    for name, values in sites_in(tree, structure).items():
+        yield name, structure.dims[name], values
+    for name, values in category_summaries(tree, structure).items():
+        yield f"each category's {name.replace('_', ' ')}", ("category",), values
+
+
+def _must_move(name: str, values: np.ndarray, structure: Structure) -> bool:
+    """Fixing the origin can pin a site, and the only weight of a mixture is always 1."""
+    continuous = name in structure.sites and structure.sites[name].kind == "continuous"
+    lone_weight = values.shape[2:][-1:] == (1,) and np.all(values == 1)
+    return continuous and not lone_weight and name not in (structure.origin or ())
+
+
+def _columns(
+    values: np.ndarray, dims: tuple[str, ...], tree: xr.DataTree, structure: Structure
+) -> Columns:
+    array = xr.DataArray(values, dims=["chain", "draw", *dims])
+    if "word" in dims:  # Rare words would bring thousands of entries that nobody reads.
+        array = (array * array).sum("word", skipna=False, dtype=float)
+    kept = xr.DataArray(True)
+    if "alignment" in tree.children and (axes := sorted(_PARTS & {*dims})):
+        minor = tree["alignment"].to_dataset()["minor"].drop_vars(["part"], errors="ignore")
+        if axes == ["component"]:
+            minor = minor.pad(part=structure.clutter, constant_values=False).rename(part=axes[0])
+        kept = ~minor if {*minor.dims} <= {*dims} else kept
+    chosen = kept.broadcast_like(array[0, 0]).transpose(*array.dims[2:]).values.ravel()
+    return array.values.reshape(*values.shape[:2], -1)[..., chosen].astype(float)
+
+
+def _figures(columns: Columns) -> tuple[float, ...]:
+    """ArviZ's R-hat, bulk ESS and tail ESS. Entries that vary only by rounding have none."""
+    columns = columns[..., np.isfinite(columns).all(axis=(0, 1))]
+    columns = columns[..., np.ptp(columns, axis=(0, 1)) > 3e-7 * np.abs(columns).max(axis=(0, 1))]
+    if not columns.size:
+        return ()
+    if len(columns) == 1:  # R-hat compares chains, so let the halves stand in for two.
+        columns = columns[0, columns.shape[1] % 2 :].reshape(2, -1, columns.shape[-1])
+    columns, axes = _most_suspect(columns), {"chain_axis": 0, "draw_axis": 1}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # A chain may have no variance.
+        r_hat = np.nan_to_num(array_stats.rhat(columns, **axes), nan=1, posinf=np.inf)
+        bulk = array_stats.ess(columns, method="bulk", **axes)
+        tail = array_stats.ess(columns, method="tail", prob=(0.05, 0.95), **axes)
+    return float(r_hat.max()), float(np.fmin.reduce(bulk)), float(np.fmin.reduce(tail))
+
+
+def _most_suspect(columns: Columns) -> Columns:
+    """The entries whose half-chains differ most, and those that take the shortest steps."""
+    if columns.shape[-1] <= 3 * _MOST_EXAMINED:
+        return columns
+    scaled = (columns - columns.mean(axis=(0, 1))) / columns.std(axis=(0, 1))
+    halves = np.array_split(np.stack([scaled, np.abs(scaled)]), 2, axis=2)
+    gaps = np.concatenate([half.mean(axis=2) for half in halves], axis=1).var(axis=1)
+    steps = (np.diff(scaled, axis=1) ** 2).mean(axis=(0, 1))
+    return columns[..., np.unique(np.argsort([*-gaps, steps])[:, :_MOST_EXAMINED])]

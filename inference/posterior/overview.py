@@ -1,0 +1,89 @@
+"""Summaries of a posterior that do not depend on how its parts are numbered."""
+
+import warnings
+from typing import Protocol
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Int
+from scipy.special import entr
+
+from sharedparts.inference.posterior.datatree import MINOR_SHARE, parameters_in, sites_in
+from sharedparts.inference.reading.released import structure_of_tree
+from sharedparts.model.call import Draw
+from sharedparts.model.structure import Structure
+
+_MOST_SITES_SHOWN = 6
+
+
+class HasPosterior(Protocol):
+    @property
+    def posterior_(self) -> xr.DataTree: ...
+
+
+def tree_of(run: HasPosterior | xr.DataTree) -> xr.DataTree:
+    return run if isinstance(run, xr.DataTree) else run.posterior_
+
+
+def parts_in_use(run: HasPosterior | xr.DataTree, min_share: float | None = None) -> pd.Series:
+    """The posterior probability of each number of parts.
+
+    Fit with parts to spare and a small α, such as 0.01, so that those not needed fall empty.
+
+    Args:
+        run: A fitted estimator, or a tree from `to_arviz`.
+        min_share: A part is in use if its mean weight over the categories is at least this.
+            None takes a tenth of an equal share.
+    """
+    counts, limit = counts_in_use(tree_of(run), min_share)
+    if np.mean(counts == limit) > 0.5:
+        warnings.warn(
+            f"All {limit} parts are in use, so the data may hold more. Raise num_parts or lower α.",
+            stacklevel=2,
+        )
+    found = pd.Series(counts.ravel(), name="parts").value_counts(normalize=True)
+    return found.sort_index().rename("probability")
+
+
+def counts_in_use(
+    tree: xr.DataTree, min_share: float | None = None
+) -> tuple[Int[np.ndarray, "chain draw"], int]:
+    """The number of parts in use at each draw, and the most that it could be."""
+    if min_share is not None and not 0 < min_share < 1:
+        raise ValueError(f"min_share is a share between 0 and 1, not {min_share}.")
+    structure = structure_of_tree(tree)
+    if (weights := parameters_in(tree, structure).part_weights) is None:
+        raise ValueError("This run has no draws of the parts' weights, so they cannot be counted.")
+    shares = weights if structure.unshared else weights.mean(axis=2, keepdims=True)
+    used = shares >= (min_share or MINOR_SHARE / weights.shape[-1])
+    return used.sum(axis=(2, 3)), used[0, 0].size
+
+
+def category_summaries(tree: xr.DataTree, structure: Structure) -> Draw:
+    """The entropy of each category's words, and the spread of its parts' means."""
+    parameters, found = parameters_in(tree, structure), {}
+    if parameters.part_weights is None or structure.weights_by_image:
+        return {}
+    weights = parameters.part_weights[..., None, :]
+    if parameters.word_probs is not None:
+        found["word_entropy"] = entr(weights @ parameters.word_probs).sum(axis=(-2, -1))
+    if parameters.part_mean is not None and weights.shape[-1] > 1:
+        offsets = parameters.part_mean - weights @ parameters.part_mean
+        squares = weights @ (offsets**2).sum(axis=-1, keepdims=True)
+        found["spread_of_parts"] = np.sqrt(squares[..., 0, 0])
+    return found
+
+
+def with_overview(tree: xr.DataTree) -> xr.DataTree:
+    """Add the group `overview`: a few numbers for each draw, which make a readable plot."""
+    structure, posterior = structure_of_tree(tree), tree["posterior"].to_dataset()
+    stats = tree["sample_stats"].to_dataset()
+    fits = [name for name in ("log_joint", "lp", "feature_log_likelihood") if name in stats]
+    found = {name: stats[name].sel(draw=posterior["draw"]).values for name in fits}
+    found |= {name: x.mean(axis=2) for name, x in category_summaries(tree, structure).items()}
+    scalars = [(name, x) for name, x in sites_in(tree, structure).items() if x.ndim == 2]
+    found |= {name.replace("/", "."): x for name, x in scalars[:_MOST_SITES_SHOWN]}
+    coords = {name: posterior[name] for name in ("chain", "draw")}
+    tree["overview"] = xr.Dataset({n: (("chain", "draw"), x) for n, x in found.items()}, coords)
+    return tree

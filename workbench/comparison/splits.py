@@ -1,0 +1,55 @@
+"""The training and test corpora that all rows of a comparison share."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sharedparts.data import Data, Source, check_known_labels
+from sharedparts.estimator import SharedParts, reader_of
+from sharedparts.features.listing import PhotoList
+from sharedparts.fitting.sampling import training_corpus
+from sharedparts.model import Corpus
+from sharedparts.recognition.folds import photo_folds
+
+
+def corpus_pairs(
+    estimators: list[SharedParts], train: Data, test: Data | None, folds: int | None
+) -> list[tuple[Corpus, Corpus]]:
+    """Photos are split before they are described, so that no vocabulary sees held-out ones."""
+    first, reader = estimators[0], reader_of(estimators[0])
+    source = reader.open(train, labelled=True)
+    vocabularies = [(each.num_words, each.features, each.mirror) for each in estimators]
+    if isinstance(source, PhotoList) and any(each != vocabularies[0] for each in vocabularies):
+        raise ValueError(
+            "The estimators differ in num_words, features or mirror, and likelihoods of different "
+            "words cannot be compared. Use `evaluate` to compare their accuracy."
+        )
+
+    def described(source: Source, held_out: Source) -> tuple[Corpus, Corpus]:
+        corpus = training_corpus(first, source)
+        check_known_labels(held_out, corpus.categories)
+        return corpus, reader.in_words_of(corpus, held_out).with_categories(corpus.categories)
+
+    if test is not None:
+        return [described(source, reader.open(test, labelled=True))]
+    return [described(*pair) for pair in _splits(source, folds)]
+
+
+def _splits(source: Source, num_folds: int | None) -> Iterator[tuple[Source, Source]]:
+    if isinstance(source, PhotoList):
+        blank = np.zeros((len(source), 0))
+        photos = Corpus.from_arrays(blank, blank, source.labels, names=source.paths)
+        for pair in _corpus_splits(photos, num_folds):
+            train, test = (PhotoList(list(part.names), part.labels.tolist()) for part in pair)
+            yield train, test
+    else:
+        yield from _corpus_splits(source, num_folds)
+
+
+def _corpus_splits(corpus: Corpus, num_folds: int | None) -> list[tuple[Corpus, Corpus]]:
+    if num_folds is None:
+        return [corpus.split()]
+    folds = photo_folds(corpus, num_folds)
+    if len({*folds} - {-1}) < num_folds:
+        raise ValueError(f"There are too few images in each category for {num_folds} folds.")
+    return [(corpus[folds != fold], corpus[folds == fold]) for fold in range(num_folds)]

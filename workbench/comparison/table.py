@@ -1,0 +1,100 @@
+"""`compare`, and its table."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sharedparts import settings
+from sharedparts.comparison.splits import corpus_pairs
+from sharedparts.comparison.trial import Rules, Trial, run_trial
+from sharedparts.comparison.uncertainty import Gap, gap_between
+from sharedparts.data import Data
+from sharedparts.estimator import SharedParts
+from sharedparts.features.arrays import check_settings
+from sharedparts.fitting.sampling import task_for
+
+_VERDICTS = "converged", "converged on predictions", "not converged"
+
+
+def compare(
+    estimators: Mapping[Any, SharedParts],
+    train: Data,
+    test: Data | None = None,
+    *,
+    time_budget: float | None = 300,
+    folds: int | None = None,
+    num_runs: int = 6,
+) -> pd.DataFrame:
+    """Fit a copy of each estimator, and return a table with a row for each.
+
+    docs/comparing.md explains the columns. `plots.held_out_against_time` draws the table.
+
+    Args:
+        estimators: Estimators by name. They may differ in anything but their vocabulary.
+        train: Labelled photos or a corpus.
+        test: Held-out data. None holds out a quarter of `train`, unless there are `folds`.
+        time_budget: The most seconds that each may sample for, in each fold. Longer runs are
+            `cut_short`.
+        folds: Cross-validate, so that each image of `train` is held out once.
+        num_runs: A fit with fewer chains than this is repeated with other seeds while the time
+            budget allows, to measure how much runs vary.
+    """
+    if not isinstance(estimators, Mapping) or not estimators:
+        raise ValueError("compare needs a dict of estimators, such as {'a': SharedParts()}.")
+    check_settings(0, time_budget=time_budget or 0)
+    check_settings(1, whole=True, num_runs=num_runs)
+    if folds is not None:
+        check_settings(2, whole=True, folds=folds)
+        if test is not None:
+            raise ValueError("Give test data or folds, not both.")
+        num_runs = max(-(-num_runs // folds), 2)
+    for estimator in estimators.values():
+        settings.check(estimator)
+    pairs = corpus_pairs(list(estimators.values()), train, test, folds)
+    # All are checked before any is run.
+    tasks = {name: [task_for(each, pair[0]) for pair in pairs] for name, each in estimators.items()}
+    structures = [first.structure() for first, *_ in tasks.values()]
+    at_draws = any(each.scoring != "none" and not each.has_estimates for each in structures)
+    rules = Rules(time_budget, num_runs, at_draws)
+    trials = {
+        name: [
+            run_trial(task, held_out, rules, str(name) if estimators[name].progress else None)
+            for task, (_, held_out) in zip(tasks[name], pairs, strict=True)
+        ]
+        for name in tasks
+    }
+    table = _table(trials, np.concatenate([held_out.lengths for _, held_out in pairs]))
+    table.attrs["scored_at"] = "draws" if at_draws else "estimates"
+    table.attrs["curves"] = [
+        {"name": name, "seconds": seconds, "held_out_log_likelihood": value}
+        for name, (first, *_) in trials.items()
+        for seconds, value in first.curve
+    ]
+    return table
+
+
+def _table(trials: dict[Hashable, list[Trial]], lengths: np.ndarray) -> pd.DataFrame:
+    held_out = {name: [trial.held_out for trial in each] for name, each in trials.items()}
+    means = {
+        name: sum(runs.sum(axis=1).mean() for runs in each) / lengths.sum()
+        for name, each in held_out.items()
+    }
+    rows = []
+    for name, each in trials.items():
+        # A density of words alone cannot be ranked against one of words and positions.
+        observed = each[0].columns["observed"]
+        peers = [other for other in trials if trials[other][0].columns["observed"] == observed]
+        best = max(peers, key=lambda other: np.nan_to_num(means[other], nan=-np.inf))
+        gap = Gap(*[0 * abs(means[name])] * 4)
+        if best != name:
+            gap = gap_between(held_out[name], held_out[best], lengths, len(peers))
+        figures = {
+            "runs": sum(map(len, held_out[name])),
+            "balanced_accuracy": np.mean([trial.accuracies.mean() for trial in each]),
+            "held_out_log_likelihood": means[name],
+        }
+        least_trusted = max(each, key=lambda trial: _VERDICTS.index(trial.columns["verdict"]))
+        rows.append(least_trusted.columns | figures | gap._asdict())
+    return pd.DataFrame(rows, pd.Index(list(trials), name="name", tupleize_cols=False))

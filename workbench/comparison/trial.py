@@ -1,0 +1,126 @@
+"""One estimator on one split: its chains, each scored by itself."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from tqdm import tqdm
+
+from sharedparts.evaluation import balanced_accuracy
+from sharedparts.fitting import sampling
+from sharedparts.fitting.assembly import assemble
+from sharedparts.inference import Diagnosis
+from sharedparts.inference.chains import Chains
+from sharedparts.inference.posterior.scorer import Scorer
+from sharedparts.inference.reading.summary import parameters_of
+from sharedparts.model import Corpus
+from sharedparts.model.call import Draw
+from sharedparts.model.numerics.precision import precision
+from sharedparts.model.scoring.likelihood import every_category
+from sharedparts.recognition.agreement import diagnosis_of
+from sharedparts.results import Task
+
+
+class Rules(NamedTuple):
+    """What is the same for every row.
+
+    Attributes:
+        at_draws: Whether to score draws, because some row has no Θ̂, which scores far better.
+    """
+
+    time_budget: float | None
+    num_runs: int
+    at_draws: bool
+
+
+class Trial(NamedTuple):
+    """A run is one chain. Pooling chains would favour the rows that have more.
+
+    Attributes:
+        columns: Those of the table that describe the first fit.
+        held_out: Each test image's log likelihood under its own category.
+        curve: Seconds of the first fit, and the held-out log likelihood a feature by then.
+    """
+
+    columns: dict[str, object]
+    held_out: Float[np.ndarray, "run image"]
+    accuracies: Float[np.ndarray, " run"]
+    curve: list[tuple[float, float]]
+
+
+def run_trial(task: Task, test: Corpus, rules: Rules, title: str | None) -> Trial:
+    """Fit, and then fit again with other seeds until there are enough runs or no time for more."""
+    chains = sampling.start(task, time_budget=rules.time_budget)
+    moments = _sampled(chains, rules, title, traced=True)
+    columns, seconds = _columns(task, chains), chains.sampling_seconds
+    if task.structure().scoring == "none":
+        return Trial(columns, np.full((1, len(test)), np.nan), np.full(1, np.nan), [])
+
+    curve = [
+        (at, _scores(task, chains, states, test, False).mean(1).sum() / test.num_features)
+        for at, states in moments
+    ]
+    scores, spent = [_scores(task, chains, moments[-1][1], test, True)], seconds
+    for repeat in range(1, -(-rules.num_runs // chains.plan.num_chains)):
+        if not chains.finished or spent + seconds > (rules.time_budget or np.inf):
+            break
+        again = sampling.start(task, repeat=repeat)
+        states = _sampled(again, rules, title, traced=False)[-1][1]
+        scores.append(_scores(task, again, states, test, True))
+        spent += again.sampling_seconds
+
+    by_run, truth = np.hstack(scores).swapaxes(0, 1), test.category_index
+    accuracies = np.array([balanced_accuracy(truth, run.argmax(axis=1)) for run in by_run])
+    accuracies = np.where(task.structure().uses_category, accuracies, np.nan)
+    return Trial(columns, by_run[:, np.arange(len(test)), truth], accuracies, curve)
+
+
+def _sampled(
+    chains: Chains, rules: Rules, title: str | None, traced: bool
+) -> list[tuple[float, Draw]]:
+    """The seconds and states at the end, and if `traced`, after about 0, 1, 2, 4, … iterations."""
+
+    def moment() -> tuple[float, Draw]:
+        states = chains.present_draws() if rules.at_draws else chains.snapshot()[1]
+        return chains.sampling_seconds, states
+
+    moments, due, total = [moment()] if traced else [], 1, chains.plan.num_iterations
+    with tqdm(desc=title, total=total, unit="sweep", disable=title is None) as bar:
+        for iteration in chains.rounds():
+            bar.update(iteration - bar.n)
+            if traced and iteration >= due:
+                moments, due = [*moments, moment()], 2 * iteration
+    return [*moments, moment()]
+
+
+def _scores(
+    task: Task, chains: Chains, states: Draw, test: Corpus, every: bool
+) -> Float[np.ndarray, "image chain category"]:
+    """Under `every` category, or only under each image's own."""
+    choices = every_category(test, test.num_categories) if every else test.category_index[:, None]
+    call, structure = task.call(), task.structure()
+    with precision(chains.float64):
+        parameters = parameters_of(call, structure, states)
+        scorer = Scorer(structure, task.corpus, states, parameters, lambda: call)
+        return scorer.by_state(test, choices)
+
+
+def _columns(task: Task, chains: Chains) -> dict[str, object]:
+    results, seconds = assemble(task, chains), chains.sampling_seconds
+    diagnosis = Diagnosis("not converged", "", bool(results.posterior.attrs["approximate"]))
+    if "posterior" in results.posterior.children:
+        diagnosis = diagnosis_of(results)
+    return {
+        "compile_seconds": chains.set_up_seconds,
+        "sampling_seconds": seconds,
+        "iterations": chains.history.iteration,
+        "cut_short": not chains.finished,
+        "ess_bulk_per_second": diagnosis.ess_bulk / seconds,
+        "ess_tail_per_second": diagnosis.ess_tail / seconds,
+        "r_hat": diagnosis.r_hat,
+        "divergences": diagnosis.divergences,
+        "verdict": diagnosis.verdict,
+        "prediction_agreement": diagnosis.prediction_agreement,
+        "approximate": diagnosis.approximate,
+        "observed": "words and positions" if results.structure.has_positions else "words",
+    }

@@ -1,0 +1,73 @@
+"""Which parts can be trusted, and how many there are."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from sharedparts.inference.posterior.datatree import AGREEMENT
+from sharedparts.inference.posterior.overview import HasPosterior, counts_in_use, tree_of
+from sharedparts.plots.canvas import NothingToDrawError, colour_of, open_frame, single_axes
+from sharedparts.plots.text import name_ticks
+
+_MOST_NUMBERED = 48
+
+
+def part_stability(run: HasPosterior | xr.DataTree, *, ax: Axes | None = None) -> Axes:
+    """Each part's least overlap between two chains, best first. From 0.9 it is said to recur.
+
+    Parts with too few features to be matched are left out. `run` may be a tree from `to_arviz`.
+    """
+    alignment = alignment_of(tree_of(run)).stack(bar=[...]).sortby("agreement", ascending=False)
+    shown = alignment.isel(bar=~alignment["minor"].values)
+    overlaps, recurs = shown["agreement"].values, shown["agreed"].values
+    ax = single_axes(ax, min(4 + 0.14 * len(overlaps), 9), 2.8)
+    places = np.arange(len(overlaps))
+    numbered = len(overlaps) <= _MOST_NUMBERED and "category" not in shown.coords
+    ax.bar(places, overlaps, 0.8 if numbered else 1, color=np.where(recurs, "#1f77b4", "#b8bec9"))
+    ax.axhline(AGREEMENT, color="0.3", linestyle=":", linewidth=1)
+    if numbered:
+        name_ticks(ax.xaxis, shown["part"].values.tolist(), size=9 if len(overlaps) <= 24 else 7)
+    count = int(alignment["minor"].sum())
+    minor = f"\n{count} more are nearly empty" * bool(count)
+    ax.set_title(
+        f"{recurs.sum()} of {len(places)} parts recur in every chain{minor}", size="medium"
+    )
+    ax.set(ylim=(0, 1.03), xlabel="Part" if numbered else "Parts, most stable first")
+    ax.set_ylabel("Overlap between chains")
+    ax.margins(x=0.01)
+    open_frame(ax)
+    return ax
+
+
+def parts_in_use(
+    run: HasPosterior | xr.DataTree, *, min_share: float | None = None, ax: Axes | None = None
+) -> Axes:
+    """The posterior of the number of parts, with a bar for each chain.
+
+    See `sharedparts.inference.parts_in_use`, which gives the numbers.
+    """
+    counts, limit = counts_in_use(tree_of(run), min_share)
+    ax, width = single_axes(ax, 5.5, 2.8), 0.8 / len(counts)
+    for chain, own in enumerate(counts):
+        values, times = np.unique(own, return_counts=True)
+        places = values - 0.4 + width * (chain + 0.5)
+        ax.bar(places, times / len(own), width, color=colour_of(chain), label=f"chain {chain}")
+    ax.set(xlabel=f"Parts in use, of at most {limit}", ylabel="Posterior probability")
+    ax.set_xlim(max(counts.min() - 2.5, 0.4), min(counts.max() + 2.5, limit + 0.6))
+    if np.mean(counts == limit) > 0.5:
+        ax.set_title("All parts are in use, so the data may hold more", size="medium")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.legend(frameon=False, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+    open_frame(ax)
+    return ax
+
+
+def alignment_of(tree: xr.DataTree) -> xr.Dataset:
+    """`agreement`, `agreed` and `minor` for each part, if the chains could be compared."""
+    if tree["posterior"].sizes["chain"] == 1:
+        raise NothingToDrawError("One chain cannot show which parts recur. Run at least two.")
+    if "alignment" not in tree.children:
+        raise NothingToDrawError("This run's parts have not been matched between chains.")
+    found = tree["alignment"].to_dataset()[["agreement", "agreed", "minor"]]
+    return found.assign_coords({dim: np.arange(size) for dim, size in found.sizes.items()})

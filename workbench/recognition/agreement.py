@@ -1,0 +1,48 @@
+"""How far a run's predictions depend on where its chains happened to settle."""
+
+import itertools
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import logsumexp
+
+from sharedparts.inference.posterior.diagnosis import Agreement, Diagnosis, diagnosis_given
+from sharedparts.recognition.folds import as_if_new
+from sharedparts.results import Results
+
+_NUM_REFITS = 100
+
+
+def diagnosis_of(results: Results) -> Diagnosis:
+    """Made once for each fit."""
+    if "diagnosis" not in results.cache:
+        results.cache["diagnosis"] = diagnosis_given(results.posterior, agreement_of(results))
+    return results.cache["diagnosis"]
+
+
+def agreement_of(results: Results) -> Agreement:
+    """Measured when it is first needed. It is unknown for one chain, or if nothing is predicted."""
+    structure, task = results.structure, results.task
+    predicts = structure.scoring != "none" and structure.uses_category and task.model is not None
+    if results.agreement is None and predicts and task.recipe["num_chains"] > 1:
+        results.agreement = measured_agreement(as_if_new(results)[1])
+    return results.agreement or Agreement()
+
+
+def measured_agreement(scores: Float[np.ndarray, "image chain category"]) -> Agreement:
+    """A new fit's chains are imagined as normal, with the mean and covariance of these."""
+    num_images, num_chains, _ = scores.shape
+    if num_images == 0:
+        return Agreement()
+    labels = scores.argmax(axis=-1).T
+    of_chains = np.mean([first == second for first, second in itertools.combinations(labels, 2)])
+
+    scores = np.maximum(scores, -1e12)  # A category may rule an image out.
+    mean, rng = scores.mean(axis=1, keepdims=True), np.random.default_rng(0)
+
+    def refitted() -> np.ndarray:
+        mixes = rng.normal(0, (num_chains - 1) ** -0.5, (num_images, num_chains, num_chains))
+        return logsumexp(mean + mixes @ (scores - mean), axis=1).argmax(axis=-1)
+
+    of_fits = np.mean([refitted() == refitted() for _ in range(_NUM_REFITS)])
+    return Agreement(float(of_chains), float(of_fits), num_images)
