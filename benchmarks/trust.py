@@ -147,7 +147,7 @@ def gaps(num_trials=40):
         right = (gap > 0) | (beta == 0.2)
         print(
             f"β 0.2 against {beta}: mean gap {gap.mean():.4f}, sd {gap.std():.4f}, "
-            f"se {error.mean():.4f}; claimed in {np.mean(by_interval * right):.0%} by the interval, "
+            f"se {error.mean():.4f}; found in {np.mean(by_interval * right):.0%} by the interval, "
             f"{np.mean(by_error * right):.0%} by two standard errors",
             flush=True,
         )

@@ -15,6 +15,7 @@ from sharedparts.features.arrays import Described, Pixels, Points, resized
 from sharedparts.features.descriptors.dense import DenseSift
 from sharedparts.features.descriptors.kinds import Describer
 from sharedparts.features.listing import PhotoList
+from sharedparts.features.names import printable
 from sharedparts.features.photos import (
     SkippedPhotoWarning,
     UnusablePhotoError,
@@ -68,8 +69,9 @@ def for_each_photo(
     check_sizes(photos.paths)
     faults: dict[int, str] = {}
     # Threads are only a preference, so a user's `joblib.parallel_config` overrides them.
-    _, jobs = joblib.parallel.get_active_backend()
-    parallel = joblib.Parallel(jobs or -1, prefer="threads", return_as="generator")
+    backend, jobs = joblib.parallel.get_active_backend()
+    return_as = "generator" if backend.supports_return_generator else "list"
+    parallel = joblib.Parallel(jobs or -1, prefer="threads", return_as=return_as)
     bar = tqdm(desc=progress, total=len(photos), unit="photo", disable=progress is None)
     with threadpool_limits(1, "blas"), bar:  # The photos already fill the cores.
         # In strict mode, joblib stops the other tasks and raises the photo's error.
@@ -77,7 +79,7 @@ def for_each_photo(
         for index, result in enumerate(results):
             bar.update()
             if isinstance(result, UnusablePhotoError):
-                faults[index] = str(result)
+                faults[index] = printable(result)
             else:
                 yield index, result
     _report(photos, faults)

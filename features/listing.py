@@ -3,10 +3,11 @@
 import os
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from sharedparts.features.names import identity_of, printable
 from sharedparts.features.photos import SkippedPhotoWarning, is_photo
 from sharedparts.features.tables import TABLE_SUFFIXES, read_table
 
@@ -50,7 +51,7 @@ def labelled_photos(data: PathName, *, strict: bool = False) -> PhotoList:
     return PhotoList(*read_table(source, need_labels=True))
 
 
-def find_photos(paths: PathName | Iterable[PathName]) -> PhotoList:
+def find_photos(paths: PathName | Iterable[PathName], *, strict: bool = False) -> PhotoList:
     """The photos in some files, folders and CSVs, without labels.
 
     The order given is kept. Each folder is searched recursively, in order of name.
@@ -58,7 +59,7 @@ def find_photos(paths: PathName | Iterable[PathName]) -> PhotoList:
     found: list[str] = []
     for source in map(_existing, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if source.is_dir():
-            if not (inside := list(_photos_under(source))):
+            if not (inside := list(_photos_under(source, strict).values())):
                 raise ValueError(f"There are no photos in {source} or its subfolders.")
             found += inside
         elif source.suffix.lower() in TABLE_SUFFIXES:
@@ -77,34 +78,43 @@ def photo_list(data: PhotoData, *, strict: bool = False) -> PhotoList:
     if isinstance(data, str | os.PathLike):
         source = _existing(data)
         if source.is_dir():
-            if any(entry.is_dir() for entry in _entries(source)):
+            with warnings.catch_warnings(action="ignore"):  # They come when it is listed.
+                has_folders = any(entry.is_dir() for entry in _entries(source, strict))
+            if has_folders:
                 return _by_category(source, strict)
         elif source.suffix.lower() in TABLE_SUFFIXES:
             return PhotoList(*read_table(source, need_labels=None))
-    return find_photos(data)
+    return find_photos(data, strict=strict)
 
 
 def _by_category(folder: Path, strict: bool) -> PhotoList:
-    entries = _entries(folder)
+    entries = _entries(folder, strict)
     categories = [entry for entry in entries if entry.is_dir()]
     if not categories:
         raise ValueError(
             f"{folder} has no category subfolders. Put each category's photos in a subfolder "
             "named after it, or give a CSV with the columns path and label."
         )
-    paths, labels = [], []
+    found: dict[object, tuple[str, str]] = {}
     for category in categories:
-        if not (photos := list(_photos_under(category))):
+        if not (photos := _photos_under(category, strict, (folder,))):
             raise ValueError(
                 f"The category folder {category} has no photos. Add some, or remove the folder."
             )
-        paths += photos
         # macOS spells accents in file names differently from a keyboard.
-        labels += [unicodedata.normalize("NFC", category.name)] * len(photos)
+        label = unicodedata.normalize("NFC", category.name)
+        for identity, path in photos.items():
+            earlier, its_label = found.setdefault(identity, (path, label))
+            if its_label != label:
+                raise ValueError(
+                    f"{path} and {earlier} are one photo in two categories. Remove the link."
+                )
+    paths, labels = map(list, zip(*found.values(), strict=True))
     if loose := [str(entry) for entry in entries if is_photo(entry)]:
         share = f"{len(loose)} of {len(loose) + len(paths)} photos"
         causes = "".join(
-            f"\n  {path}: it lies beside the category folders. Move it into one." for path in loose
+            f"\n  {printable(path)}: it lies beside the category folders. Move it into one."
+            for path in loose
         )
         if strict:
             raise ValueError(f"There is no label for {share}:{causes}")
@@ -112,22 +122,31 @@ def _by_category(folder: Path, strict: bool) -> PhotoList:
     return PhotoList(paths, labels)
 
 
-def _photos_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
-    if folder.resolve() in ancestors:  # A link back up the tree.
-        return
-    for entry in _entries(folder):
+def _photos_under(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> dict[object, str]:
+    """By their identities, so that a photo and a link to it count once."""
+    found: dict[object, str] = {}
+    for entry in _entries(folder, strict, above):
+        inside = {identity_of(str(entry)): str(entry)} if is_photo(entry) else {}
         if entry.is_dir():
-            yield from _photos_under(entry, (*ancestors, folder.resolve()))
-        elif is_photo(entry):
-            yield str(entry)
+            inside = _photos_under(entry, strict, (*above, folder))
+        found |= {identity: path for identity, path in inside.items() if identity not in found}
+    return found
 
 
-def _entries(folder: Path) -> list[Path]:
-    return sorted(
-        entry
-        for entry in folder.iterdir()
-        if not entry.name.startswith(".") and entry.name not in STRAY_FOLDERS
-    )
+def _entries(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> list[Path]:
+    """Without strays, and without links back up the tree, which would bring in everything."""
+    entries, walked = [], [each.resolve() for each in (*above, folder)]
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith(".") or entry.name in STRAY_FOLDERS:
+            continue
+        if not (os.path.exists(entry) or is_photo(entry)):  # A missing photo is reported later.
+            message = f"The link {printable(entry)} leads nowhere. Mend or remove it."
+            if strict:
+                raise FileNotFoundError(message)
+            warnings.warn(message, SkippedPhotoWarning, stacklevel=2)
+        elif not (entry.is_dir() and any(x.is_relative_to(entry.resolve()) for x in walked)):
+            entries.append(entry)
+    return entries
 
 
 def _existing(name: PathName) -> Path:

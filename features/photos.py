@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from sharedparts.features.arrays import Pixels
+from sharedparts.features.decoding import FORMATS, open_image, upright_rgb
 
 MAX_PIXELS = 80_000_000  # Just under the size at which Pillow starts to object.
 
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM")
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .webp .tif .tiff .bmp .gif .pgm .ppm .pbm .pnm".split()  # noqa: SIM905
 )
@@ -40,12 +40,10 @@ def read_photo(path: str | os.PathLike[str]) -> Pixels:
             f"{path}: the {suffix[1:].upper()} format is not read. Convert it to JPEG or PNG."
         )
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        with open_image(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            _scale_colour_key(image)
-            ImageOps.exif_transpose(image, in_place=True)
-            return _rgb(image)
+            return upright_rgb(image)
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large(path) from None
     except UnidentifiedImageError:
@@ -63,7 +61,7 @@ def read_photo(path: str | os.PathLike[str]) -> Pixels:
 def is_photo(path: Path) -> bool:
     """Whether a file is named like a photo or, as some downloads are not, opens as one."""
     if path.suffix.lower() in SUFFIXES | UNREAD_SUFFIXES:
-        return not path.is_dir()
+        return path.is_file() or not path.exists()
     return path.is_file() and _num_pixels(path) > 0
 
 
@@ -77,7 +75,7 @@ def check_sizes(paths: Iterable[str]) -> None:
 def _num_pixels(path: str | Path) -> float:
     """The size that the file's header states, or 0. Faults are reported when a photo is read."""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as image:
+        with warnings.catch_warnings(action="ignore"), open_image(path) as image:
             return image.width * image.height
     except Image.DecompressionBombError:
         return np.inf
@@ -89,37 +87,3 @@ def _too_large(path: str | os.PathLike[str]) -> ValueError:
     return ValueError(
         f"{path} is over the limit of {MAX_PIXELS / 1e6:g} megapixels a photo. Scale it down."
     )
-
-
-def _scale_colour_key(image: ImageFile.ImageFile) -> None:
-    """Pillow brings a PNG's pixels to eight bits, but not the colour that means transparent."""
-    if image.format == "PNG" and (key := image.info.get("transparency")) is not None:
-        stored_as = image.tile[0].args
-        if stored_as == "RGB;16B":
-            image.info["transparency"] = tuple(level >> 8 for level in key)
-        elif stored_as in ("L;2", "L;4"):
-            image.info["transparency"] = key * (85 if stored_as == "L;2" else 17)
-
-
-def _rgb(image: Image.Image) -> Pixels:
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _eight_bit(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-
-
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Deep grey levels scaled to 0-255, where Pillow would clip them."""
-    levels = np.asarray(image)
-    hidden = levels == image.info.get("transparency", np.nan)
-    levels = np.where(hidden, 0, np.nan_to_num(levels, posinf=0).clip(min=0))
-    brightest = levels.max()
-    if image.mode == "F" and brightest <= 1:
-        levels = np.round(levels * 255)
-    elif not (levels % 257).any() and brightest < 2**16:  # Eight bits, each byte written twice.
-        levels = levels // 257
-    else:  # Cameras store 10, 12 or 14 bits in 16, which would come out nearly black.
-        depth = int(brightest).bit_length()
-        levels = levels // 2 ** max(depth + depth % 2 - 8, 0)
-    return Image.fromarray(np.where(hidden, 255, levels).astype(np.uint8))

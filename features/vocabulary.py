@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -67,7 +69,7 @@ class Vocabulary:
         ]
         indices, sizes, words, positions = zip(*images, strict=True)
         kept = _chosen(photos, indices)
-        return Corpus.from_arrays(
+        corpus = Corpus.from_arrays(
             words,
             positions,
             kept.labels,
@@ -76,6 +78,8 @@ class Vocabulary:
             image_sizes=sizes,
             vocabulary=copy.copy(self),  # Refitting this one must not change the corpus.
         )
+        relative = not all(map(os.path.isabs, kept.paths))
+        return dataclasses.replace(corpus, folder=os.getcwd() if relative else "")
 
     def fit_transform(self, data: PhotoData, *, mirror: bool = False) -> Corpus:
         """`fit` and then `transform`, with one warning about skipped photos instead of two."""

@@ -1,4 +1,4 @@
-"""Applying the model's two symmetries to its sites: new numbers for the parts, and a new origin."""
+"""Applying a model's symmetries to its sites: new numbers for the parts, a new origin or size."""
 
 from collections.abc import Mapping, Sequence
 
@@ -51,3 +51,11 @@ def shifted(
         by_image = shift[..., categories, :] if shift.shape[-2] > 1 else shift
         moved[origin.images] = draws[origin.images] - by_image
     return draws | moved
+
+
+def stretched(draw: Draw, powers: Mapping[str, int], change: Array | float) -> Draw:
+    """Multiply each site by exp(change) to its power. A power of 0 marks a log, which adds."""
+    return {
+        name: draw[name] * np.e ** (power * change) if power else draw[name] + change
+        for name, power in powers.items()
+    }

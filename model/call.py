@@ -21,6 +21,7 @@ from sharedparts.model.mixture import Mixture
 from sharedparts.model.models import MODELS
 from sharedparts.model.observation import Positions, Words
 from sharedparts.model.places import unexpanded
+from sharedparts.model.priors import check_static
 
 Model = Callable[..., object]
 Message = dict[str, Any]  # NumPyro's record of one site.
@@ -60,6 +61,8 @@ class ModelCall:
 
         JAX keeps compiled code by the function's identity, which such an edit leaves as it is.
         """
+        for argument in (*self.args, *self.kwargs.values()):
+            check_static(argument)
         if self.built_in or isinstance(self.model, _Pinned):
             return self
 

@@ -53,6 +53,7 @@ class Corpus:
         names: A name for each image. A photo's name is its path.
         vocabulary: What turned photos into these words, if anything.
         covariates: Numbers about the images, by name. Each array has a row an image.
+        folder: Where the names of photos start from, if they are relative.
     """
 
     words: Any
@@ -68,6 +69,7 @@ class Corpus:
     vocabulary: Any = dataclasses.field(default=None, metadata={"static": True})
     covariates: dict[str, Any] = dataclasses.field(default_factory=dict)
     num_axes: int = _static(2)
+    folder: str = _static("")
 
     def __post_init__(self) -> None:
         # JAX rebuilds a corpus with placeholders and with batches, so only plain arrays are read.
@@ -259,7 +261,7 @@ class Corpus:
 
     def with_observations(self, words: ArrayLike, positions: ArrayLike) -> Corpus:
         """The same images with other flat words and positions, such as a draw of `Predictive`."""
-        return Corpus.from_arrays(
+        made = Corpus.from_arrays(
             np.split(np.asarray(words), self.offsets[1:-1]),
             np.split(np.asarray(positions), self.offsets[1:-1]),
             self.labels if self.categories else None,
@@ -270,6 +272,7 @@ class Corpus:
             vocabulary=self.vocabulary,
             covariates=self.covariates,
         )
+        return dataclasses.replace(made, folder=self.folder)
 
     def with_covariates(self, **covariates: ArrayLike) -> Corpus:
         """The same images with these covariates too, each an array with a row an image."""

@@ -98,12 +98,24 @@ class Priors:
 
 def concentration(name: str, stated: ArrayLike | Distribution, size: int) -> Array:
     """A Dirichlet concentration of that size: as stated, or sampled if it is a distribution."""
+    check_static(size)
     if not isinstance(size, Integral) or size < 1:
         raise ValueError(f"The numbers of parts and words must be whole and positive, not {size}.")
     value = numpyro.sample(name, stated) if isinstance(stated, Distribution) else stated
     if (shape := jnp.shape(value)) not in [(), (size,)]:
         raise ValueError(f"The prior's {name} has {shape[0]} entries. Give one, or {size}.")
     return jnp.ones(size) * value
+
+
+def check_static(argument: object) -> None:
+    """Refuse a Python whole number or flag that `jit` has turned into an array."""
+    if isinstance(argument, jax.core.Tracer) and argument.shape == ():
+        is_whole = argument.dtype.kind == "i" and argument.weak_type
+        if is_whole or argument.dtype.kind == "b":
+            raise ValueError(
+                "The model's whole numbers and flags set its shapes, so they cannot be traced, as "
+                "jit_model_args=True does. Leave that off, or bind them with functools.partial."
+            )
 
 
 def _checked(name: str, stated: Any) -> Any:
@@ -131,4 +143,6 @@ def _checked(name: str, stated: Any) -> Any:
     else:
         lowest = 1 if name.endswith("dof") else 0
         require(value.ndim == 0 and value > lowest, f"a number above {lowest}")
+    if name != "origin" and not name.endswith("scale"):  # Those have units.
+        require((value >= 1e-15) & (value <= 1e15), "between 1e-15 and 1e15")
     return value if value.ndim else float(value)

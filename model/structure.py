@@ -37,16 +37,26 @@ class Step(NamedTuple):
         plate: The plate, if any, whose rows are independent given the other sites.
         integrated: Dirichlet sites that are integrated out for this step, and then redrawn.
         ridge: Whether the sites feed one parameter of the likelihood, and so may trade off.
+        powers: How each site grows when the images do, in a trade of sizes.
     """
 
     kind: Literal[
-        "dirichlet", "normal", "inverse-wishart", "gradient", "walk", "discrete", "origin", "none"
+        "dirichlet",
+        "normal",
+        "inverse-wishart",
+        "gradient",
+        "walk",
+        "sizes",
+        "discrete",
+        "origin",
+        "none",
     ]
     sites: tuple[str, ...]
     terms: tuple[str, ...]
     plate: str | None = None
     integrated: tuple[str, ...] = ()
     ridge: bool = False
+    powers: tuple[int, ...] = ()
 
 
 @jax.tree_util.register_static

@@ -71,6 +71,7 @@ def _checked_image(
         "has a word that is not a whole number": words != np.round(words),
         f"has a word out of the range 0 to {limit - 1}": (words < 0) | (words >= limit),
         "has a NaN or infinite position": ~np.isfinite(positions).all(axis=1),
+        "has a position too large to compute with": (np.abs(positions) > 1e40).any(axis=1),
     }
     for fault, where in faults.items():
         if where.any():

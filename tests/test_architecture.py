@@ -30,7 +30,7 @@ LAYERS = {
         "registry snapshots chains",
     ],
     "features": [
-        "arrays",
+        "arrays names decoding",
         "descriptors",
         "photos tables listing caltech quantisation extraction vocabulary",
     ],

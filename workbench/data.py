@@ -43,10 +43,10 @@ class Reader:
                 "Expected a folder with one subfolder a category, a CSV of paths and labels, or a "
                 f"corpus, not {data!r:.60}."
             )
-        return labelled_photos(data, strict=self.strict) if labelled else find_photos(data)
+        return (labelled_photos if labelled else find_photos)(data, strict=self.strict)
 
-    def in_words_of(self, train: Corpus, source: Source) -> Corpus:
-        """Other images in the training corpus's vocabulary."""
+    def in_words_of(self, train: Corpus, source: Source, mirror: bool = False) -> Corpus:
+        """Other images in the training corpus's vocabulary. `mirror` applies to photos."""
         if isinstance(source, PhotoList):
             if train.vocabulary is None:
                 raise ValueError(
@@ -55,7 +55,7 @@ class Reader:
                 )
             vocabulary = copy.copy(train.vocabulary)
             vocabulary.strict, vocabulary.progress = self.strict, self.progress
-            return vocabulary.transform(source)
+            return vocabulary.transform(source, mirror=mirror)
         if source.vocabulary is None and source.words.max(initial=0) < train.num_words:
             # A hand-made corpus may just lack the last few words.
             return dataclasses.replace(

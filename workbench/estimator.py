@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from sharedparts.data import Data, Reader, Source, names_of
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.arrays import check_settings
 from sharedparts.features.listing import PhotoData
-from sharedparts.files import PathName, check_writable
+from sharedparts.files import PathName, check_writable, reserved
 from sharedparts.fitting import sampling
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.new_categories import with_new_categories
@@ -87,12 +88,20 @@ class SharedParts(settings.Settings):
             data: Labelled photos or a corpus.
             background: Photos or a corpus with no object, from which to learn a background model.
             checkpoint: A file in which to save unfinished chains, now and then and on Ctrl-C.
+                Without `resume`, an earlier file of that name is kept under a numbered one.
             resume: Whether to go on from the checkpoint.
         """
         settings.check(self)
         if resume and checkpoint is None:
             raise ValueError("resume needs the path of a checkpoint.")
-        path = None if checkpoint is None else check_writable(checkpoint)
+        if checkpoint is None:
+            return self._fit(data, background, None, resume)
+        with reserved(path := check_writable(checkpoint)):
+            return self._fit(data, background, path, resume)
+
+    def _fit(
+        self, data: Data, background: Data | None, path: Path | None, resume: bool
+    ) -> SharedParts:
         source = self._open(data, labelled=True)
         clutter = None if background is None else self._open(background, labelled=False)
         task = sampling.task_for(self, sampling.training_corpus(self, source))
@@ -123,7 +132,9 @@ class SharedParts(settings.Settings):
     def add_categories(self, data: Data) -> SharedParts:
         """A new run that knows more categories, learned from a few images with the same parts."""
         run = dataclasses.replace(self)
-        run._fitted = with_new_categories(self._results, self._corpus(self._open(data, True)))
+        mirror = self._results.task.recipe["mirror"]
+        new = reader_of(self).in_words_of(self.corpus_, self._open(data, True), mirror)
+        run._fitted = with_new_categories(self._results, new)
         return run
 
     def predict(self, data: Data) -> NDArray[Any]:
@@ -211,12 +222,15 @@ class SharedParts(settings.Settings):
 
     def save(self, path: PathName) -> None:
         """Write the run to one NetCDF file, which `load` and ArviZ both open."""
-        check_writable(path)
-        # Only a run that can predict without its model's function needs this done beforehand.
-        if self._results.structure.scoring in ("stock", "lda") and self._results.task.model:
-            temperature_of(self._results)
-            agreement_of(self._results)
-        write_run(self._results, path)
+        check_writable(path, is_run=True)
+        results = self._results
+        try:
+            # Only a run that can predict without its model's function needs these beforehand.
+            if results.structure.scoring in ("stock", "lda") and results.task.model:
+                temperature_of(results)
+                agreement_of(results)
+        finally:  # They can be found again, and the draws cannot.
+            write_run(results, path)
 
     @property
     def classes_(self) -> NDArray[Any]:

@@ -10,6 +10,7 @@ from sklearn import metrics
 
 from sharedparts.data import Data, check_known_labels
 from sharedparts.estimator import SharedParts, reader_of, results_of
+from sharedparts.features.names import printable
 from sharedparts.recognition.background import likelihood_ratios
 from sharedparts.recognition.scores import Scores, category_scores
 from sharedparts.recognition.temperature import probabilities
@@ -54,6 +55,7 @@ class Evaluation:
         if self.detection_auc:
             table["detection AUC"] = pd.Series(self.detection_auc)
             lines.append(f"Mean detection AUC {table['detection AUC'].mean():.3f}")
+        table.index = table.index.map(printable)
         table["most often taken for"] = [
             f"{table.index[row.argmax()]} ({row.max()})" if row.any() else "" for row in mistakes
         ]

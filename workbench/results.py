@@ -57,6 +57,7 @@ class Task:
         # Names and the vocabulary are static, so a change in them would force a compilation.
         names = tuple(map(str, range(len(self.corpus))))
         corpus = dataclasses.replace(self.corpus, names=names, vocabulary=None, image_sizes=None)
+        corpus = dataclasses.replace(corpus, folder="")
         arguments = model_arguments(self.model, self.recipe, self.num_parts, self.priors)
         call = ModelCall(self.model, (corpus,), arguments).pinned()
         found = signature(call)

@@ -11,12 +11,21 @@ from typing import Any, NamedTuple
 import cv2
 import jax
 import numpy as np
+import pooch
 from numpy.typing import NDArray
 
 from sharedparts.features.arrays import Described, Descriptors, Pixels, Tiling, check_settings
 from sharedparts.features.descriptors.transformer import Weights, encode
 
 FILES = ("config.json", "model.safetensors")
+# Words mean nothing under other weights, so the default network's revision and SHA-256s are fixed.
+PINNED = {
+    "facebook/dinov2-small": (
+        "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+        "1809f83e3bdb1609a501a610ad4a742f4fd8ae44d72ca4aa0df52d1f2ac8628d",
+        "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
+    )
+}
 PATCH = 14
 # The ImageNet statistics that the network was trained with.
 MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32)
@@ -126,11 +135,17 @@ def _load(source: str) -> _Network:
         ) from None
 
     folder = Path(source).expanduser()
+    revision, *hashes = PINNED.get(source, [None]) if not folder.is_dir() else [None]
     try:
         config_file, weights_file = (
-            folder / name if folder.is_dir() else Path(hf_hub_download(source, name))
+            folder / name
+            if folder.is_dir()
+            else Path(hf_hub_download(source, name, revision=revision))
             for name in FILES
         )
+        for file, expected in zip((config_file, weights_file), hashes, strict=False):
+            if pooch.file_hash(file) != expected:
+                raise ValueError(f"{file} is not the published file; delete it")
         config, weights = json.loads(config_file.read_bytes()), load_file(weights_file)
     except Exception as error:  # The hub client and safetensors each have errors of their own.
         raise OSError(

@@ -37,4 +37,5 @@ class KeypointSift:
         for point in keypoints:
             point.angle = 0
         described, histograms = sift.compute(pixels, keypoints)
-        return np.array([point.pt for point in described]), square_rooted(histograms)
+        # OpenCV doubles the image first, in a way that moves every point by a quarter of a pixel.
+        return np.array([point.pt for point in described]) - 0.25, square_rooted(histograms)

@@ -30,6 +30,7 @@ from sharedparts.model.models import MODELS
 from sharedparts.model.numerics.variates import pick
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.new_images import call_for
+from sharedparts.model.structure import Structure
 
 _PASSES_FROM_A_DRAW, _PASSES_FROM_SCRATCH = 4, 20
 
@@ -105,12 +106,7 @@ def estimate(
     if structure.conjugate:
         return _conjugate_estimate(problem, assignments, draw, belief, left_out)
     own = {*structure.image_sites}
-    needed = {
-        name
-        for step in structure.steps
-        if step.kind != "walk" and any(is_likelihood(term) or term in own for term in step.terms)
-        for name in step.sites
-    }
+    needed = _sites_behind(structure, own)
     free = {name: name in needed - own for name in draw}
     return _settled(problem, assignments, draw, free, left_out, _PASSES_FROM_A_DRAW)
 
@@ -129,16 +125,22 @@ def first_draw(
         assignments = draw_assignments(key, mixture_at(problem.call, draw), problem.corpus)
     else:
         assignments = _plain_assignments(key, problem) + structure.clutter[0]
-    needed = {
-        name
-        for step in structure.steps
-        if step.kind != "walk" and any(map(is_likelihood, step.terms))
-        for name in step.sites
-    }
+    needed = _sites_behind(structure, set())
     free = {name: name in needed and name not in given for name in draw}
     nobody = np.zeros(problem.corpus.num_images, bool)
     found = _settled(problem, assignments, draw, free, nobody, _PASSES_FROM_SCRATCH)
     return {name: found[name] for name in draw}, assignments
+
+
+def _sites_behind(structure: Structure, sites: set[str]) -> set[str]:
+    """Those on which the likelihood depends, or the density of these sites."""
+    return {
+        name
+        for step in structure.steps
+        if step.kind not in ("walk", "sizes")
+        if any(is_likelihood(term) or term in sites for term in step.terms)
+        for name in step.sites
+    }
 
 
 def _sets_the_parts(problem: Problem, given: Draw) -> bool:

@@ -15,6 +15,7 @@ from sharedparts.inference.gibbs.moves.conjugate_proposals import propose
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.outline import LIKELIHOOD, Outline, family_of
 from sharedparts.inference.reading.provenance import dependence
+from sharedparts.inference.reading.symmetry import find_sizes
 from sharedparts.inference.statistics import Statistics
 from sharedparts.inference.sweep import State
 from sharedparts.model.call import Draw, ModelCall, plates_of
@@ -71,6 +72,9 @@ class _Planner:
                     integrated.append(child)
             plate, children = self._plate(sites), tuple(step.sites[0] for step in integrated)
             yield Step("gradient", sites, terms, plate, children, len(sites) > 1 and plate is None)
+        if powers := find_sizes(self.outline, self.structure):
+            sites = tuple(powers)
+            yield Step("sizes", sites, self._terms(sites), powers=tuple(powers.values()))
         if origin := self.structure.origin:
             sites = tuple(name for name in origin[:3] if isinstance(name, str))
             yield Step("origin", sites, self._terms(sites))

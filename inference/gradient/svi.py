@@ -47,6 +47,8 @@ class MeanFieldSVI(GradientKernel):
         model_args: tuple[Any, ...],
         model_kwargs: dict[str, Any],
     ) -> SVIState:
+        if init_params is not None:
+            raise ValueError("SVI finds its own start, so it takes no init_params.")
         call = self.call(model_args, model_kwargs, starting=True)
         return start_each_chain(
             lambda key: _init(*coordinates.start(call, self.structure, key), num_warmup, key),

@@ -45,7 +45,7 @@ def mixing_of(tree: xr.DataTree, structure: Structure) -> list[Mixing]:
     found = []
     for name, dims, values in _quantities(tree, structure):
         columns = _columns(values, dims, tree, structure)
-        stuck = not np.isfinite(columns).all() and name in structure.latent
+        stuck = not np.isfinite(columns).all() and (name in structure.latent or name in _FITS)
         if _must_move(name, values, structure):
             stuck |= bool((np.ptp(values, axis=1) == 0).reshape(len(values), -1).all(axis=1).any())
         kinds = bool(_PARTS & {*dims}), bool(_PLATES & {*dims}), name in structure.sites

@@ -1,5 +1,6 @@
 """Draws as xarray datasets with named dimensions, parts relabelled and the origin fixed."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -13,7 +14,7 @@ from sharedparts.inference.posterior.alignment import match_parts, renumbered, w
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
-from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.call import Draw, ModelCall, latent_values
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.structure import Structure
@@ -47,31 +48,54 @@ def posterior_tree(
 ) -> xr.DataTree:
     """`posterior`, `sample_stats`, `alignment` and `parts`. Thinned draws have `numbers`."""
     corpus, groups = jax.device_get(call.corpus), {"sample_stats": sample_stats(fields)}
+    kept = [name for name in structure.sites if name in draws]
+    if dropped := [name for name in structure.latent if name not in draws]:
+        draws, structure = _with_stand_ins(call, structure, draws, dropped)
     if fix_origin:
         draws = with_origin_fixed(draws, structure, corpus)
     if relabel and structure.relabels:
         parameters = parameters_of(call, structure, draws)
         orders, agreement = match_parts(parameters, structure.unshared)
         draws = renumbered(draws, orders, structure)
-    draws = with_deterministic(call, structure, draws)
-    groups = {"posterior": named_dataset(draws, structure.dims, corpus, numbers)} | groups
+    draws = draws if dropped else with_deterministic(call, structure, draws)
+    shown = {name: x for name, x in draws.items() if name in kept}
+    groups = {"posterior": named_dataset(shown, structure.dims, corpus, numbers)} | groups
     if structure.has_parameters:
         by_role = parameters_of(call, structure, draws).by_role(structure.unshared)
         if relabel and structure.relabels:
             groups["alignment"] = _alignment(orders, agreement, by_role["part_weights"])
-        if derived := _derived(by_role, draws, structure):
+        if not dropped and (derived := _derived(by_role, draws, structure)):
             dims = {
                 role: site_dims(role, structure.unshared, structure.weights_by_image)
                 for role in derived
             }
             groups["parts"] = named_dataset(derived, dims, corpus, numbers)
-    if structure.has_mixture:
+    if structure.has_mixture and not dropped:
         fit = _training_fit(read_problem(call, structure), draws, corpus)
         indices = [groups["posterior"]["chain"], groups["posterior"]["draw"]]
         groups["sample_stats"]["feature_log_likelihood"] = xr.DataArray(fit, indices)
     tree = xr.DataTree.from_dict(groups)
     tree.attrs["structure"] = structure.to_json()
     return tree
+
+
+def _with_stand_ins(
+    call: ModelCall, structure: Structure, draws: Draw, dropped: list[str]
+) -> tuple[Draw, Structure]:
+    """Sites that `extra_fields` dropped get neutral values, so that the rest can be matched.
+
+    Deterministic sites could not be made anew, so with any of those the draws stay as sampled.
+    """
+    centre, batch = latent_values(call), next(iter(draws.values())).shape[:2]
+    draws = draws | {x: np.broadcast_to(centre[x], batch + centre[x].shape) for x in dropped}
+    origin, as_sampled = structure.origin, bool(draws.keys() - {*structure.latent})
+    if origin and origin.images in dropped:
+        origin = origin._replace(images=None)
+    if as_sampled or (origin and origin.categories in dropped and not origin.images):
+        origin = None
+    return draws, dataclasses.replace(
+        structure, origin=origin, relabels=structure.relabels and not as_sampled
+    )
 
 
 def _derived(by_role: Draw, draws: Draw, structure: Structure) -> Draw:

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from sharedparts.inference.posterior.convergence import Mixing, mixing_of
-from sharedparts.inference.posterior.datatree import disputed_parts
+from sharedparts.inference.posterior.datatree import disputed_parts, sites_in
 from sharedparts.inference.reading.released import structure_of_tree
 
 Verdict = Literal["converged", "converged on predictions", "not converged"]
@@ -87,6 +87,8 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
         ]
     if divergences and "diverged" not in text:
         sentences += [f"{divergences} transitions diverged."]
+    if dropped := sorted({*structure.latent} - sites_in(tree, structure).keys()):
+        sentences += [f"The run did not keep {', '.join(dropped)}, which is therefore unchecked."]
     if not structure.relabels:
         sentences += ["The parts keep their numbers as sampled: the model may tell them apart."]
     if (approximate := bool(tree.attrs.get("approximate", False))) and "loss" not in stats:

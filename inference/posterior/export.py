@@ -114,7 +114,12 @@ def with_groups(
     tree, corpus = tree.copy(), jax.device_get(call.corpus)
     numbers, draws = draw_numbers(tree), sites_in(tree, structure)
     shape = tree["posterior"].sizes["chain"], len(numbers)
-    flat = {name: draws[name].reshape(-1, *draws[name].shape[2:]) for name in structure.latent}
+    needs_all = log_likelihood or posterior or log_prior_of is not None
+    if needs_all and (dropped := [name for name in structure.latent if name not in draws]):
+        raise ValueError(f"That group needs every site, but the run did not keep {dropped[0]!r}.")
+    flat = {
+        name: x.reshape(-1, *x.shape[2:]) for name, x in draws.items() if name in structure.latent
+    }
     if log_likelihood:
         parameters = (
             Parameters() if structure.scoring == "model" else parameters_of(call, structure, flat)

@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading.outline import Outline
 from sharedparts.inference.reading.provenance import Dependence
-from sharedparts.inference.symmetries import reordered, shifted
+from sharedparts.inference.symmetries import reordered, shifted, stretched
 from sharedparts.model.call import (
     Draw,
     ModelCall,
@@ -122,6 +122,36 @@ def find_origin(
     return origin._replace(
         free=bool(categories) and all(alike(before[n], after[n]) for n in others)
     )
+
+
+def find_sizes(outline: Outline, structure: Structure) -> dict[str, int]:
+    """Powers with which an image's scale and the parts' sites can be `stretched` unseen, if any."""
+    wiring = outline.wiring()
+    plain = (constraints.real, constraints.positive, constraints.positive_definite)
+
+    def scalable(name: str) -> bool:
+        support = outline.trace[name]["fn"].support
+        of_places = name in wiring["loc"].sources | wiring["cov"].sources
+        return of_places and getattr(support, "base_constraint", support) in plain
+
+    sites, count = list(filter(scalable, structure.latent)), len(outline.call.corpus)
+    scales = [x for x in sites if x in structure.image_sites and outline.values[x].size == count]
+    of_parts = [name for name in sites if "part" in structure.dims[name]][:4]
+    if not (scales and of_parts):
+        return {}
+    with probing(outline.call) as call:
+        values = probe(call, seed=0)
+        before = fingerprint(call, values)["<places>"]
+        choices = itertools.product((1, 0), *[(0, -1, -2)] * len(of_parts))
+        for scale, tried in itertools.product(scales, choices):
+            powers = {scale: tried[0]} | {
+                x: k for x, k in zip(of_parts, tried[1:], strict=True) if k
+            }
+            if alike(
+                before, fingerprint(call, values | stretched(values, powers, 0.3))["<places>"]
+            ):
+                return powers
+    return {}
 
 
 def fingerprint(call: ModelCall, values: Draw) -> Draw:

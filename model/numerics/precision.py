@@ -4,8 +4,11 @@ import warnings
 from contextlib import AbstractContextManager
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
+
+from sharedparts.model.numerics.plane import Tree
 
 
 def needs_float64(positions: ArrayLike, spread: ArrayLike) -> bool:
@@ -21,6 +24,12 @@ def float64_is_on() -> bool:
 def precision(float64: bool) -> AbstractContextManager[None]:
     """Switch this thread to float64 or float32 for a while."""
     return jax.enable_x64(bool(float64))
+
+
+def in_present_precision(tree: Tree) -> Tree:
+    """As JAX's arrays, whatever precision they were made in."""
+    arrays = jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.asarray(x), tree)
+    return jax.tree.map(lambda x: jnp.asarray(x, float if x.dtype.kind == "f" else None), arrays)
 
 
 def warn_if_too_coarse(positions: ArrayLike, spread: ArrayLike) -> None:

@@ -32,7 +32,12 @@ from sharedparts.model.call import (
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics.loops import read, write
 from sharedparts.model.numerics.plane import Tree
-from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
+from sharedparts.model.numerics.precision import (
+    float64_is_on,
+    in_present_precision,
+    needs_float64,
+    precision,
+)
 from sharedparts.model.scoring.new_images import alone, own_sites
 from sharedparts.model.scoring.placement import Tiles, for_each_image
 
@@ -71,7 +76,7 @@ def integrate_states(
     tiles_of = Tiles.of_each(corpus, 128)
     with precision(float64):
         small = alone(call, 0, 0, {name: rows[0] for name, rows in train.covariates.items()})
-        small, states = jax.tree.map(jnp.asarray, (small, states))
+        small, states = in_present_precision((small, states))
 
     def score(image: int) -> tuple[Array, Draw]:
         covariates = {name: corpus.covariates[name][image] for name in train.covariates}

@@ -16,7 +16,12 @@ from sharedparts.model.mixture import safe_log
 from sharedparts.model.models import MODELS
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
-from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
+from sharedparts.model.numerics.precision import (
+    float64_is_on,
+    in_present_precision,
+    needs_float64,
+    precision,
+)
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.integration import integrate_states
 from sharedparts.model.scoring.laplace import find_modes
@@ -92,7 +97,7 @@ def score_states(
         width = np.sqrt(np.median(np.asarray(states.part_cov)[..., 0, 0]))
         float64 |= needs_float64(corpus.positions, 10 * width)
     with precision(float64):
-        tables = _in_logs(states._replace(reference=None, alpha=None, beta=None))
+        tables = _in_logs(in_present_precision(states._replace(reference=None)))
     tiles_of = Tiles.of_each(corpus, 256)
 
     def score(image: int) -> tuple[Array, Array]:

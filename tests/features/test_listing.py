@@ -81,7 +81,7 @@ def test_tables_as_spreadsheets_save_them(folder, text):
     [
         (b"", "no header with a path column"),
         (b"bus/0.png,bus\n", "no header with a path column"),
-        (b"path,class\nbus/0.png,bus\n", "none called label"),
+        (b"path,size\nbus/0.png,3\n", "none called label"),
         (b"path,label,label\nbus/0.png,a,b\n", "two columns called label"),
         (b"path,label\n", "lists no photos"),
         (b"path,label\nbus/0.png,\n", "line 2 has no label"),

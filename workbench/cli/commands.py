@@ -1,5 +1,8 @@
 """The `sharedparts` command. Each command imports what it needs, so that --help is quick."""
 
+import atexit
+import os
+import signal
 import sys
 import warnings
 from contextlib import suppress
@@ -11,8 +14,8 @@ from typer import Argument, Option
 
 import sharedparts
 from sharedparts.cli import options
-from sharedparts.cli.options import note, print_json
-from sharedparts.files import check_writable
+from sharedparts.cli.options import note, print_json, say
+from sharedparts.files import check_writable, reserved
 
 app = typer.Typer(
     help="Learn object categories from photos, as mixtures of parts that they share.",
@@ -62,7 +65,7 @@ def extract(
         describe = earlier.vocabulary.transform
     corpus = describe(data, mirror=mirror)
     sharedparts.save_corpus(corpus, output)
-    print(f"Wrote {output}: {corpus}")
+    say(f"Wrote {output}: {corpus}")
 
 
 @app.command()
@@ -91,7 +94,7 @@ def fit(
     strict: options.Strict = False,
 ) -> None:
     """Fit the model, save the run, and say whether it converged."""
-    options.check_output(output, data, background)
+    options.check_output(output, data, background, is_run=True)
     checkpoint = check_writable(f"{output}.checkpoint")
     run = options.estimator(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
@@ -99,14 +102,17 @@ def fit(
     run.inference, run.mirror = inference, mirror
     source = options.labelled(run, data)
     options.check_vocabulary(source, words, features)
-    try:
-        run.fit(source, background=background, checkpoint=checkpoint, resume=resume).save(output)
-    except (KeyboardInterrupt, OSError):
-        if checkpoint.exists():
-            note(f"The chains so far are in {checkpoint}. To go on, add --resume.")
-        raise
-    checkpoint.unlink(missing_ok=True)
-    print(f"Wrote {output}: {run.num_parts_} parts for {run.corpus_}, by {run.inference_}")
+    with reserved(output.expanduser()):
+        try:
+            run.fit(source, background=background, checkpoint=checkpoint, resume=resume).save(
+                output
+            )
+        except (Exception, KeyboardInterrupt):
+            if checkpoint.exists():
+                note(f"The chains so far are in {checkpoint}. To go on, add --resume.")
+            raise
+        checkpoint.unlink(missing_ok=True)
+    say(f"Wrote {output}: {run.num_parts_} parts for {run.corpus_}, by {run.inference_}")
     print(run.diagnosis_)
 
 
@@ -129,7 +135,7 @@ def predict(
     if json:
         return print_json(rows)
     for row in rows:
-        print(row["image"], row["label"], f"{row['probabilities'][row['label']]:.2f}", sep="\t")
+        say(row["image"], row["label"], f"{row['probabilities'][row['label']]:.2f}")
 
 
 @app.command()
@@ -234,7 +240,7 @@ def detect(
     else:
         for row in rows:
             box = (f"{value:.0f}" for value in row["box"])
-            print(row["image"], row["label"], f"{row['score']:.1f}", *box, sep="\t")
+            say(row["image"], row["label"], f"{row['score']:.1f}", *box)
     note(f"Found {len(rows)} objects in {len(table.attrs['images'])} photos.")
     if draw is not None:
         boxes.save_drawings(table, draw)
@@ -252,7 +258,7 @@ def report(
     """Write one self-contained page about a run."""
     options.check_output(output, run, test, negatives)
     sharedparts.write_report(sharedparts.load(run), output, test=test, negatives=negatives)
-    print(f"Wrote {output}")
+    say(f"Wrote {output}")
 
 
 def main() -> None:
@@ -265,8 +271,23 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
+        handler = signal.signal(signal.SIGINT, _interrupt)
         try:
             app(prog_name="sharedparts")
-        except (ValueError, OSError, ModuleNotFoundError) as error:
-            note(f"Error: {error}")
+        except (ValueError, OSError, ModuleNotFoundError, MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+                note("Error: Out of memory. Use fewer parts, words, chains or photos.")
+            elif isinstance(error, RuntimeError):
+                raise
+            else:
+                note(f"Error: {error}")
             sys.exit(2)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+
+
+def _interrupt(*_: object) -> None:
+    """An interrupted compilation goes on in its thread, and crashes if Python then tidies up."""
+    atexit.register(os._exit, 130)
+    atexit.register(sys.stdout.flush)
+    raise KeyboardInterrupt

@@ -111,8 +111,8 @@ def loaded(path: Path, strict: bool) -> "SharedParts":
     return run
 
 
-def check_output(output: Path, *inputs: Path | None) -> None:
-    output = check_writable(output)
+def check_output(output: Path, *inputs: Path | None, is_run: bool = False) -> None:
+    output = check_writable(output, is_run=is_run)
     if output.resolve() in [path.resolve() for path in inputs if path is not None]:
         raise ValueError(f"{output} is also an input, and would be lost. Choose another name.")
 
@@ -141,8 +141,18 @@ def save_picture(draw: Callable[["Axes"], object], path: Path) -> None:
         figure.savefig(temporary, dpi=150)
 
 
+def say(*cells: object) -> None:
+    """A line of results. Names may hold characters that would control the terminal."""
+    from sharedparts.features.names import printable
+
+    print(*map(printable, cells), sep="\t")
+
+
 def note(message: str) -> None:
-    print(message, file=sys.stderr)
+    """Lines for standard error, likewise."""
+    from sharedparts.features.names import printable
+
+    print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
 
 
 def print_json(value: object) -> None:

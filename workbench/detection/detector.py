@@ -22,6 +22,7 @@ from sharedparts.model import Corpus
 from sharedparts.results import Results
 
 _SMALLEST_BOX = 4  # In pixels. The cost grows with the inverse square of the scale.
+_LARGEST_SCALE = 10_000
 
 
 def detect(
@@ -90,6 +91,10 @@ def _checked_scales(scales: Any, targets: Sequence[Target]) -> tuple[float, floa
         smallest = largest = math.nan
     if not 0 < smallest <= largest < math.inf:
         raise ValueError(f"scales must be two positive numbers, the smaller first, not {scales}.")
+    if largest > _LARGEST_SCALE:
+        raise ValueError(
+            f"The larger of the scales may be at most {_LARGEST_SCALE}, not {largest:g}."
+        )
     least = _SMALLEST_BOX / min(target.box[2:].min() / target.factor for target in targets)
     if smallest < min(least, 1):
         raise ValueError(

@@ -1,6 +1,7 @@
 """Saving unfinished chains, and taking them up again only for the same data and settings."""
 
 import hashlib
+import itertools
 import json
 import time
 import warnings
@@ -25,12 +26,15 @@ class Checkpoint:
         self._due = time.monotonic() + _SHORTEST_INTERVAL
 
     def earlier_history(self, resume: bool) -> History | None:
-        if resume != self.path.exists():
-            message = f"There is no checkpoint {self.path}, so the fit starts from the beginning."
-            if not resume:
-                message = f"This fit will replace the checkpoint {self.path}, not resume from it."
-            warnings.warn(message, stacklevel=2)
-        if not (resume and self.path.exists()):
+        if not self.path.exists():
+            if resume:
+                message = (
+                    f"There is no checkpoint {self.path}, so the fit starts from the beginning."
+                )
+                warnings.warn(message, stacklevel=2)
+            return None
+        if not resume:
+            self._set_aside()
             return None
         with opened(self.path, "checkpoint") as tree:
             saved = json.loads(tree.attrs["settings"])
@@ -58,6 +62,15 @@ class Checkpoint:
         write_groups(self.path, "checkpoint", history_groups(history, history.draws()), attrs)
         now = time.monotonic()
         self._due = now + max(_SHORTEST_INTERVAL, (now - began) / _MOST_OVERHEAD)
+
+    def _set_aside(self) -> None:
+        names = (self.path.with_name(f"{self.path.name}.{number}") for number in itertools.count(1))
+        kept = self.path.rename(next(name for name in names if not name.exists()))
+        warnings.warn(
+            f"This fit does not resume, so the earlier checkpoint is kept as {kept}. To go on from "
+            f"that, rename it {self.path.name} and resume.",
+            stacklevel=2,
+        )
 
     def _fingerprint(self) -> str:
         corpus = self._task.corpus

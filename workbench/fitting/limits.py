@@ -1,8 +1,13 @@
-"""Refusing a fit that would not fit in memory, before it starts."""
+"""Refusing a fit that would exceed the memory or the range of numbers, before it starts."""
 
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
 import psutil
 
-from sharedparts.model import unshared_parts
+from sharedparts.model import Corpus, Priors, unshared_parts
+from sharedparts.model.numerics.precision import float64_is_on, needs_float64
 from sharedparts.settings import Settings, model_of, parts_for
 
 
@@ -23,8 +28,37 @@ def check_memory(
         settings.max_draws_mb * 2**20, 8 * table * settings.num_chains * settings.num_samples
     )
     needed = settings.num_chains * per_chain + 4 * draws + 40 * num_parts**2 + 60 * num_features
-    if needed > (available := psutil.virtual_memory().total):
+    if needed > (available := memory_limit()):
         raise ValueError(
-            f"This fit would need about {needed / 2**30:,.0f} GB of memory, and the limit is this "
-            f"machine's {available / 2**30:.0f} GB. {advice}"
+            f"This fit would need about {needed / 2**30:,.1f} GB of memory, and the limit here "
+            f"is {available / 2**30:.1f} GB. {advice}"
         )
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """In bytes: the machine's memory, or the least limit of the control groups that we are in."""
+    limits, groups = [psutil.virtual_memory().total], ["/"]
+    with suppress(OSError):
+        groups += [x.split(":", 2)[2] for x in (root / "proc/self/cgroup").read_text().splitlines()]
+    for group in (each for name in groups for each in (Path(name), *Path(name).parents)):
+        for pattern in (
+            "sys/fs/cgroup/{}/memory.max",
+            "sys/fs/cgroup/memory/{}/memory.limit_in_bytes",
+        ):
+            with suppress(OSError, ValueError):  # Without a limit the file says "max".
+                limits.append(int((root / pattern.format(group)).read_text()))
+    return min(limits)
+
+
+def check_scales(priors: Priors, corpus: Corpus) -> None:
+    """Determinants hold the squares of variances, so those get half of the exponent's range."""
+    limit = 1e100 if float64_is_on() or needs_float64(corpus.positions, corpus.spread) else 1e15
+    for name in ("part_cov_scale", "reference_cov_scale"):
+        variances = np.linalg.eigvalsh(getattr(priors, name))
+        if not (1 / limit <= variances.min() and variances.max() <= limit):
+            raise ValueError(
+                f"The prior's {name} must be between {1 / limit:g} and {limit:g}. It is a "
+                f"variance, and that of the positions is {corpus.spread**2:.3g}."
+            )
+    if np.abs(priors.origin - corpus.positions.mean(axis=0)).max() > limit**0.5:
+        raise ValueError(f"The prior's origin, {priors.origin}, is too far from the positions.")

@@ -4,6 +4,7 @@ That is the blocked sampler on the new images, with the parts held at each store
 """
 
 import dataclasses
+import os
 
 import jax
 import joblib
@@ -127,16 +128,19 @@ def _joined(old: Corpus, new: Corpus) -> Corpus:
         raise ValueError(f"The new images lack the covariate {min(missing)!r}.")
     ends = np.concatenate([old.lengths, new.lengths]).cumsum()[:-1]
     sized = old.image_sizes is not None and new.image_sizes is not None
-    return Corpus.from_arrays(
+    folder = old.folder or new.folder
+    names = [name if new.folder == folder else os.path.join(new.folder, name) for name in new.names]
+    joined = Corpus.from_arrays(
         np.split(np.concatenate([old.words, new.words]), ends),
         np.split(np.concatenate([old.positions, new.positions]), ends),
         old.labels.tolist() + new.labels.tolist(),
         old.num_words,
         categories=old.categories + new.categories,
-        names=old.names + new.names,
+        names=[*old.names, *names],
         image_sizes=np.concatenate([old.image_sizes, new.image_sizes]) if sized else None,
         vocabulary=old.vocabulary,
         covariates={
             name: np.concatenate([x, new.covariates[name]]) for name, x in old.covariates.items()
         },
     )
+    return dataclasses.replace(joined, folder=folder)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import secrets
+import tempfile
+from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -10,7 +12,7 @@ from sharedparts.data import Source
 from sharedparts.features import Vocabulary
 from sharedparts.fitting.assembly import assemble
 from sharedparts.fitting.checkpoints import Checkpoint
-from sharedparts.fitting.limits import check_memory
+from sharedparts.fitting.limits import check_memory, check_scales
 from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History, Plan
 from sharedparts.inference.registry import resolved
@@ -46,6 +48,7 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
     sizes = corpus.num_features, corpus.num_categories
     check_memory(settings, len(corpus), *sizes, corpus.num_words)
     num_parts, priors = parts_for(settings, *sizes), priors_for(settings, corpus)
+    check_scales(priors, corpus)
     task = Task(recipe(settings), model_of(settings), corpus, num_parts, priors)
     task.recipe["inference"] = resolved(settings.inference, task.structure())
     return task
@@ -87,23 +90,27 @@ def sample(
     """Run the chains to their end, from the start or from a history."""
     chains = start(task, history)
     done, total = chains.history.iteration, chains.plan.num_iterations
-    with tqdm(
-        desc=f"Sampling by {task.recipe['inference']}",
-        initial=done,
-        total=total,
-        unit="sweep",
-        disable=not progress,
-    ) as bar:
-        try:
+    title, saved = f"Sampling by {task.recipe['inference']}", done
+    try:
+        with tqdm(desc=title, initial=done, total=total, unit="sweep", disable=not progress) as bar:
             for iteration in chains.rounds():
                 bar.update(iteration - bar.n)
                 if checkpoint:
                     checkpoint.write_if_due(chains)
-            return assemble(task, chains)
-        except KeyboardInterrupt:
-            if checkpoint:
-                checkpoint.write(chains)
-            raise
+        if checkpoint and saved < total:  # What follows can take long, and can be killed.
+            checkpoint.write(chains)
+            saved = total
+        return assemble(task, chains)
+    except (Exception, KeyboardInterrupt) as error:
+        if checkpoint is None and chains.finished:
+            checkpoint = Checkpoint(Path(tempfile.mkdtemp("-sharedparts"), "checkpoint"), task)
+            error.add_note(
+                "The draws are kept. To go on from them, repeat the fit with "
+                f"checkpoint={str(checkpoint.path)!r} and resume=True."
+            )
+        if checkpoint and saved < chains.history.iteration:
+            checkpoint.write(chains)
+        raise
 
 
 def extended(results: Results, num_samples: int, progress: bool) -> Results:

@@ -53,12 +53,12 @@ def require_photos(corpus: Corpus) -> None:
 
 def photo_of(corpus: Corpus, image: int) -> Photo:
     """That image's photo, reflected if the image is the mirrored twin of the one before."""
-    path, size = corpus.names[image], np.asarray(corpus.image_sizes[image], float)
-    if not Path(path).is_file():
-        advice = "" if Path(path).is_absolute() else ", or work in the folder where it was fitted"
+    path = Path(corpus.folder, corpus.names[image])
+    size = np.asarray(corpus.image_sizes[image], float)
+    if not path.is_file():
         raise MissingPhotoError(
-            f"The photo {path} has moved or been deleted. A run keeps only its photos' paths. "
-            f"Put the photos back{advice}."
+            f"The photo {corpus.names[image]} has moved or been deleted. A run keeps only its "
+            "photos' paths. Put the photos back."
         )
     try:
         pixels = read_photo(path)

@@ -4,7 +4,6 @@ Matplotlib would read `$` as mathematics, leave `_x` out of a legend, and draw b
 that its default font lacks.
 """
 
-import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -15,15 +14,9 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.text import Text
 
+from sharedparts.features.names import printable
+
 _LONGEST = 32
-
-
-def printable(name: object) -> str:
-    """The name, with escapes for control characters and for a file name's undecodable bytes."""
-    return "".join(
-        ascii(character)[1:-1] if unicodedata.category(character) in ("Cc", "Cs") else character
-        for character in str(name)
-    )
 
 
 def shortened(name: object, longest: int = _LONGEST) -> str:

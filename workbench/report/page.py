@@ -18,12 +18,12 @@ from sharedparts import plots
 from sharedparts.data import Data
 from sharedparts.estimator import SharedParts, results_of
 from sharedparts.evaluation import Evaluation, evaluate
+from sharedparts.features.names import printable
 from sharedparts.files import PathName, check_writable, replacing
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, grid_axes, offscreen
 from sharedparts.plots.chain_view import MOST_PANELS
 from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
 from sharedparts.plots.reliability import alignment_of
-from sharedparts.plots.text import printable
 
 _MOST_EXAMPLES = 6
 

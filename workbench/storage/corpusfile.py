@@ -1,6 +1,10 @@
 """A corpus and its vocabulary as NetCDF groups."""
 
+import dataclasses
 import json
+import os
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import xarray as xr
@@ -16,17 +20,17 @@ _COVARIATE = "covariate."
 
 def save_corpus(corpus: Corpus, path: PathName) -> None:
     """Write a corpus, with its vocabulary, to a NetCDF file."""
-    write_groups(path, "corpus", corpus_groups(corpus))
+    write_groups(path, "corpus", corpus_groups(corpus, path))
 
 
 def load_corpus(path: PathName, *, features: FeatureType | None = None) -> Corpus:
     """Read a corpus file, or a run's training corpus. `features` is your own feature function."""
-    with opened(path, "corpus", "run") as tree:
-        return read_corpus(tree["corpus"], read_vocabulary(tree, features))
+    with opened(path, "corpus", "run", only=("corpus", "vocabulary")) as tree:
+        return read_corpus(tree["corpus"], read_vocabulary(tree, features), path)
 
 
-def corpus_groups(corpus: Corpus) -> Groups:
-    groups = {"corpus": corpus_dataset(corpus)}
+def corpus_groups(corpus: Corpus, path: PathName) -> Groups:
+    groups = {"corpus": corpus_dataset(corpus, path)}
     if (vocabulary := corpus.vocabulary) is None:
         return groups
     if not isinstance(vocabulary, Vocabulary):
@@ -36,7 +40,7 @@ def corpus_groups(corpus: Corpus) -> Groups:
     return groups | {"vocabulary": xr.Dataset(centres, attrs=settings)}
 
 
-def corpus_dataset(corpus: Corpus) -> xr.Dataset:
+def corpus_dataset(corpus: Corpus, path: PathName) -> xr.Dataset:
     if corpus.words is None:
         raise ValueError("A corpus without observations cannot be saved.")
     variables = {
@@ -49,6 +53,12 @@ def corpus_dataset(corpus: Corpus) -> xr.Dataset:
         variables["image_size"] = (("image", "side"), np.asarray(corpus.image_sizes))
     # JSON keeps any file name intact, and keeps the label 7 apart from the label "7".
     texts = {"categories": json.dumps(corpus.categories), "names": json.dumps(corpus.names)}
+    if corpus.folder:  # The file may move without the photos, or together with them.
+        with suppress(ValueError):  # No path leads from one drive to another.
+            texts["folders"] = json.dumps([corpus.folder])
+            texts["folders"] = json.dumps(
+                [corpus.folder, os.path.relpath(corpus.folder, _beside(path))]
+            )
     covariates = as_dataset(
         {f"{_COVARIATE}{name}": rows for name, rows in corpus.covariates.items()}
     )
@@ -63,10 +73,12 @@ def read_vocabulary(tree: xr.DataTree, features: FeatureType | None) -> Vocabula
     return Vocabulary.restore(settings, group.dataset["centres"].values, features)
 
 
-def read_corpus(group: xr.DataTree | xr.DataArray, vocabulary: Vocabulary | None) -> Corpus:
+def read_corpus(
+    group: xr.DataTree | xr.DataArray, vocabulary: Vocabulary | None, path: PathName
+) -> Corpus:
     arrays, categories = as_arrays(group), json.loads(group.attrs["categories"])
     ends = arrays["length"].cumsum()[:-1]
-    return Corpus.from_arrays(
+    corpus = Corpus.from_arrays(
         np.split(arrays["word"], ends),
         np.split(arrays["position"], ends),
         [categories[index] for index in arrays["category_index"]] if categories else None,
@@ -81,3 +93,13 @@ def read_corpus(group: xr.DataTree | xr.DataArray, vocabulary: Vocabulary | None
             if name.startswith(_COVARIATE)
         },
     )
+    if vocabulary is None or not (relative := [x for x in corpus.names if not os.path.isabs(x)]):
+        return corpus
+    stated = json.loads(group.attrs.get("folders", "[]"))
+    folders = [os.path.normpath(_beside(path) / each) for each in (*stated, Path.cwd(), ".")]
+    found = (folder for folder in folders if os.path.isfile(os.path.join(folder, relative[0])))
+    return dataclasses.replace(corpus, folder=next(found, folders[0]))
+
+
+def _beside(path: PathName) -> Path:
+    return Path(path).expanduser().resolve().parent

@@ -1,11 +1,14 @@
 """The NetCDF container that runs, checkpoints and corpora share."""
 
 import io
-from collections.abc import Iterator, Mapping
+import json
+import zlib
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import h5netcdf
 import h5py
 import numpy as np
 import xarray as xr
@@ -21,6 +24,8 @@ def write_groups(
     path: PathName, kind: str, groups: Groups, attrs: Mapping[str, object] = {}
 ) -> None:
     root = xr.Dataset(attrs={**attrs, "sharedparts_file": kind, "format_version": FORMAT_VERSION})
+    sums = {name: _checksum(group) for name, group in ({"/": root} | groups).items()}
+    root.attrs["checksums"] = json.dumps(sums)
     checksums = {
         f"/{group}": {
             name: {"fletcher32": True}
@@ -33,7 +38,7 @@ def write_groups(
     content = io.BytesIO()
     tree = xr.DataTree.from_dict({"/": root} | groups)
     tree.to_netcdf(content, engine="h5netcdf", encoding=checksums)  # type: ignore[call-overload]
-    with replacing(path) as temporary:
+    with replacing(path, is_run=kind == "run") as temporary:
         temporary.write_bytes(content.getbuffer())
 
 
@@ -43,10 +48,12 @@ def is_netcdf(path: PathName) -> bool:
 
 
 @contextmanager
-def opened(path: PathName, *kinds: str) -> Iterator[xr.DataTree]:
-    """The lazily read tree of a file of one of these kinds, in the present format.
+def opened(
+    path: PathName, *kinds: str, only: Collection[str] | None = None
+) -> Iterator[xr.DataTree]:
+    """The tree of a file of one of these kinds, in the present format.
 
-    Use `.load()` within the block.
+    Its groups are read and checked: all of them, or `only` some.
     """
     path = Path(path).expanduser()
     if not path.is_file():
@@ -54,13 +61,14 @@ def opened(path: PathName, *kinds: str) -> Iterator[xr.DataTree]:
     if not h5py.is_hdf5(path):
         raise ValueError(f"{path} is not a sharedparts {kinds[0]} file, or is damaged.")
     try:
-        with h5py.File(path) as file:
+        with h5netcdf.File(path, "r") as file:
             _check_header(path, dict(file.attrs), kinds)
         with xr.open_datatree(path, engine="h5netcdf") as tree:
+            _verify(tree, only)
             yield migrated(tree)
     except PermissionError:
         raise
-    except (OSError, KeyError, RuntimeError, UnicodeError) as error:
+    except (OSError, KeyError, RuntimeError, UnicodeError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is damaged or incomplete ({error}).") from error
 
 
@@ -75,3 +83,29 @@ def _check_header(path: Path, attrs: dict[str, Any], kinds: tuple[str, ...]) -> 
     if (kind := attrs["sharedparts_file"]) not in kinds:
         advice = "Finish it with `fit --resume`." if kind == "checkpoint" else "Fit it first."
         raise ValueError(f"{path} is a {kind} file, not a {kinds[0]}. {advice * (kind != 'run')}")
+
+
+def _verify(tree: xr.DataTree, only: Collection[str] | None) -> None:
+    if "checksums" not in tree.attrs and tree.attrs["format_version"] == 1:
+        return
+    for name, expected in json.loads(tree.attrs["checksums"]).items():
+        if only is None or name in ("/", *only):
+            group = tree.to_dataset() if name == "/" else tree.children[name].load().to_dataset()
+            if _checksum(group) != expected:
+                raise OSError(f"its group {name} is not as it was written")
+
+
+def _checksum(group: xr.Dataset) -> int:
+    """Of the content, so that a copy made by another NetCDF library has the same."""
+    attrs = {name: np.squeeze(x).tolist() for name, x in group.attrs.items() if name != "checksums"}
+    total = zlib.crc32(json.dumps(attrs, sort_keys=True, default=repr).encode())
+    for name in sorted(map(str, group.variables)):
+        variable = group.variables[name]
+        values = variable.values
+        total = zlib.crc32(ascii((name, variable.dims, values.shape)).encode(), total)
+        if values.dtype.kind in "OUT":
+            values = np.frombuffer(ascii(values.tolist()).encode(), np.uint8)
+        elif values.dtype.kind == "f" and np.isnan(values).any():  # NaN has many bit patterns.
+            values = np.where(np.isnan(values), np.nan, values)
+        total = zlib.crc32(values.ravel().view(np.uint8).data, total)
+    return total

@@ -35,13 +35,13 @@ def write_run(results: Results, path: PathName) -> None:
     priors_from_data(priors)  # Refuse now what could not be read back.
     saved = [name for name in schema.ARVIZ_GROUPS if name in results.posterior.children]
     groups = {name: results.posterior.children[name].to_dataset() for name in saved}
-    groups |= corpus_groups(task.corpus) | {"estimates": as_dataset(results.estimates)}
+    groups |= corpus_groups(task.corpus, path) | {"estimates": as_dataset(results.estimates)}
     groups["parameters"] = parameters_dataset(results.parameters)
     if results.assignments is not None:
         groups["assignments"] = xr.Dataset({"part": (("chain", "feature"), results.assignments)})
     if results.background is not None and results.background_parameters is not None:
         groups["background_parameters"] = parameters_dataset(results.background_parameters)
-        groups["background_corpus"] = corpus_dataset(results.background.corpus)
+        groups["background_corpus"] = corpus_dataset(results.background.corpus, path)
         groups["background_estimates"] = as_dataset(results.background.estimates)
     if (history := results.history) is not None:
         # Relabelling can be undone exactly, but moving the origin and what follows from it cannot.
@@ -70,7 +70,7 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
         task = Task(
             recipe,
             MODELS.get(recipe["model"], model),
-            read_corpus(tree["corpus"], vocabulary),
+            read_corpus(tree["corpus"], vocabulary, path),
             facts["num_parts"],
             priors_from_data(facts["priors"]),
             facts["signature"],
@@ -98,7 +98,7 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
             agreement=facts["agreement"] and Agreement(*facts["agreement"]),
         )
         if "background_corpus" in tree:
-            corpus = read_corpus(tree["background_corpus"], vocabulary)
+            corpus = read_corpus(tree["background_corpus"], vocabulary, path)
             results.background = Background(corpus, as_arrays(tree["background_estimates"]))
             results.background_parameters = Parameters(**as_arrays(tree["background_parameters"]))
     if model is not None and recipe["model"] not in MODELS:
