@@ -4,7 +4,7 @@ VENV ?= .venv
 UV := .tools/bin/uv
 RUN := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) run --frozen --compile-bytecode --python $(PYTHON)
 
-.PHONY: demo test test-slow lint format benchmark lock
+.PHONY: demo test test-slow test-lowest lint format benchmark lock
 
 demo: $(UV)
 	$(RUN) --no-dev sharedparts demo -o demo
@@ -14,6 +14,12 @@ test: $(UV)
 
 test-slow: $(UV)
 	$(RUN) pytest -n auto --dist worksteal -m slow
+
+test-lowest: $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest
+	$(UV) pip install --quiet --python .venv-lowest --resolution lowest-direct -r pyproject.toml --extra dinov2
+	$(UV) pip install --quiet --python .venv-lowest --reinstall-package sharedparts . pytest pytest-xdist nbclient
+	.venv-lowest/bin/pytest -n auto --dist loadfile -m "not slow"
 
 lint: $(UV)
 	$(RUN) ruff check .

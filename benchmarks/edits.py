@@ -2,7 +2,8 @@
 
 cost: A sweep on 192,000 features with 32 parts, as a multiple of the plain blocked sweep, and
     whether that run recovers the edit's planted hyperparameter.
-against_nuts: The smallest bulk ESS over all sites for each CPU second, on 2,400 features.
+against_nuts: The smallest bulk ESS over all sites for each CPU second, on 9,600 features.
+scores: The score of a new image with weights of its own over 32 parts, beside a particle filter's.
 mixing: The ESS of the hyperparameter `spread` in 10,000 sweeps of a corpus that lacks the edit.
 """
 
@@ -19,7 +20,7 @@ from arviz_stats.base import array_stats
 from sharedparts.inference import BlockedGibbs, TunedNUTS
 from sharedparts.inference.posterior.datatree import posterior_tree
 from sharedparts.inference.reading import read_structure
-from sharedparts.model import shared_parts, simulate
+from sharedparts.model import log_likelihood, shared_parts, simulate
 from sharedparts.model.call import ModelCall
 
 CHUNK = 25
@@ -94,15 +95,16 @@ def cost(edits):
 
 def against_nuts(edits):
     """Compiling and warm-up are left out, and NUTS runs in float32, which all favours it."""
+    priors = dataclasses.replace(PRIORS, beta=1.0)  # Sparse words would slow NUTS far more.
     for edit in (edit for edit in edits if edit is not gallery.flip):
-        blank = literal.blank(edit, [100] * 24, np.arange(24) % 4, 30)
+        blank = literal.blank(edit, [400] * 24, np.arange(24) % 4, 30)
         circle = np.exp(2j * np.pi * np.arange(6) / 6) * 1.5
         means = np.column_stack([circle.real, circle.imag, 0 * circle.real])[:, : blank.num_axes]
         fixed = {name: x for name, x in PLANTED.items() if name == gallery.EDITS[edit]}
-        corpus, _, _ = literal.planted(edit, blank, 6, PRIORS, part_mean=means, **fixed)
-        rates, args = {}, (corpus, 6, PRIORS)
+        corpus, _, _ = literal.planted(edit, blank, 6, priors, part_mean=means, **fixed)
+        rates, args = {}, (corpus, 6, priors)
         structure = read_structure(ModelCall(edit, args, {}))
-        for kernel, count in [(BlockedGibbs(edit), 2000), (TunedNUTS(edit, max_tree_depth=8), 300)]:
+        for kernel, count in [(BlockedGibbs(edit), 2000), (TunedNUTS(edit), 300)]:
             chain = Chain(kernel, args, 200)
             draws = jax.tree.map(lambda x: x[None], chain.run(count))
             posterior = posterior_tree(chain.call, structure, draws, {})["posterior"]
@@ -115,6 +117,31 @@ def against_nuts(edits):
         )
 
 
+def scores(_):
+    """r is pinned, so that the filter need only follow the counts of the parts."""
+    edit, rng, pinned = gallery.image_weights, np.random.default_rng(0), np.full((2, 1, 1), 1e-6)
+    blank = literal.blank(edit, (50, 400), (0, 1), 600)
+    for likeness in (160.0, 16.0):
+        fixed = {"likeness": likeness, "reference_cov": pinned * np.eye(2)}
+        corpus, truth, _ = literal.planted(edit, blank, 32, PRIORS, **fixed)
+        ours = log_likelihood(corpus, truth, model=edit, num_parts=32, priors=PRIORS).diagonal()
+        parts = literal.parts_of(edit, {name: x[None] for name, x in truth.items()}, corpus)
+        even = parts._replace(weights=np.ones_like(parts.weights))
+        fits = np.exp(literal.log_joints(even, corpus, corpus.words[None], corpus.positions[None]))
+        for image, score in enumerate(ours):
+            counts, total = np.tile(likeness * truth["part_weights"][image], (20_000, 1)), 0.0
+            for fit in fits[0, corpus.image_index == image]:
+                joints = (counts * fit / counts[0].sum()).ravel()
+                total += np.log(joints.sum() / len(counts))
+                parent, part = np.divmod(
+                    rng.choice(len(joints), len(counts), p=joints / joints.sum()), 32
+                )
+                counts = counts[parent] + np.eye(32)[part]
+            print(
+                f"likeness {likeness}, {corpus.lengths[image]} features: {score - total:+.2f} nats"
+            )
+
+
 def mixing(edits):
     """A spread whose true value is zero is the hard case: it and its sites form a funnel."""
     for edit in edits:
@@ -124,7 +151,7 @@ def mixing(edits):
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (cost, against_nuts, mixing)}
+    studies = {study.__name__: study for study in (cost, against_nuts, scores, mixing)}
     edits = {edit.__name__: edit for edit in (*gallery.EDITS, *gallery.OTHERS)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)

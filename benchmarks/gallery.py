@@ -149,7 +149,7 @@ EDITS = {
 }
 
 
-# Edits of other kinds, which only the study of mixing uses.
+# Edits of other kinds, for the study of mixing.
 def rotation(corpus, num_parts, priors=None):
     theta, words, mean, cov, r = stock(corpus, num_parts, priors)
     spread = sample("spread", dist.HalfNormal(0.3))
@@ -170,12 +170,23 @@ def category_offsets(corpus, num_parts, priors=None):
     observe(corpus, theta, words, place)
 
 
+def category_logits(corpus, num_parts, priors=None):
+    """Logistic-normal weights that are not centred."""
+    _, words, mean, cov, r = stock(corpus, num_parts, priors, weights=False)
+    spread = sample("spread", dist.HalfNormal(2))
+    with plate("category", corpus.num_categories):
+        raw = sample("raw", dist.Normal(jnp.zeros(num_parts), 1).to_event(1))
+    theta = per_category(jax.nn.softmax(spread * raw))
+    observe(corpus, theta, words, dist.MultivariateNormal(r + mean, cov))
+
+
 def stick_breaking(corpus, num_parts, priors=None):
     _, words, mean, cov, r = stock(corpus, num_parts, priors, weights=False)
     spread = sample("spread", dist.Gamma(2, 1))
     with plate("category", corpus.num_categories):
-        cuts = sample("cuts", dist.Beta(1, jnp.full(num_parts, spread)).to_event(1))
-    theta = cuts / (1 - cuts) * jnp.cumprod(1 - cuts, axis=-1)
+        cuts = sample("cuts", dist.Beta(1, jnp.full(num_parts - 1, spread)).to_event(1))
+    left = jnp.pad(jnp.cumprod(1 - cuts, axis=-1), [(0, 0), (1, 0)], constant_values=1)
+    theta = left * jnp.pad(cuts, [(0, 0), (0, 1)], constant_values=1)
     observe(corpus, per_category(theta), words, dist.MultivariateNormal(r + mean, cov))
 
 
@@ -187,4 +198,4 @@ def logit_words(corpus, num_parts, priors=None):
     observe(corpus, theta, dist.Categorical(logits=logits), dist.MultivariateNormal(r + mean, cov))
 
 
-OTHERS = rotation, category_offsets, stick_breaking, logit_words
+OTHERS = rotation, category_offsets, category_logits, stick_breaking, logit_words

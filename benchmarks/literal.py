@@ -52,7 +52,9 @@ def blank(edit, lengths, labels, num_words):
 
 def parts_of(edit, sites, corpus):
     s, category = {name: np.asarray(x, float) for name, x in sites.items()}, corpus.category_index
-    if edit is gallery.logistic_normal:
+    if edit is gallery.category_logits:
+        s["logits"] = s["spread"][:, None, None] * s["raw"]
+    if "logits" in s:
         weights = special.softmax(s["logits"], axis=-1)[:, category]
     else:
         weights = s.get("image_weights", s["part_weights"][:, category])
@@ -152,7 +154,7 @@ def geweke(edit, num_parts=2, replicates=1000, steps=8):
 
     That move shrinks the edit's own site by a quarter. Also returns the moves' acceptance rates.
     """
-    name = gallery.EDITS[edit]
+    name = gallery.EDITS.get(edit, "spread")
 
     def shrink(key, problem, state):
         transform = biject_to(problem.call.trace(state.draw)[name]["fn"].support)

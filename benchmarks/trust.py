@@ -29,8 +29,6 @@ from sharedparts.inference import BlockedGibbs, Move, parts_in_use, register
 from sharedparts.model import Priors, observe, per_category, shared_parts, simulate
 from sharedparts.model.models import reference_positions
 
-WORSE_BETA = 2.0
-
 
 def with_own_site(corpus, num_parts, priors, reference=True):
     shared_parts(corpus, num_parts, priors, reference)
@@ -120,13 +118,13 @@ def agreement():
 
 
 def gaps(num_trials=40):
-    """Twelve parts on a small corpus have many modes, so runs vary more than test images do."""
+    """β = 4.5 costs about 0.03 nats. Twelve parts have many modes, so their runs vary widely."""
 
-    def trial(seed, beta, images=40):
-        corpus, _ = simulate(num_parts=12, part_sd=0.12, images_per_category=images, seed=seed)
+    def trial(seed, num_parts, beta):
+        corpus, _ = simulate(num_parts=num_parts, part_sd=0.12, images_per_category=40, seed=seed)
         rows = {
             name: SharedParts(
-                12,
+                num_parts,
                 priors=Priors(beta=value),
                 random_state=2 * seed + name,
                 num_samples=10,
@@ -140,13 +138,13 @@ def gaps(num_trials=40):
         gap, error = worse["difference"], worse["difference_se"]
         return sign * abs(gap), worse["difference_high"] < 0, abs(gap) > 2 * error, error
 
-    for beta in (0.2, WORSE_BETA):
+    for num_parts, beta in [(4, 0.2), (4, 4.5), (12, 0.2)]:
         gap, by_interval, by_error, error = np.transpose(
-            [trial(s, beta) for s in range(num_trials)]
+            [trial(s, num_parts, beta) for s in range(num_trials)]
         )
         right = (gap > 0) | (beta == 0.2)
         print(
-            f"β 0.2 against {beta}: mean gap {gap.mean():.4f}, sd {gap.std():.4f}, "
+            f"{num_parts} parts, β 0.2 against {beta}: gap {gap.mean():.4f}, sd {gap.std():.4f}, "
             f"se {error.mean():.4f}; found in {np.mean(by_interval * right):.0%} by the interval, "
             f"{np.mean(by_error * right):.0%} by two standard errors",
             flush=True,

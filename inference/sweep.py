@@ -86,7 +86,7 @@ class Move:
         sites: The sites that it changes.
         update: A pure JAX function of a key, the problem and the state. It returns the new state
             and its acceptance probability, which is 1 for a draw from a conditional.
-        replaces: Whether, passed to `BlockedGibbs`, it stands in for the usual moves of its sites.
+        replaces: Whether, passed to `BlockedGibbs`, it ousts the usual moves of these sites alone.
         tuning: Gives its first entry in `state.tuning`, if it adapts.
         mode: Gives the draw with its sites at their conditional mode, for the start and for Θ̂.
     """
@@ -114,12 +114,12 @@ def label_of(name: str, sites: Sequence[str]) -> str:
 
 
 def run_sweep(
-    moves: Sequence[Move], key: PRNGKeyArray, problem: Problem, state: State
+    moves: Sequence[Move], keys: Sequence[PRNGKeyArray], problem: Problem, state: State
 ) -> tuple[State, Info]:
     """Make each move in turn, with a key of its own."""
     rates = {}
-    for move, subkey in zip(moves, streams.split(key, len(moves)), strict=True):
-        state, accepted = move.update(subkey, problem, state)
+    for move, key in zip(moves, keys, strict=True):
+        state, accepted = move.update(key, problem, state)
         rates[move.label] = jnp.mean(jnp.asarray(accepted, float))
     if problem.structure.conjugate:
         log_joint = collapsed_log_joint(problem, state.statistics, state.draw)

@@ -37,7 +37,7 @@ class Step(NamedTuple):
         plate: The plate, if any, whose rows are independent given the other sites.
         integrated: Dirichlet sites that are integrated out for this step, and then redrawn.
         ridge: Whether the sites feed one parameter of the likelihood, and so may trade off.
-        powers: How each site grows when the images do, in a trade of sizes.
+        powers: How each site grows with the first, in a trade of sizes.
     """
 
     kind: Literal[
@@ -46,6 +46,7 @@ class Step(NamedTuple):
         "inverse-wishart",
         "gradient",
         "walk",
+        "carry",
         "sizes",
         "discrete",
         "origin",

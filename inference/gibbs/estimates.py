@@ -137,7 +137,7 @@ def _sites_behind(structure: Structure, sites: set[str]) -> set[str]:
     return {
         name
         for step in structure.steps
-        if step.kind not in ("walk", "sizes")
+        if step.kind not in ("walk", "carry", "sizes")
         if any(is_likelihood(term) or term in sites for term in step.terms)
         for name in step.sites
     }

@@ -11,7 +11,7 @@ from sharedparts.inference.gibbs.moves.hamiltonian import hamiltonian_step
 from sharedparts.inference.gibbs.moves.origin import propose_origin, shift_origin
 from sharedparts.inference.gibbs.moves.probabilities import draw_appearance, draw_weights
 from sharedparts.inference.gibbs.moves.references import draw_references
-from sharedparts.inference.gibbs.moves.walks import integrated_walk, trade_of_sizes
+from sharedparts.inference.gibbs.moves.walks import carrying_walk, integrated_walk, trade_of_sizes
 from sharedparts.inference.sweep import Move
 from sharedparts.model.structure import Step, Structure
 
@@ -29,7 +29,7 @@ def exact_moves(structure: Structure) -> list[Move]:
 
 def move_for(step: Step) -> Move:
     makers = {"gradient": hamiltonian_step, "discrete": discrete_draw, "origin": propose_origin}
-    makers |= {"walk": integrated_walk, "sizes": trade_of_sizes}
+    makers |= {"walk": integrated_walk, "carry": carrying_walk, "sizes": trade_of_sizes}
     return makers.get(step.kind, conjugate_proposal)(step)
 
 

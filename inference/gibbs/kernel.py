@@ -109,7 +109,8 @@ class GibbsKernel(MCMCKernel):
 
     def step(self, problem: Problem, state: GibbsState) -> GibbsState:
         """One sweep, as a pure function."""
-        key, subkey = streams.split(state.rng_key)
+        moves = self.moves(problem.structure)
+        key, *keys = streams.split(state.rng_key, 1 + len(moves))
         # Unless the first move uses these statistics, they are never computed.
         statistics = problem.statistics(state.draw, state.assignments)
         before = State(
@@ -120,7 +121,7 @@ class GibbsKernel(MCMCKernel):
             state.tuning,
             state.iteration < 0,
         )
-        after, info = run_sweep(self.moves(problem.structure), subkey, problem, before)
+        after, info = run_sweep(moves, keys, problem, before)
         share = 1 / (jnp.maximum(state.iteration, 0) + 1.0)
         return state._replace(
             draw=after.draw,

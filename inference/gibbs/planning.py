@@ -12,6 +12,7 @@ import numpy as np
 
 from sharedparts.inference.density import Terms, by_row, total
 from sharedparts.inference.gibbs.moves.conjugate_proposals import propose
+from sharedparts.inference.gibbs.moves.walks import location_scale_family
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.outline import LIKELIHOOD, Outline, family_of
 from sharedparts.inference.reading.provenance import dependence
@@ -72,7 +73,7 @@ class _Planner:
                     integrated.append(child)
             plate, children = self._plate(sites), tuple(step.sites[0] for step in integrated)
             yield Step("gradient", sites, terms, plate, children, len(sites) > 1 and plate is None)
-        if powers := find_sizes(self.outline, self.structure):
+        for powers in find_sizes(self.outline, self.structure, others):
             sites = tuple(powers)
             yield Step("sizes", sites, self._terms(sites), powers=tuple(powers.values()))
         if origin := self.structure.origin:
@@ -115,14 +116,22 @@ class _Planner:
         return [tuple(name for name in names if name in group) for group in groups]
 
     def _walks(self, names: list[str], conjugate: list[Step]) -> Iterator[Step]:
-        """Each small site, with the largest conjugate normal site that shares a term with it."""
+        """Each small site walks with the largest site that could hold it back."""
         size = {name: value.size for name, value in self.probes[0].items()}
         for name in (name for name in names if size[name] <= _MOST_WALKING):
             terms = {*self._terms((name,))} - {name}
-            tied = [step for step in conjugate if step.kind == "normal" and terms & {*step.terms}]
-            if normal := max(tied, key=lambda step: size[step.sites[0]], default=None):
-                sites = name, *normal.sites
-                yield Step("walk", sites, self._terms(sites), normal.plate)
+            tied = [
+                Step("walk", (name, *step.sites), (), step.plate)
+                for step in conjugate
+                if step.kind == "normal" and terms & {*step.terms}
+            ]
+            tied += [
+                Step("carry", (name, other), ())
+                for other in names
+                if other in terms and location_scale_family(self.outline.trace[other]["fn"])
+            ]
+            if step := max(tied, key=lambda step: size[step.sites[1]], default=None):
+                yield step._replace(terms=self._terms(step.sites))
 
     def _plate(self, sites: tuple[str, ...]) -> str | None:
         return next((p for p in ("image", "part", "category") if self._independent(sites, p)), None)

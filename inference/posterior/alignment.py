@@ -57,7 +57,7 @@ class Profiles(NamedTuple):
         """The Bhattacharyya coefficient of each pair of parts: 1 if alike, 0 if disjoint."""
 
         def roots(array: Floats) -> Floats:
-            return np.sqrt(array / array.sum(axis=1, keepdims=True))
+            return np.sqrt(array / np.maximum(array.sum(axis=1, keepdims=True), 1e-30))
 
         ours, theirs = self.cov[:, None].astype(float), other.cov.astype(float)
         gaps = np.moveaxis(self.mean[:, None] - other.mean, -1, 0)

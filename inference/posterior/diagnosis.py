@@ -131,13 +131,13 @@ def _judged(
     elif worst and gap >= _MOST_GAP:
         fault = (
             f"the chains sit in modes {gap:.3f} nats a feature apart, so one fits worse. "
-            "Try another seed, and use only the parts that recur in every chain."
+            "Try another seed. Interpret only parts that recur: see plots.part_stability."
         )
     elif disputed.any():
         recurring = int(tree["alignment"].to_dataset()["agreed"].sum())
         cause = (
             f"the chains found different parts, and {recurring} of {disputed.size} recur in all. "
-            "More sweeps seldom change that: interpret those, which plots.part_stability shows."
+            "More sweeps seldom help. Interpret only parts that recur: see plots.part_stability."
         )
         # A hyperparameter that differs between chains is a result that must not be passed over.
         of_model = [each for each in unmixed if each.is_site and not each.in_plate]

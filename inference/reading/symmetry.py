@@ -10,7 +10,7 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from sharedparts.inference.problem import read_problem
-from sharedparts.inference.reading.outline import Outline
+from sharedparts.inference.reading.outline import LIKELIHOOD, Outline
 from sharedparts.inference.reading.provenance import Dependence
 from sharedparts.inference.symmetries import reordered, shifted, stretched
 from sharedparts.model.call import (
@@ -25,6 +25,7 @@ from sharedparts.model.probing import alike, probe, probing, run_once
 from sharedparts.model.structure import Origin, Site, Structure
 
 _PROBED_FEATURES, _MOST_TRIALS = 200, 2000
+_SCALABLE = constraints.real, constraints.positive, constraints.positive_definite
 
 
 def has_exchangeable_priors(call: ModelCall, structure: Structure) -> bool:
@@ -124,34 +125,38 @@ def find_origin(
     )
 
 
-def find_sizes(outline: Outline, structure: Structure) -> dict[str, int]:
-    """Powers with which an image's scale and the parts' sites can be `stretched` unseen, if any."""
-    wiring = outline.wiring()
-    plain = (constraints.real, constraints.positive, constraints.positive_definite)
+def find_sizes(outline: Outline, structure: Structure, among: list[str]) -> list[dict[str, int]]:
+    """The powers with which sites can be `stretched` without the likelihood changing.
 
-    def scalable(name: str) -> bool:
-        support = outline.trace[name]["fn"].support
-        of_places = name in wiring["loc"].sources | wiring["cov"].sources
-        return of_places and getattr(support, "base_constraint", support) in plain
+    A scale for each image may trade off against the parts, and a lone number against a site `among`
+    these, as a spread does against a site that is not centred.
+    """
+    wiring, shapes, count = outline.wiring(), outline.values, len(outline.call.corpus)
+    feeding = frozenset().union(*(wiring[wire].sources for wire in LIKELIHOOD))
+    supports = {x: outline.trace[x]["fn"].support for x in structure.latent if x in feeding}
+    sites = [x for x, s in supports.items() if getattr(s, "base_constraint", s) in _SCALABLE]
+    of_parts = [x for x in sites if "part" in structure.dims[x]][:4]
 
-    sites, count = list(filter(scalable, structure.latent)), len(outline.call.corpus)
-    scales = [x for x in sites if x in structure.image_sites and outline.values[x].size == count]
-    of_parts = [name for name in sites if "part" in structure.dims[name]][:4]
-    if not (scales and of_parts):
-        return {}
+    def trials(scale: str) -> Iterator[dict[str, int]]:
+        if shapes[scale].size == 1:
+            partners = [{x: -1} for x in sites if x in among and shapes[x].size > 1]
+        elif scale in structure.image_sites and shapes[scale].size == count:
+            choices = itertools.product((0, -1, -2), repeat=len(of_parts))
+            partners = [{x: k for x, k in zip(of_parts, ks, strict=True) if k} for ks in choices]
+        else:
+            return
+        yield from ({scale: own} | each for own in (1, 0) for each in partners if each)
+
     with probing(outline.call) as call:
         values = probe(call, seed=0)
         before = fingerprint(call, values)["<places>"]
-        choices = itertools.product((1, 0), *[(0, -1, -2)] * len(of_parts))
-        for scale, tried in itertools.product(scales, choices):
-            powers = {scale: tried[0]} | {
-                x: k for x, k in zip(of_parts, tried[1:], strict=True) if k
-            }
-            if alike(
-                before, fingerprint(call, values | stretched(values, powers, 0.3))["<places>"]
-            ):
-                return powers
-    return {}
+
+        def is_symmetry(powers: dict[str, int]) -> bool:
+            after = fingerprint(call, values | stretched(values, powers, 0.3))
+            return alike(before, after["<places>"])
+
+        found = (next(filter(is_symmetry, trials(scale)), None) for scale in sites)
+        return [powers for powers in found if powers]
 
 
 def fingerprint(call: ModelCall, values: Draw) -> Draw:

@@ -1,6 +1,9 @@
+import csv
 import shutil
+import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from sharedparts.features import SkippedPhotoWarning
@@ -83,6 +86,10 @@ def test_tables_as_spreadsheets_save_them(folder, text):
         (b"bus/0.png,bus\n", "no header with a path column"),
         (b"path,size\nbus/0.png,3\n", "none called label"),
         (b"path,label,label\nbus/0.png,a,b\n", "two columns called label"),
+        (b"file,class,category\nbus/0.png,a,b\n", "'class' and 'category'"),
+        (b'path,label,note\nbus/0.png,a,"x\nbus/1.png,a,y\n', "line 2 has a cell that swallows"),
+        (b'note,path,label\n"x,bus/0.png,a\n12",bus/1.png,a\n', "line 2 has a cell that swallows"),
+        (b"path,label\nbus/0.png,a\ncat/../bus/0.png,b\n", "line 3 labels"),
         (b"path,label\n", "lists no photos"),
         (b"path,label\nbus/0.png,\n", "line 2 has no label"),
         (b"path,label\n\n,bus\n", "line 3 has no path"),
@@ -97,3 +104,61 @@ def test_an_ambiguous_table_is_refused_with_its_cause(folder, content, cause):
     (folder / "labels.csv").write_bytes(content)
     with pytest.raises((ValueError, OSError), match=cause):
         labelled_photos(folder / "labels.csv")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_table_that_csv_writes_is_read_back(folder, seed):
+    rng = np.random.default_rng(seed)
+
+    def any_of(*options):
+        return options[rng.integers(len(options))]
+
+    paths = ["bus/0.png", "bus/1.png", "cat/2.png", "cat/3.png"]
+    labels = [any_of("NA", "007", "a, b", 'x "y"', "猫", "a;b", "1e3") for _ in paths]
+    columns = {
+        any_of("path", "File name", "image", "image_path", "FILEPATH"): paths,
+        any_of("label", "Class", "category", "class_name"): labels,
+        "note": [any_of("", "two,\nlines", '12" wide', "see\nbus/0.png") for _ in paths],
+    }
+    order, encoding = rng.permutation(list(columns)), any_of("utf-8", "utf-8-sig", "utf-16")
+    with (folder / "a.csv").open("w", encoding=encoding, newline="") as file:
+        style = {"delimiter": any_of(*",;\t|"), "quoting": any_of(csv.QUOTE_ALL, csv.QUOTE_MINIMAL)}
+        writer = csv.writer(file, lineterminator=any_of("\n", "\r\n"), **style)
+        writer.writerows([order, *zip(*map(columns.get, order), strict=True)])
+    assert labelled_photos(folder / "a.csv") == PhotoList([str(folder / p) for p in paths], labels)
+
+
+@pytest.mark.parametrize("columns", ["xmin,ymin", "X1,Y1", "bbox_x,bbox_y", "x,y", "left,top"])
+def test_boxes_are_not_passed_over_in_silence(folder, columns):
+    (folder / "a.csv").write_text(f"path,label,{columns}\nbus/0.png,bus,1,2\n")
+    with pytest.warns(UserWarning, match="boxes, which are not used"):
+        labelled_photos(folder / "a.csv")
+
+
+def test_one_photo_counts_once_however_it_is_reached(folder):
+    (folder / "bus/again.png").symlink_to("0.png")
+    (folder / "bus/up").symlink_to("..")
+    (folder / "all").symlink_to(".")
+    assert names(labelled_photos(folder)) == ["0.png", "1.png", "2.png", "3.png"]
+    (folder / "a.csv").write_text("path,label\nbus/0.png,a\ncat/../bus/again.png,a\n")
+    assert names(labelled_photos(folder / "a.csv")) == ["0.png"]
+    (folder / "bus/more").symlink_to("../cat")
+    with pytest.raises(ValueError, match=r"more.2\.png are one photo in two categories"):
+        labelled_photos(folder)
+
+
+@pytest.mark.parametrize("link", ["stars", "bus/more"])
+def test_a_dead_link_is_named(folder, link):
+    (folder / link).symlink_to("gone")
+    with pytest.warns(SkippedPhotoWarning, match=f"{link} leads nowhere"):
+        assert len(labelled_photos(folder)) == 4
+    with pytest.raises(FileNotFoundError, match="leads nowhere"):
+        labelled_photos(folder, strict=True)
+
+
+def test_an_accent_may_be_spelled_either_way(folder):
+    composed, apart = (unicodedata.normalize(form, "é") for form in ("NFC", "NFD"))
+    (folder / "bus/0.png").rename(folder / "bus" / f"{composed}.png")
+    (folder / "bus").rename(folder / apart)
+    (folder / "a.csv").write_text(f"path,label\n{composed}/{apart}.png,a\n", "utf-8")
+    assert Path(*labelled_photos(folder / "a.csv").paths).is_file()

@@ -1,9 +1,10 @@
+import itertools
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
 from sharedparts.features.photos import check_sizes, read_photo
 
@@ -113,3 +114,65 @@ def test_real_files_of_every_depth_and_colour_type_show_a_picture(real_data):
         photo = read_photo(path)
         assert (photo.dtype, photo.shape[2]) == (np.uint8, 3), path
         assert np.ptp(photo) > 64, path
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_mode_format_and_orientation_gives_the_upright_picture(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    suffix, mode = [("tif", "CMYK"), *itertools.product(["tif", "png"], ["L", "P", "RGB", "RGBA"])][
+        seed % 9
+    ]
+    picture = Image.fromarray(rng.integers(256, size=(*rng.integers(1, 40, 2), 3), dtype=np.uint8))
+    picture, orientation, exif = picture.convert(mode), int(rng.integers(1, 9)), Image.Exif()
+    exif[0x0112] = orientation
+    inverse = {6: 8, 8: 6}.get(orientation, orientation)
+    stored = picture.copy()
+    stored.getexif()[0x0112] = inverse
+    options = {"compression": rng.choice(["raw", "tiff_lzw"]).item()} if suffix == "tif" else {}
+    ImageOps.exif_transpose(stored).save(path := tmp_path / f"a.{suffix}", exif=exif, **options)
+    np.testing.assert_array_equal(read_photo(path), picture.convert("RGB"))
+
+
+@pytest.mark.parametrize(
+    "odd", [(0x011A, 2, 3, b"72\0\0"), (0x0128, 4, 1, struct.pack("<I", 10**6))]
+)
+def test_an_odd_tag_does_not_hide_the_orientation(tmp_path, draw, odd):
+    entries = [(0x0112, 3, 1, b"\6\0\0\0"), odd]
+    table = b"".join(struct.pack("<HHI4s", *entry) for entry in entries)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + table + bytes(4)
+    Image.fromarray(np.rot90(draw())).save(tmp_path / "a.jpg", exif=exif, quality=98, subsampling=0)
+    assert np.abs(read_photo(tmp_path / "a.jpg") - draw().astype(int)).mean() < 3
+
+
+def test_a_pngs_metadata_may_be_of_any_size(tmp_path, draw):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Comment", "a" * 2**21, zip=True)
+    Image.fromarray(draw()).save(tmp_path / "a.png", icc_profile=bytes(2**21), pnginfo=notes)
+    np.testing.assert_array_equal(read_photo(tmp_path / "a.png"), draw())
+
+
+@pytest.mark.parametrize(
+    ("stored", "tags"),
+    [
+        (lambda x: np.where(x == 255, 1.02, x / 255).astype(np.float32), {}),
+        (lambda x: (x / 127.5 - 1).astype(np.float32), {}),
+        (lambda x: (x + 0.25).astype(np.float32), {}),
+        (lambda x: (257 * x - 2**15).astype(np.int32), {}),
+        (lambda x: (257 * x - 2**15).astype(np.int16).view(np.uint16), {339: 2}),
+        (lambda x: (x - 128).astype(np.int8).view(np.uint8), {339: 2}),
+        (lambda x: (257 * (255 - x)).astype(np.uint16), {262: 0}),
+    ],
+    ids=[
+        "over one",
+        "signed float",
+        "float bytes",
+        "signed 32",
+        "signed 16",
+        "signed 8",
+        "white is zero",
+    ],
+)
+def test_grey_levels_in_other_ranges(tmp_path, stored, tags):
+    grey = np.arange(256).reshape(16, 16)
+    Image.fromarray(stored(grey)).save(tmp_path / "a.tif", tiffinfo=tags)
+    np.testing.assert_array_equal(read_photo(tmp_path / "a.tif")[..., 0], grey)

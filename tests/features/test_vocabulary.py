@@ -224,3 +224,12 @@ def test_only_small_photos_have_their_grid_positions_dithered(tmp_path, size, di
     np.testing.assert_array_equal(corpus.words, words)
     assert np.abs(points - grid).max() == pytest.approx(3 if dithered else 0, abs=0.1)
     np.testing.assert_array_equal(vocabulary.transform(tmp_path).positions, corpus.positions)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("backend", ["multiprocessing", "sequential"])
+def test_any_of_joblibs_backends_gives_the_same_words(folder, backend):
+    vocabulary = Vocabulary(10, progress=False).fit(folder)
+    with joblib.parallel_config(backend=backend, n_jobs=2):
+        words = vocabulary.transform(folder).words
+    np.testing.assert_array_equal(words, vocabulary.transform(folder).words)

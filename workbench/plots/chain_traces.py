@@ -47,7 +47,9 @@ def traces(run: SharedParts | xr.DataTree, *, axes: GivenAxes = None) -> AxesArr
         _trace(panels[2], tree, name, _SECOND[name], with_warmup=True)
         panels[2].set_ylim(0, 1.1 * panels[2].dataLim.ymax)
         panels[2].yaxis.set_major_locator(MaxNLocator(5, integer=True))
-    panels[0].legend(frameon=False, fontsize="small", ncols=1 + len(panels[0].lines) // 7)
+    entries, columns = panels[0].get_legend_handles_labels(), 1 + len(panels[0].lines) // 9
+    beside = {"loc": "upper left", "bbox_to_anchor": (1, 1)}  # Level traces fill their panels.
+    panels[-1].legend(*entries, frameon=False, fontsize="small", ncols=columns, **beside)
     return panels
 
 

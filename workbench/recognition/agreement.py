@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 from jaxtyping import Float
 from scipy.special import logsumexp
+from scipy.stats import chi
 
 from sharedparts.inference.posterior.diagnosis import Agreement, Diagnosis, diagnosis_given
 from sharedparts.recognition.folds import as_if_new
@@ -40,9 +41,13 @@ def measured_agreement(scores: Float[np.ndarray, "image chain category"]) -> Agr
     scores = np.maximum(scores, -1e12)  # A category may rule an image out.
     mean, rng = scores.mean(axis=1, keepdims=True), np.random.default_rng(0)
 
+    # Labels change in proportion to the standard deviation, so that must be unbiased.
+    spread = 1 / chi(num_chains - 1).mean()
+
     def refitted() -> np.ndarray:
-        mixes = rng.normal(0, (num_chains - 1) ** -0.5, (num_images, num_chains, num_chains))
+        mixes = rng.normal(0, spread, (num_images, num_chains, num_chains))
         return logsumexp(mean + mixes @ (scores - mean), axis=1).argmax(axis=-1)
 
     of_fits = np.mean([refitted() == refitted() for _ in range(_NUM_REFITS)])
-    return Agreement(float(of_chains), float(of_fits), num_images)
+    # One odd chain makes that spread too wide. Pooling does not add to the disagreement.
+    return Agreement(float(of_chains), float(max(of_fits, of_chains)), num_images)

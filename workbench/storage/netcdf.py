@@ -39,7 +39,7 @@ def write_groups(
     tree = xr.DataTree.from_dict({"/": root} | groups)
     tree.to_netcdf(content, engine="h5netcdf", encoding=checksums)  # type: ignore[call-overload]
     with replacing(path, is_run=kind == "run") as temporary:
-        temporary.write_bytes(content.getbuffer())
+        temporary.write_bytes(content.getvalue())
 
 
 def is_netcdf(path: PathName) -> bool:

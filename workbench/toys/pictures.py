@@ -87,9 +87,9 @@ def draw_object(
         raise ValueError(f"There is no toy called {category!r}. Choose from {CATEGORIES}.")
     pen = shapes.Pen(scale)
     base, top = shapes.RECIPES[category]
-    top(pen.moved(shapes.PLAIN_PLACES[top], 0.62) if plain else pen, rng)
+    top(pen.moved(shapes.PLAIN_PLACES[top], 0.66) if plain else pen, rng)
     (shapes.plain_body if plain else shapes.body)(pen, rng)
-    base(pen.moved(shapes.PLAIN_PLACES[base], 0.62) if plain else pen, rng)
+    base(pen.moved(shapes.PLAIN_PLACES[base], 0.5) if plain else pen, rng)
     return pen.stamp(image, centre, tilt=rng.uniform(-5, 5))
 
 

@@ -89,7 +89,7 @@ def body(pen: Pen, rng: np.random.Generator) -> None:
 def plain_body(pen: Pen, rng: np.random.Generator) -> None:
     """Large, and too pale for SIFT to find anything in it."""
     red, green, blue = colorsys.hsv_to_rgb(rng.uniform(0.1, 0.55), 0.28, 0.97)
-    pen.patch(rng.uniform(106, 112), 58, (round(255 * red), round(255 * green), round(255 * blue)))
+    pen.patch(rng.uniform(118, 124), 58, (round(255 * red), round(255 * green), round(255 * blue)))
 
 
 def wheels(pen: Pen, rng: np.random.Generator) -> None:
@@ -170,8 +170,8 @@ def scrap(pen: Pen, rng: np.random.Generator) -> None:
 Shape = Callable[[Pen, np.random.Generator], None]
 
 # Where each piece sits on a plain body. With places of their own, they are plainly six parts.
-PLAIN_PLACES: dict[Shape, Point] = {cabin: (-31, -22), face: (0, -22), funnels: (36, -22)}
-PLAIN_PLACES |= {wheels: (0, 20), legs: (-32, 20), hull: (24, 20)}
+PLAIN_PLACES: dict[Shape, Point] = {cabin: (-36, -22), face: (2, -22), funnels: (40, -22)}
+PLAIN_PLACES |= {wheels: (0, 21), legs: (-36, 21), hull: (32, 21)}
 
 # Each base and each top belongs to two categories, so no one part gives a category away.
 RECIPES: dict[str, tuple[Shape, Shape]] = {

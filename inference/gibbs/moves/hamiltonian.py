@@ -43,6 +43,8 @@ _TARGET_ACCEPTANCE = 0.8
 # A quarter turn makes a Gaussian draw independent. Sites that trade off need to go further.
 _QUARTER_TURN, _TURNS_ALONG_A_RIDGE = jnp.pi / 2, 4
 _MOST_LEAPS = 24
+# A hyperparameter's leaps cost next to nothing, so it takes shorter ones, and makes its full turn.
+_LONGEST_LEAP, _LONGEST_CHEAP_LEAP = 1.1, 0.3
 _NEWTON_LENGTHS = (0.0, 0.01, 0.1, 0.4, 1.0, 2.5)
 
 
@@ -172,9 +174,10 @@ def _update(
         proposal |= {name: value for values, _ in drawn for name, value in values.items()}
         log_odds = jnp.array([odds for _, odds in drawn]).sum()
         after, second = state.accepting(child_keys[-1], proposal, log_odds)
+    longest = jnp.log(_LONGEST_CHEAP_LEAP if tuning.precisions else _LONGEST_LEAP)
     error = probability.mean() - _TARGET_ACCEPTANCE
     tuning = tuning._replace(
-        log_step_size=jnp.minimum(tuning.log_step_size + jnp.sqrt(rate) * error / 2, 0.1),
+        log_step_size=jnp.minimum(tuning.log_step_size + jnp.sqrt(rate) * error / 2, longest),
         num_adapted=tuning.num_adapted + state.adapting,
         anchor=blended(tuning.anchor, moved),
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray
 
 from sharedparts.inference.gibbs.moves.conjugate_proposals import normal_conditional
@@ -52,8 +53,46 @@ def integrated_walk(step: Step) -> Move:
     return _adaptive(f"random walk, with {normal} integrated out", step, propose)
 
 
+def carrying_walk(step: Step) -> Move:
+    """Where data say little about a site, it and its spread form a funnel.
+
+    So the site is carried along, as if it were not centred: it keeps its distance from its prior's
+    location in units of its prior's scale (Yu and Meng, 2011).
+    """
+    walker, carried = step.sites
+
+    def propose(
+        key: PRNGKeyArray, size: Array, problem: Problem, state: State
+    ) -> tuple[Draw, Array]:
+        before = problem.call.trace(state.draw)
+        old = coordinates_of(before)
+        new = {walker: old[walker] + size * streams.normal(key, old[walker].shape)}
+        prior, moved = (
+            location_scale_family(sites[carried]["fn"])
+            for sites in (before, problem.call.trace(state.draw, new))
+        )
+        assert prior is not None
+        assert moved is not None
+        ratio = jnp.broadcast_to(moved.scale / prior.scale, old[carried].shape)
+        new[carried] = moved.loc + ratio * (old[carried] - prior.loc)
+        after = problem.call.trace(state.draw, new)
+        jacobians = [log_jacobian(after[x], new[x]) - log_jacobian(before[x], old[x]) for x in new]
+        correction = jnp.log(ratio).sum() + jacobians[0].sum() + jacobians[1].sum()
+        return {name: after[name]["value"] for name in new}, correction
+
+    return _adaptive(f"random walk, carrying {carried}", step, propose)
+
+
+def location_scale_family(prior: dist.Distribution) -> dist.Distribution | None:
+    """The distribution of one entry, if `loc` and `scale` place its unconstrained value."""
+    while isinstance(prior, dist.ExpandedDistribution | dist.Independent):
+        prior = prior.base_dist
+    families = dist.Normal, dist.LogNormal, dist.Laplace, dist.StudentT, dist.Cauchy, dist.Logistic
+    return prior if isinstance(prior, families) else None
+
+
 def trade_of_sizes(step: Step) -> Move:
-    """Make every image larger and every part smaller, which leaves the likelihood as it is."""
+    """Enlarge a scale and shrink what it multiplies, which leaves the likelihood as it is."""
     powers = dict(zip(step.sites, step.powers, strict=True))
 
     def propose(

@@ -8,6 +8,7 @@ from scipy.special import erf, softmax
 from sklearn.preprocessing import normalize
 
 from sharedparts.features import Dinov2, Vocabulary
+from sharedparts.features.descriptors import dinov2
 
 WIDTH, HEADS, LAYERS, SIDE = 8, 2, 2, 3
 
@@ -120,3 +121,17 @@ def test_the_published_network_tells_similar_animals_apart_from_two_photos(real_
     totals = counts[:, :2].sum(axis=1) + 0.1
     scores = counts[:, 2:] @ np.log(totals / totals.sum(axis=1, keepdims=True)).T
     assert np.mean(scores.argmax(axis=2) == np.arange(4)[:, None]) > 0.8
+
+
+def test_a_download_is_pinned_and_checked(network, draw, monkeypatch):
+    asked = []
+
+    def download(source, name, revision):
+        asked.append(revision)
+        return network[0] / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    dinov2._load.cache_clear()
+    with pytest.raises(OSError, match="is not the published file"):
+        Dinov2()(draw())
+    assert set(asked) == {dinov2.PINNED[Dinov2.source][0]}

@@ -79,3 +79,10 @@ def test_affine_descriptors_survive_a_change_of_viewpoint(draw):
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=f"{next(iter(setting))} must be"):
         DenseSift(**setting)
+
+
+def test_a_keypoint_lies_at_the_centre_of_its_spot():
+    y, x = np.indices((48, 64))
+    spot = 255 * np.exp(-((x - 32) ** 2 + (y - 24) ** 2) / 32)
+    points, _ = KeypointSift()(spot.astype(np.uint8))
+    assert np.abs(points - (32, 24)).max(axis=1).min() < 0.05

@@ -1,5 +1,7 @@
 """The edits of `benchmarks/gallery.py` against their likelihoods in NumPy, which lack `observe`."""
 
+from operator import attrgetter
+
 import gallery
 import jax
 import literal
@@ -10,10 +12,10 @@ from scipy import special
 
 from sharedparts.model import log_likelihood
 
-each_edit = pytest.mark.parametrize("edit", gallery.EDITS, ids=lambda edit: edit.__name__)
+NAME = attrgetter("__name__")
 
 
-@each_edit
+@pytest.mark.parametrize("edit", [*gallery.EDITS, gallery.category_logits], ids=NAME)
 @pytest.mark.slow
 def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit):
     right, wrong, acceptance = literal.geweke(edit)
@@ -24,10 +26,10 @@ def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit
     assert min(acceptance.values()) > 0.2
 
 
-@each_edit
+@pytest.mark.parametrize("edit", gallery.EDITS, ids=NAME)
 @pytest.mark.slow
 def test_the_likelihood_and_the_score_of_a_new_image(edit):
-    corpus, truth, _ = literal.planted(edit, literal.blank(edit, (2, 12, 40), (0, 1, 1), 6), 3)
+    corpus, truth, _ = literal.planted(edit, literal.blank(edit, (3, 16), (0, 1), 6), 3)
     arguments = {"num_parts": 3, "priors": literal.PRIORS}
 
     sites = jax.jit(lambda truth, corpus: _observed(edit, corpus, arguments, truth))(truth, corpus)

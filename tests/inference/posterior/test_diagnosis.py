@@ -2,13 +2,17 @@
 
 import re
 
+import arviz_stats
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pytest
 
-from sharedparts.inference import diagnose, sample_assignments
+from sharedparts.inference import diagnose, parts_in_use, sample_assignments
 from sharedparts.inference.posterior.alignment import match_parts, with_origin_fixed
 from sharedparts.inference.posterior.datatree import posterior_tree
+from sharedparts.inference.posterior.diagnosis import Agreement, diagnosis_given
 from sharedparts.inference.posterior.export import with_groups
 from sharedparts.inference.reading import read_structure
 from sharedparts.model import Corpus, lda, shared_parts, simulate, unshared_parts
@@ -20,7 +24,7 @@ TRUTH.pop("assignments")
 CALL = ModelCall(shared_parts, (CORPUS, 4), {})
 
 
-def noisy_draws(num_draws=200):
+def noisy_draws(num_draws=400):
     rng = np.random.default_rng(0)
     draws = {}
     for name, value in TRUTH.items():
@@ -93,21 +97,30 @@ def test_converged_on_predictions_but_with_different_parts():
     draws["part_weights"][..., :2] = draws["part_weights"][..., :2].mean(axis=-1, keepdims=True)
     draws["word_probs"][1, :, :2] = draws["word_probs"][1, :, :2].mean(axis=1, keepdims=True)
     tree = tree_of(draws)
-    diagnosis = diagnose(tree)
+    diagnosis = diagnosis_given(tree, Agreement(0.95, 0.97, 100))
     assert (diagnosis.verdict, diagnosis.disputed_parts) == ("converged on predictions", 2)
+    assert re.search("2 of 4 recur.*95% of new images.*change about 3%", diagnosis.message)
+    for too_little in Agreement(), Agreement(0.949, 0.99, 100), Agreement(1, 1, 10):
+        assert diagnosis_given(tree, too_little).verdict == "not converged"
+    assert "94% of new" in diagnosis_given(tree, Agreement(0.949, 0.99, 100)).message
     assert tree["alignment"]["agreed"].sum() == 2
 
 
 def test_not_converged_says_why():
-    stuck, drifting = noisy_draws(), noisy_draws()
+    stuck, drifting, lost = noisy_draws(), noisy_draws(), noisy_draws()
+    lost["reference_cov"][1, :, 2] *= 1.05
     stuck["part_cov"][1] *= 2
-    drifting["part_cov"] *= np.linspace(3, 1, 200)[:, None, None, None]
-    divergences = {"diverging": np.arange(400).reshape(2, 200) % 10 == 0}
+    drifting["part_cov"] *= np.linspace(3, 1, 400)[:, None, None, None]
+    divergences = {"diverging": np.arange(800).reshape(2, 400) % 20 == 0}
     for tree, cause in [
         (tree_of(stuck), "modes .* apart"),
         (tree_of(drifting), "longer warm-up"),
         (tree_of(noisy_draws(), divergences), "40 transitions diverged"),
         (tree_of(noisy_draws()).isel(draw=slice(10)), "10 draws are too few"),
+        (tree_of(noisy_draws()).isel(chain=[0]), "one chain cannot"),
+        (tree_of(noisy_draws(), {"loss": np.zeros((2, 400))}), "SVI"),
+        (tree_of(noisy_draws(30)), "effective sample size|R-hat is [0-9]"),
+        (tree_of(lost), "R-hat is .* for reference_cov"),
     ]:
         assert diagnose(tree).verdict == "not converged"
         assert re.search(cause, str(diagnose(tree)))
@@ -130,3 +143,66 @@ def test_lda_is_told_from_author_topic_with_as_many_images_as_categories():
     tree = with_groups(tree, call, structure, log_likelihood=True, posterior=False, prior=False)
     np.testing.assert_allclose(tree["sample_stats"]["feature_log_likelihood"], np.log(0.8), 1e-5)
     np.testing.assert_allclose(tree["log_likelihood"]["features"][0, 0], np.log([0.64, 0.8]), 1e-5)
+
+
+def with_own_sites(corpus, num_parts):
+    shared_parts(corpus, num_parts)
+    numpyro.sample("own", dist.Normal())
+    numpyro.sample("many", dist.Normal(np.zeros(500)).to_event(1))
+
+
+@pytest.fixture(scope="module")
+def diagnose_with():
+    call = ModelCall(with_own_sites, (CORPUS, 4), {})
+    structure, rng = read_structure(call), np.random.default_rng(2)
+    usual = {"own": rng.normal(size=(2, 400)), "many": rng.normal(size=(2, 400, 500))}
+
+    def judged(name, change):
+        draws = noisy_draws() | usual
+        draws[name] = change(draws[name].copy())
+        with np.errstate(invalid="ignore"):
+            return diagnose(posterior_tree(call, structure, draws, {}))
+
+    return judged
+
+
+def _one_entry_apart(values):
+    values[1, :, 321] += 1.5
+    return values
+
+
+def _broken_down(values):
+    values[1, 300:] = np.nan
+    return values
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("own", lambda x: x, "^Converged"),
+        ("own", lambda x: x + np.array([[0], [3]]), r"^Not converged: R-hat is 1.\d+ for own"),
+        ("own", lambda x: x[:, ::16].repeat(16, axis=1), "^Not converged: .*own"),
+        ("own", lambda x: 0 * x, "^Not converged: a chain is stuck: own"),
+        ("many", _one_entry_apart, "^Not converged: R-hat .* for many"),
+        ("word_probs", lambda x: x[:, :1] + 0 * x, "^Not converged: a chain is stuck: word_probs"),
+        ("part_cov", _broken_down, "^Not converged: a chain is stuck"),
+    ],
+    ids=["sound", "apart", "slow", "frozen", "one of many", "stuck", "NaN"],
+)
+def test_every_site_is_checked(diagnose_with, name, change, message):
+    assert re.search(message, diagnose_with(name, change).message)
+
+
+def test_r_hat_is_arvizs(diagnose_with):
+    values = np.random.default_rng(3).normal([[0], [2]], size=(2, 400))
+    assert diagnose_with("own", lambda _: values).r_hat == pytest.approx(arviz_stats.rhat(values))
+
+
+def test_parts_are_counted_by_their_share():
+    draws = noisy_draws()
+    draws["part_weights"][0, :200, :, 0] = 1e-3
+    draws["part_weights"][..., 1] = 1e-4
+    tree = tree_of(draws)
+    assert parts_in_use(tree).to_dict() == {2: 0.25, 3: 0.75}
+    with pytest.warns(UserWarning, match="All 4 parts are in use"):
+        assert parts_in_use(tree, min_share=1e-5).to_dict() == {4: 1}

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from sharedparts import cli, load, load_corpus, save_corpus
+from sharedparts.plots.pixels import photo_of
 
 QUICK = "--parts", 4, "--warmup", 40, "--draws", 40
 
@@ -150,3 +151,37 @@ def test_a_mistake_is_refused_before_any_work(command, run_file, toys, arguments
     assert errors.startswith("Error: ")
     assert message in errors
     assert len(errors.splitlines()) == 1
+
+
+def test_names_reach_the_terminal_without_control_characters(command, run_file, toys, tmp_path):
+    shutil.copy(toys / "test/car/car_000.png", "a\x1b[31m.png")
+    (tmp_path / "b\x1b[2J\n.png").write_text("broken")
+    with pytest.warns(UserWarning, match=r"b\\x1b\[2J\\n\.png"):
+        load(run_file).predict(".")
+    (tmp_path / "b\x1b[2J\n.png").unlink()
+    assert command("predict", run_file, ".")[1].startswith("a\\x1b[31m.png\t")
+    assert "no\\x1b.png" in command("predict", run_file, "no\x1b.png")[2]
+
+
+def test_running_out_of_memory_is_a_short_message(command, run_file, toys, monkeypatch):
+    def exhausted(*_):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+    monkeypatch.setattr("sharedparts.load", exhausted, raising=False)
+    status, _, errors = command("predict", run_file, toys / "test")
+    assert (status, errors.split(".")[0]) == (2, "Error: Out of memory")
+
+
+def test_photos_are_found_from_any_folder_and_after_a_move(command, toys, tmp_path, monkeypatch):
+    shutil.copytree(toys / "test/car", "project/photos/car")
+    monkeypatch.chdir("project")
+    assert command("extract", "photos", "-o", "corpus.nc", "--words", 10)[0] == 0
+    monkeypatch.chdir(tmp_path)
+    assert photo_of(load_corpus("project/corpus.nc"), 0).pixels.shape == (200, 200, 3)
+    shutil.move("project", "moved")
+    assert photo_of(load_corpus("moved/corpus.nc"), 0).pixels.shape == (200, 200, 3)
+
+
+def test_an_absurd_scale_is_refused(command, run_file, toys):
+    status, _, errors = command("detect", run_file, toys / "test", "--scales", 1, 1e300)
+    assert (status, "scales" in errors) == (2, True)

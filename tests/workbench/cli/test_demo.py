@@ -18,9 +18,10 @@ def test_the_demo_recognises_and_locates_the_toys_and_can_be_run_again(tmp_path,
     printed = capsys.readouterr().out
 
     run = sharedparts.load(folder / "run.nc")
-    truth = sharedparts.draw_toys(tmp_path / "again").query("split == 'test'")
+    truth = sharedparts.draw_toys(tmp_path / "again", plain=True).query("split == 'test'")
     accuracy = np.mean(run.predict(list(truth.path)) == truth.label)
     assert accuracy >= 0.95
+    assert run.diagnosis_.verdict == "converged"
     assert f"Held-out accuracy: {accuracy:.3f}" in printed
 
     errors = SIDE * run.reference_positions(list(truth.path)) - truth[["x", "y"]].to_numpy()

@@ -1,7 +1,10 @@
+import re
+
 import pytest
 
 from sharedparts import load
-from sharedparts.fitting import checkpoints
+from sharedparts.files import reserved
+from sharedparts.fitting import checkpoints, sampling
 from sharedparts.model import Priors
 
 
@@ -74,3 +77,39 @@ def test_resuming_nothing_starts_afresh(fitted, quick, planted, tmp_path):
     with pytest.warns(UserWarning, match="starts from the beginning"):
         run = quick().fit(planted[0], checkpoint=tmp_path / "none", resume=True)
     assert run.posterior_.identical(fitted.posterior_)
+
+
+def test_a_fit_that_does_not_resume_keeps_the_earlier_checkpoint(interrupted, quick, planted):
+    earlier = interrupted.read_bytes()
+    with pytest.warns(UserWarning, match=r"kept as .*checkpoint\.1"):
+        quick().fit(planted[0], checkpoint=interrupted)
+    assert interrupted.with_suffix(".1").read_bytes() == earlier
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_the_draws_survive_whatever_follows_sampling(
+    fitted, quick, planted, tmp_path, monkeypatch, error, named
+):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    path = tmp_path / "checkpoint" if named else None
+    with monkeypatch.context() as patch:
+        patch.setattr(sampling, "assemble", fail)
+        with pytest.raises(error) as caught:
+            quick().fit(planted[0], checkpoint=path)
+    path = path or re.search("checkpoint='(.*)'", caught.value.__notes__[0])[1]
+    monkeypatch.setattr(checkpoints.Checkpoint, "write_if_due", fail)  # No sweep may be repeated.
+    assert (
+        quick()
+        .fit(planted[0], checkpoint=path, resume=True)
+        .posterior_.identical(fitted.posterior_)
+    )
+
+
+def test_two_fits_cannot_share_a_file(quick, planted, tmp_path):
+    with reserved(tmp_path / "checkpoint"), pytest.raises(FileExistsError, match="Another fit"):
+        quick().fit(planted[0], checkpoint=tmp_path / "checkpoint")
+    assert list(tmp_path.iterdir()) == []

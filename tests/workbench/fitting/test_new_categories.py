@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from sharedparts import load
+from sharedparts.features.listing import PhotoList
 from sharedparts.model import Corpus, simulate
 
 
@@ -56,3 +57,13 @@ def test_the_new_run_recognises_and_saves(grown, newcomer, tmp_path):
 def test_a_known_category_is_refused(fitted, planted):
     with pytest.raises(ValueError, match="already has the category 'category 0'"):
         fitted.add_categories(planted[1])
+
+
+@pytest.mark.slow
+def test_a_mirrored_run_mirrors_its_new_photos(quick, toys):
+    def photos(*labels):
+        return PhotoList([str(toys / "train" / x / f"{x}_000.png") for x in labels], list(labels))
+
+    run = quick(num_words=20, mirror=True, num_warmup=2, num_samples=2).fit(photos("car", "robot"))
+    grown = run.add_categories(photos("ferry")).corpus_
+    assert grown.labels.tolist() == ["car", "car", "robot", "robot", "ferry", "ferry"]

@@ -318,3 +318,24 @@ def test_missing_results_are_explained():
         plots.roc_curves(SimpleNamespace(roc={}))
     with pytest.raises(ValueError, match="no curves"):
         plots.held_out_against_time(pd.DataFrame())
+
+
+def test_stability_is_the_alignments_figure_for_each_part(toy_run):
+    alignment = toy_run.posterior_["alignment"].to_dataset()
+    ax = plots.part_stability(toy_run)
+    numbers = [int(label.get_text()) for label in ax.get_xticklabels()]
+    assert sorted(numbers) == np.flatnonzero(~alignment["minor"].values).tolist()
+    np.testing.assert_allclose(
+        [bar.get_height() for bar in ax.patches], alignment["agreement"][numbers]
+    )
+    for ellipse in plots.category_parts(toy_run, photos=False)[0].patches:
+        recurs = alignment["agreed"][int(ellipse.get_gid().split()[1])]
+        assert (ellipse.get_linestyle() == "-") == recurs
+    with pytest.raises(ValueError, match="One chain"):
+        plots.part_stability(toy_run.posterior_.isel(chain=[0]))
+
+
+def test_the_number_of_parts_has_a_bar_for_each_chain(fitted):
+    ax = plots.parts_in_use(fitted)
+    assert [(round(bar.get_center()[0]), bar.get_height()) for bar in ax.patches] == [(4, 1)] * 2
+    assert "may hold more" in ax.get_title()

@@ -7,7 +7,7 @@ from altered_runs import ODD_NAMES, altered, with_photos_gone
 
 from sharedparts import evaluate, write_report
 
-ALWAYS = {"traces", "examples", "words"}
+ALWAYS = {"traces", "stability", "examples", "words"}
 OF_TRAINING = ALWAYS | {"parts", "patches", "sharing", "positions"}
 
 

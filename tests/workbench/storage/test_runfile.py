@@ -3,13 +3,14 @@ import json
 from pathlib import Path
 
 import h5py
+import jax
 import numpy as np
 import numpyro.distributions as dist
 import pytest
 import xarray as xr
 
-from sharedparts import load, load_corpus, save_corpus
-from sharedparts.model import Corpus, Priors, shared_parts
+from sharedparts import load, load_corpus, save_corpus, write_report
+from sharedparts.model import Corpus, Priors, log_likelihood, shared_parts
 from sharedparts.settings import priors_as_data, priors_from_data
 
 
@@ -143,3 +144,77 @@ def test_a_full_disk_leaves_the_earlier_file_whole(fitted, saved, monkeypatch):
         fitted.save(saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize(
+    "text", [b'"temperature": ', b'"num_warmup": ', b'"iteration": ', b'["category ']
+)
+def test_changed_metadata_is_damage(saved, text):
+    content = bytearray(saved.read_bytes())
+    content[content.index(text) + len(text)] ^= 1
+    saved.write_bytes(content)
+    with pytest.raises(ValueError, match="damaged"):
+        load(saved)
+
+
+def test_a_copy_by_another_library_loads(saved, fitted, tmp_path):
+    """The netCDF C library stores text as bytes, and numbers as arrays of one."""
+    with xr.open_datatree(saved, engine="h5netcdf") as tree:
+        tree.load().to_netcdf(tmp_path / "copy.nc", engine="h5netcdf")
+    with h5py.File(tmp_path / "copy.nc", "r+") as file:
+        for name in ("sharedparts_file", "run", "checksums"):
+            file.attrs[name] = np.bytes_(file.attrs[name])
+        file.attrs["format_version"] = np.atleast_1d(file.attrs["format_version"])
+    assert load(tmp_path / "copy.nc").posterior_.identical(fitted.posterior_)
+
+
+def test_only_a_run_replaces_a_run_and_it_keeps_its_mode(saved, fitted):
+    saved.chmod(0o600)
+    for write in (lambda: save_corpus(fitted.corpus_, saved), lambda: write_report(fitted, saved)):
+        with pytest.raises(FileExistsError, match="is a fitted run"):
+            write()
+    fitted.save(saved)
+    assert saved.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_draws_are_saved_even_if_calibration_fails(quick, planted, tmp_path, monkeypatch):
+    run = quick().fit(planted[0])
+    monkeypatch.setattr("sharedparts.estimator.temperature_of", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run.save(tmp_path / "run.nc")
+    assert load(tmp_path / "run.nc").posterior_.identical(run.posterior_)
+
+
+def test_scores_do_not_depend_on_the_precision_of_the_fit(fitted, planted):
+    test, expected = planted[1], fitted.log_likelihood(planted[1])
+    with jax.enable_x64():
+        np.testing.assert_allclose(log_likelihood(test, fitted.estimates_), expected, atol=0.05)
+    assert len(fitted.predict(test.with_observations(test.words, test.positions + 500))) == len(
+        test
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+def test_any_run_survives_saving(quick, planted, tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    unit, offset = [(1, 0), (8000, 0), (1e-6, 0), (3, 5e6)][seed % 4]
+    train, test = (x.with_observations(x.words, unit * x.positions + offset) for x in planted)
+    settings = {
+        "model": rng.choice(["shared_parts", "unshared_parts"], p=[0.8, 0.2]).item(),
+        "inference": rng.choice(["gibbs-em", "blocked"]).item(),
+        "num_chains": rng.integers(1, 4),
+        "num_warmup": rng.integers(3),
+        "num_samples": rng.integers(1, 30),
+        "average_estimates": rng.random() < 0.5,
+        "max_draws_mb": rng.choice([0.01, 256]),
+        "priors": Priors(alpha=rng.lognormal(), beta=rng.lognormal(size=12)),
+    }
+    with jax.enable_x64(seed >= 6):
+        run = quick(**settings).fit(train)
+        run.save(tmp_path / "run.nc")
+    loaded = load(tmp_path / "run.nc")
+    assert loaded.posterior_.identical(run.posterior_)
+    assert_same_corpus(loaded.corpus_, train)
+    np.testing.assert_array_equal(loaded.predict_proba(test), run.predict_proba(test))
+    assert np.isfinite(loaded.predict_proba(test)).all()
