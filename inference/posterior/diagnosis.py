@@ -119,7 +119,7 @@ def _judged(
     scarce = [each for each in mixing if each.ess_bulk < _ess_floor(each)]
 
     if "loss" in stats:
-        fault = "SVI draws from a fitted guess, which R-hat cannot vouch for. Check it by MCMC."
+        fault = "SVI is approximate, and R-hat cannot vouch for its draws. Check it by MCMC."
     elif sizes["draw"] < _FEWEST_DRAWS:
         fault = f"{sizes['draw']} draws are too few to judge. Take at least {_ENOUGH_DRAWS}."
     elif stuck := [each.name for each in mixing if each.stuck]:
