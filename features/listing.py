@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sharedparts.features.names import identity_of, printable
 from sharedparts.features.photos import SkippedPhotoWarning, is_photo
-from sharedparts.features.tables import TABLE_SUFFIXES, read_table
+from sharedparts.features.tables import TABLE_SUFFIXES, has_one_column, read_table
 
 PathName = str | os.PathLike[str]
 
@@ -49,6 +49,15 @@ def labelled_photos(data: PathName, *, strict: bool = False) -> PhotoList:
             "or a CSV of paths and labels."
         )
     return PhotoList(*read_table(source, need_labels=True))
+
+
+def training_photos(data: PathName | Iterable[PathName], *, strict: bool = False) -> PhotoList:
+    """As `labelled_photos`, but a list, a flat folder or a CSV of paths alone needs no labels."""
+    if not isinstance(data, str | os.PathLike):
+        return find_photos(data, strict=strict)
+    source = _existing(data)
+    is_bare = source.is_dir() or (not is_photo(source) and has_one_column(source))
+    return (photo_list if is_bare else labelled_photos)(source, strict=strict)
 
 
 def find_photos(paths: PathName | Iterable[PathName], *, strict: bool = False) -> PhotoList:

@@ -54,13 +54,17 @@ def learn_centres(sample: Descriptors, num_words: int, seed: int) -> Descriptors
         return kmeans.fit(sample).cluster_centers_
 
 
-def nearest_words(descriptors: Descriptors, centres: Descriptors) -> NDArray[np.int32]:
-    words = np.empty(len(descriptors), np.int32)
-    if len(words) and descriptors.shape[1] != centres.shape[1]:
+def check_length(descriptors: Descriptors, centres: Descriptors) -> None:
+    if len(descriptors) and descriptors.shape[1] != centres.shape[1]:
         raise ValueError(
             f"These features have descriptors of length {descriptors.shape[1]}, but the vocabulary "
             f"has {centres.shape[1]}. Use the features that it was made with."
         )
+
+
+def nearest_words(descriptors: Descriptors, centres: Descriptors) -> NDArray[np.int32]:
+    words = np.empty(len(descriptors), np.int32)
+    check_length(descriptors, centres)
     half_norms = 0.5 * (centres**2).sum(axis=1)
     for start in range(0, len(words), 1024):
         closeness = descriptors[start : start + 1024] @ centres.T

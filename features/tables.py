@@ -91,6 +91,11 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
     return list(label_of), list(label_of.values()) if labelled else None
 
 
+def has_one_column(table: Path) -> bool:
+    """With more, a column of labels under an unknown name must not be passed over."""
+    return len(_header_and_rows(table)[0]) == 1
+
+
 def _photo_path(folder: Path, cell: str) -> Path:
     return as_on_disk(folder / os.path.expanduser(cell.replace("\\", "/")))
 

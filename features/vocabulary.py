@@ -5,18 +5,26 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import joblib
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from threadpoolctl import threadpool_limits
 
-from sharedparts.features import extraction, quantisation
-from sharedparts.features.arrays import Descriptors, Pixels, Points, check_settings
+from sharedparts.features import extraction, projection, quantisation
+from sharedparts.features.arrays import Described, Descriptors, Pixels, Points, check_settings
 from sharedparts.features.descriptors import kinds
+from sharedparts.features.descriptors.dinov2 import Dinov2
 from sharedparts.features.listing import PhotoData, PhotoList, photo_list
 from sharedparts.model import Corpus
+
+_MOST_KEPT_BYTES = 2**29  # Of descriptors. With more, `fit_transform` describes the photos twice.
+
+Size = tuple[int, int]
+Coded = tuple[Size, list[tuple[NDArray[Any], Points]]]  # Each view's words or vectors, and places.
 
 
 class Vocabulary:
@@ -29,61 +37,57 @@ class Vocabulary:
     Args:
         num_words: The number F of words.
         features: "dense-sift", "keypoint-sift", "affine-sift", "dinov2", or a `FeatureType`.
+            None takes dense SIFT for words, and DINOv2 for descriptors.
         random_state: The seed. None takes a fresh one.
         strict: Whether an unusable photo is an error, rather than skipped with a warning.
         progress: Whether to show progress bars on standard error.
+        descriptors: Whether corpora get short continuous descriptors in place of words, as
+            `descriptor_parts` needs. "dinov2" then means its patch tokens alone.
 
     Attributes:
-        centres_: The descriptor at the centre of each word, words × descriptor length.
+        centres_: The descriptor at the centre of each word, words × descriptor length. With
+            `descriptors`, the mean descriptor and the axes that they are projected on.
         features_: The feature type that the centres belong to.
     """
 
     def __init__(
         self,
         num_words: int = 600,
-        features: str | kinds.FeatureType = "dense-sift",
+        features: str | kinds.FeatureType | None = None,
         *,
         random_state: int | None = 0,
         strict: bool = False,
         progress: bool = True,
+        descriptors: bool = False,
     ) -> None:
         self.num_words = num_words
         self.features = features
         self.random_state = random_state
         self.strict = strict
         self.progress = progress
+        self.descriptors = descriptors
 
     def fit(self, data: PhotoData) -> Vocabulary:
         """Learn the words from a random sample of the photos' descriptors."""
-        self._fit(data)
+        self._fit(data, mirror=False, room=0)
         return self
 
     def transform(self, data: PhotoData, *, mirror: bool = False) -> Corpus:
         """The photos as a corpus. With `mirror`, each is followed by its left-right reflection."""
-        task = partial(_photo_words, self._fitted_features(), self.centres_, mirror)
+        task = partial(_coded_photo, self._fitted_features(), self._coder(), mirror)
         photos = photo_list(data, strict=self.strict)
-        images = [
-            (index, size, *view)
-            for index, (size, views) in self._for_each(task, photos, "Describing photos")
-            for view in views
-        ]
-        indices, sizes, words, positions = zip(*images, strict=True)
-        kept = _chosen(photos, indices)
-        corpus = Corpus.from_arrays(
-            words,
-            positions,
-            kept.labels,
-            len(self.centres_),
-            names=kept.paths,
-            image_sizes=sizes,
-            vocabulary=copy.copy(self),  # Refitting this one must not change the corpus.
-        )
-        relative = not all(map(os.path.isabs, kept.paths))
-        return dataclasses.replace(corpus, folder=os.getcwd() if relative else "")
+        return self._corpus_of(photos, self._for_each(task, photos, "Describing photos"))
 
     def fit_transform(self, data: PhotoData, *, mirror: bool = False) -> Corpus:
-        """`fit` and then `transform`, with one warning about skipped photos instead of two."""
-        return self.transform(self._fit(data), mirror=mirror)
+        """`fit` and then `transform`, with one pass over the photos if their descriptors fit."""
+        photos, kept = self._fit(data, mirror, _MOST_KEPT_BYTES)
+        if len(kept) < len(photos):
+            return self.transform(photos, mirror=mirror)
+        with threadpool_limits(1, "blas"):  # As in `transform`, so that the words are the same.
+            coded = joblib.Parallel(-1, require="sharedmem")(
+                joblib.delayed(_coded)(self._coder(), *each) for each in kept
+            )
+        return self._corpus_of(photos, enumerate(coded))
 
     def resize_factor(self, width: float, height: float) -> float:
         """The factor by which the sides of such a photo are scaled before it is described."""
@@ -92,6 +96,8 @@ class Vocabulary:
     def words_in(self, image: Pixels) -> tuple[NDArray[np.int32], Points]:
         """The words of an RGB or grey array, not resized, and their points (x, y) in its pixels."""
         image = np.asarray(image)
+        if self.descriptors:
+            raise ValueError("This vocabulary gives descriptors, and has no words.")
         if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,)):
             raise ValueError(
                 f"Expected a uint8 RGB or grey image, not {image.dtype} {image.shape}."
@@ -105,7 +111,7 @@ class Vocabulary:
         return {
             "features": kinds.to_settings(self._fitted_features()),
             "random_state": None if self.random_state is None else int(self.random_state),
-        }
+        } | ({"descriptors": True} if self.descriptors else {})
 
     @classmethod
     def restore(
@@ -118,6 +124,7 @@ class Vocabulary:
         centres = np.asarray(centres)
         restored = kinds.from_settings(settings["features"], features)
         vocabulary = cls(len(centres), restored, random_state=settings["random_state"])
+        vocabulary.descriptors = settings.get("descriptors", False)
         vocabulary._set_words(restored, centres)
         return vocabulary
 
@@ -132,7 +139,8 @@ class Vocabulary:
         return hash(tuple(self.centres_[0].tolist())) if self._is_fitted else id(self)
 
     def __repr__(self) -> str:
-        return f"Vocabulary(num_words={self.num_words}, features={self.features!r})"
+        kind = "descriptors=True" if self.descriptors else f"num_words={self.num_words}"
+        return f"Vocabulary({kind}, features={self.features!r})"
 
     @property
     def _is_fitted(self) -> bool:
@@ -148,25 +156,59 @@ class Vocabulary:
         self.centres_ = np.array(centres, np.float32, order="C")
         self.centres_.flags.writeable = False  # Corpora share this array.
 
-    def _fit(self, data: PhotoData) -> PhotoList:
-        """Learn the words, and return the photos that could be used."""
+    def _fit(
+        self, data: PhotoData, mirror: bool, room: int
+    ) -> tuple[PhotoList, list[tuple[Size, list[Described]]]]:
+        """The photos that could be used, and their descriptions if these take at most `room`."""
         check_settings(1, whole=True, num_words=self.num_words)
         if self.random_state is not None:
             check_settings(0, whole=True, random_state=self.random_state)
         seed = int(np.random.default_rng(self.random_state).integers(2**32))
-        features = kinds.feature_type(self.features)
+        features = kinds.feature_type("dense-sift" if self.features is None else self.features)
+        if self.descriptors and self.features in (None, "dinov2"):
+            features = Dinov2(context=0)
         photos = photo_list(data, strict=self.strict)
-        usable = []
+        usable, kept = [], []
 
-        def batches() -> Iterator[Descriptors]:
-            task = partial(extraction.describe_photo, features=features)
-            for index, (_, [(_, descriptors)]) in self._for_each(task, photos, "Learning words"):
+        def batches(room: int) -> Iterator[Descriptors]:
+            task = partial(extraction.describe_photo, features=features, mirror=mirror)
+            for index, (size, views) in self._for_each(task, photos, "Describing photos"):
                 usable.append(index)
-                yield descriptors
+                kept.append((size, views))
+                if (room := room - sum(found.nbytes for _, found in views)) < 0:
+                    kept.clear()
+                yield views[0][1]
 
-        sample = quantisation.sample_descriptors(batches(), max(60_000, 30 * self.num_words), seed)
-        self._set_words(features, quantisation.learn_centres(sample, self.num_words, seed))
-        return _chosen(photos, usable)
+        if self.descriptors:
+            self._set_words(features, projection.learn_projection(batches(room)))
+        else:
+            size = max(60_000, 30 * self.num_words)
+            sample = quantisation.sample_descriptors(batches(room), size, seed)
+            self._set_words(features, quantisation.learn_centres(sample, self.num_words, seed))
+        return _chosen(photos, usable), kept
+
+    def _coder(self) -> Callable[[Descriptors], NDArray[Any]]:
+        """From one photo's descriptors to what its corpus holds."""
+        if self.descriptors:
+            return partial(projection.projected, projection=self.centres_)
+        return partial(quantisation.nearest_words, centres=self.centres_)
+
+    def _corpus_of(self, photos: PhotoList, coded: Iterable[tuple[int, Coded]]) -> Corpus:
+        images = [(index, size, *view) for index, (size, views) in coded for view in views]
+        indices, sizes, seen, positions = zip(*images, strict=True)
+        kept = _chosen(photos, indices)
+        corpus = Corpus.from_arrays(
+            None if self.descriptors else seen,
+            positions,
+            kept.labels,
+            len(self.centres_),
+            names=kept.paths,
+            image_sizes=sizes,
+            vocabulary=copy.copy(self),  # Refitting this one must not change the corpus.
+            descriptors=seen if self.descriptors else None,
+        )
+        relative = not all(map(os.path.isabs, kept.paths))
+        return dataclasses.replace(corpus, folder=os.getcwd() if relative else "")
 
     def _for_each(
         self, task: Callable[[str], extraction.Result], photos: PhotoList, title: str
@@ -175,11 +217,16 @@ class Vocabulary:
         return extraction.for_each_photo(task, photos, strict=self.strict, progress=progress)
 
 
-def _photo_words(
-    features: kinds.Describer, centres: Descriptors, mirror: bool, path: str
-) -> tuple[tuple[int, int], list[tuple[NDArray[np.int32], Points]]]:
-    size, views = extraction.describe_photo(path, features, mirror)
-    return size, [(quantisation.nearest_words(found, centres), places) for places, found in views]
+def _coded_photo(
+    features: kinds.Describer, code: Callable[[Descriptors], NDArray[Any]], mirror: bool, path: str
+) -> Coded:
+    return _coded(code, *extraction.describe_photo(path, features, mirror))
+
+
+def _coded(
+    code: Callable[[Descriptors], NDArray[Any]], size: Size, views: list[Described]
+) -> Coded:
+    return size, [(code(found), places) for places, found in views]
 
 
 def _chosen(photos: PhotoList, indices: Sequence[int]) -> PhotoList:

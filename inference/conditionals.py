@@ -9,11 +9,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.statistics import Statistics
 from sharedparts.model.call import Draw
-from sharedparts.model.mixture import safe_log
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.families import NormalInverseWishart, dirichlet_log_evidence
 from sharedparts.model.numerics.moments import Moments, sum_by
 from sharedparts.model.numerics.plane import Symmetric, Vector, take
+from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.parameters import Parameters
 
 MeanAndCov = tuple[Vector, Symmetric]

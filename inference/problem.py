@@ -133,9 +133,8 @@ class Problem:
 
     def statistics(self, draw: Draw, assignments: Int[Array, " feature"]) -> Statistics:
         """The statistics from scratch. The draw only says roughly where the parts lie."""
-        corpus = self.corpus
-        features = corpus.words, corpus.positions, corpus.image_index, assignments
-        return Statistics.of(self.mixture(draw), *features)
+        mixture = self.mixture(draw)
+        return Statistics.of(mixture, *mixture.features(self.corpus), assignments)
 
     def log_terms(self, draw: Draw, assignments: Array, statistics: Statistics) -> Terms:
         """The model's own log density, at a draw of its sites and these assignments."""

@@ -1,12 +1,12 @@
-"""Applying a model's symmetries to its sites: new numbers for the parts, a new origin or size."""
+"""Applying a model's symmetries to its sites: new numbers, a new origin or size, a reflection."""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from sharedparts.model.call import Draw
-from sharedparts.model.structure import Origin
+from sharedparts.model.structure import Mirror, Origin
 
 
 def reordered(
@@ -51,6 +51,20 @@ def shifted(
         by_image = shift[..., categories, :] if shift.shape[-2] > 1 else shift
         moved[origin.images] = draws[origin.images] - by_image
     return draws | moved
+
+
+def mirrored(draws: Draw, mirror: Mirror, chosen: Bool[np.ndarray, "*batch"]) -> Draw:
+    """Toggle every flip and reflect the parts in x, in the chosen ones among the draws."""
+    reflected = {mirror.flip: 1 - draws[mirror.flip]}
+    for name in (*mirror.points, *mirror.matrices):
+        signs = np.where(np.arange(draws[name].shape[-1]) == 0, -1, 1).astype(draws[name].dtype)
+        reflected[name] = draws[name] * (
+            np.outer(signs, signs) if name in mirror.matrices else signs
+        )
+    return draws | {
+        name: np.where(chosen.reshape(chosen.shape + (1,) * (x.ndim - chosen.ndim)), x, draws[name])
+        for name, x in reflected.items()
+    }
 
 
 def stretched(draw: Draw, powers: Mapping[str, int], change: Array | float) -> Draw:

@@ -1,6 +1,7 @@
 """The NumPyro models, their priors, the corpus, and likelihoods of new images."""
 
 from sharedparts.model.corpus import Corpus
+from sharedparts.model.descriptor_model import descriptor_parts
 from sharedparts.model.models import author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.observation import observe, per_category
 from sharedparts.model.priors import Priors
@@ -11,6 +12,7 @@ __all__ = [
     "Corpus",
     "Priors",
     "author_topic",
+    "descriptor_parts",
     "lda",
     "log_likelihood",
     "observe",

@@ -17,9 +17,10 @@ from numpyro.distributions import MaskedDistribution, biject_to
 from numpyro.primitives import Messenger
 
 from sharedparts.model.corpus import Corpus
+from sharedparts.model.descriptor_model import descriptor_parts
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.models import MODELS
-from sharedparts.model.observation import Positions, Words
+from sharedparts.model.observation import Descriptors, Positions, Words
 from sharedparts.model.places import unexpanded
 from sharedparts.model.priors import check_static
 
@@ -27,6 +28,8 @@ Model = Callable[..., object]
 Message = dict[str, Any]  # NumPyro's record of one site.
 Trace = dict[str, Message]
 Draw = dict[str, Any]  # NumPy's or JAX's arrays, by the name of their site.
+
+NAMED_MODELS: dict[str, Model] = {**MODELS, "descriptor_parts": descriptor_parts}
 
 
 @jax.tree_util.register_pytree_node_class
@@ -47,7 +50,7 @@ class ModelCall:
 
     @property
     def built_in(self) -> bool:
-        return any(self.model is model for model in MODELS.values())
+        return any(self.model is model for model in NAMED_MODELS.values())
 
     def with_corpus(self, corpus: Corpus) -> ModelCall:
         def swapped(argument: object) -> object:
@@ -154,7 +157,7 @@ def feature_sites(sites: Trace) -> Trace:
     return {
         name: site
         for name, site in sites.items()
-        if site["type"] == "sample" and isinstance(_unmasked(site), Words | Positions)
+        if site["type"] == "sample" and isinstance(_unmasked(site), Words | Descriptors | Positions)
     }
 
 
@@ -168,9 +171,14 @@ def prior_sites(sites: Trace) -> Trace:
     }
 
 
+def scope_of(sites: Trace) -> str:
+    """What `handlers.scope` puts before the names of `observe`'s sites."""
+    return re.sub("(word|descriptor)$", "", next(iter(feature_sites(sites)), ""))
+
+
 def plates_of(sites: Trace) -> dict[str, dict[int, str]]:
     """For each sample site, the plate at each axis, by its name outside any `handlers.scope`."""
-    scope = next(iter(feature_sites(sites)), "").removesuffix("word")
+    scope = scope_of(sites)
     return {
         name: {
             len(site["fn"].batch_shape) + frame.dim: re.split(

@@ -1,4 +1,4 @@
-"""Images as visual words with positions, held in flat arrays."""
+"""Images as visual words or descriptors with positions, held in flat arrays."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sharedparts.model.validation import (
     checked_covariates,
+    checked_descriptors,
     checked_images,
     distinct_labels,
     label_indices,
@@ -19,6 +20,12 @@ from sharedparts.model.validation import (
 
 if TYPE_CHECKING:
     import pandas as pd
+
+UNLABELLED = "(no label)"  # The one category of a fit to images without labels.
+
+
+class NoDescriptorsError(ValueError):
+    """The estimator learns from this which kind of corpus to make of photos."""
 
 
 def _static(default: Any = dataclasses.MISSING) -> Any:
@@ -41,8 +48,8 @@ class Corpus:
     array([0, 2], dtype=int32)
 
     Attributes:
-        words: The word w of each feature. None after `without_observations`.
-        positions: The position x of each feature, features × `num_axes`. Likewise.
+        words: The word w of each feature. None if the corpus has only descriptors.
+        positions: The position x of each feature, features × `num_axes`.
         image_index: The image of each feature.
         offsets: Image m owns the features `offsets[m]:offsets[m + 1]`.
         category_index: The category o of each image, or -1 in a corpus without labels.
@@ -54,6 +61,8 @@ class Corpus:
         vocabulary: What turned photos into these words, if anything.
         covariates: Numbers about the images, by name. Each array has a row an image.
         folder: Where the names of photos start from, if they are relative.
+        descriptors: A vector for each feature, features × `num_entries`, or None.
+        descriptor_scale: Their entries' root mean square, which priors can follow.
     """
 
     words: Any
@@ -70,6 +79,9 @@ class Corpus:
     covariates: dict[str, Any] = dataclasses.field(default_factory=dict)
     num_axes: int = _static(2)
     folder: str = _static("")
+    descriptors: Any = None
+    num_entries: int = _static(0)
+    descriptor_scale: Any = None
 
     def __post_init__(self) -> None:
         # JAX rebuilds a corpus with placeholders and with batches, so only plain arrays are read.
@@ -79,7 +91,7 @@ class Corpus:
     @classmethod
     def from_arrays(
         cls,
-        words: Iterable[ArrayLike],
+        words: Iterable[ArrayLike] | None,
         positions: Iterable[ArrayLike],
         labels: Iterable[Hashable] | None = None,
         num_words: int | None = None,
@@ -89,14 +101,18 @@ class Corpus:
         image_sizes: ArrayLike | None = None,
         vocabulary: Hashable = None,
         covariates: Mapping[str, ArrayLike] | None = None,
+        descriptors: Iterable[ArrayLike] | None = None,
     ) -> Corpus:
         """Make a corpus from one entry an image: its words, its positions (n × 2), its label.
 
         Positions may have any number of axes, though the tools for photos need two.
         `num_words` defaults to the largest word plus one, and `categories` to the sorted
-        distinct labels. A corpus without labels can be scored but not fitted.
+        distinct labels. With `descriptors` (n × d for each image), `words` may be None.
         """
-        words, positions = list(words), list(positions)
+        positions, has_words = list(positions), words is not None
+        if not has_words and descriptors is None:
+            raise ValueError("A corpus needs words, descriptors or both.")
+        words = [np.zeros(np.shape(x)[:1]) for x in positions] if words is None else list(words)
         labels = None if labels is None else list(labels)
         names = [str(name) for name in (range(len(words)) if names is None else names)]
         for what, entries in {"positions": positions, "labels": labels, "names": names}.items():
@@ -108,22 +124,26 @@ class Corpus:
         if not words:
             raise ValueError("A corpus needs at least one image.")
 
-        images = checked_images(names, words, positions, num_words)
+        images = checked_images(names, words, positions, num_words if has_words else None)
         flat_words, flat_positions = (np.concatenate(part) for part in zip(*images, strict=True))
         if labels is None:
             known, category_index = (), np.full(len(names), -1, np.int32)
         else:
             known = distinct_labels(names, labels, categories)
             category_index = label_indices(names, labels, known)
+        lengths = [len(image_words) for image_words, _ in images]
+        if num_words is None:
+            num_words = flat_words.max(initial=0) + 1
         return cls(
-            words=flat_words,
+            words=flat_words if has_words else None,
             positions=flat_positions,
-            **_layout([len(image_words) for image_words, _ in images]),
+            **_layout(lengths),
+            **_described(checked_descriptors(names, lengths, descriptors)),
             category_index=category_index,
             spread=_spread(flat_positions),
             image_sizes=None if image_sizes is None else np.reshape(image_sizes, (len(names), 2)),
             categories=known,
-            num_words=int(flat_words.max(initial=0) + 1 if num_words is None else num_words),
+            num_words=int(num_words) * has_words,
             names=tuple(names),
             vocabulary=vocabulary,
             covariates=checked_covariates(names, covariates or {}),
@@ -162,6 +182,8 @@ class Corpus:
         """One row a feature, as `from_frame` takes it."""
         import pandas as pd
 
+        if self.descriptors is not None:
+            raise ValueError("A frame holds words, and would lose this corpus's descriptors.")
         if self.num_axes != 2:
             raise ValueError(f"A frame holds x and y, but positions have {self.num_axes} axes.")
         columns = {"image": np.asarray(self.names)[self.image_index], "word": self.words}
@@ -183,6 +205,16 @@ class Corpus:
         return len(self.categories)
 
     @property
+    def descriptor_size(self) -> int:
+        """`num_entries`, for a model that cannot do without descriptors."""
+        if not self.num_entries:
+            raise NoDescriptorsError(
+                "This model observes descriptors, and the corpus has only words. Fit it to the "
+                "photos, or make the corpus with `extract --descriptors`."
+            )
+        return self.num_entries
+
+    @property
     def lengths(self) -> Any:
         """The number of features N_m in each image."""
         return self.offsets[1:] - self.offsets[:-1]
@@ -200,9 +232,11 @@ class Corpus:
     def __repr__(self) -> str:
         if not hasattr(self.image_index, "shape"):  # JAX fills pytrees with placeholders.
             return "Corpus(...)"
+        held = [f"{self.num_words} words"] * bool(self.num_words)
+        held += [f"descriptors of length {self.num_entries}"] * bool(self.num_entries)
         return (
             f"Corpus({self.num_images} images, {self.num_features} features, "
-            f"{self.num_categories} categories, {self.num_words} words)"
+            f"{self.num_categories} categories, {', '.join(held)})"
         )
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Corpus:
@@ -256,14 +290,20 @@ class Corpus:
         return corpus
 
     def without_observations(self) -> Corpus:
-        """The same images and categories with no words or positions, for `Predictive`."""
-        return dataclasses.replace(self, words=None, positions=None)
+        """The same images and categories with nothing observed, for `Predictive`."""
+        return dataclasses.replace(self, words=None, positions=None, descriptors=None)
 
-    def with_observations(self, words: ArrayLike, positions: ArrayLike) -> Corpus:
-        """The same images with other flat words and positions, such as a draw of `Predictive`."""
+    def with_observations(
+        self, words: ArrayLike | None, positions: ArrayLike, descriptors: ArrayLike | None = None
+    ) -> Corpus:
+        """The same images with other flat arrays of features, such as a draw of `Predictive`."""
+
+        def by_image(flat: ArrayLike) -> list[NDArray[Any]]:
+            return np.split(np.asarray(flat), self.offsets[1:-1])
+
         made = Corpus.from_arrays(
-            np.split(np.asarray(words), self.offsets[1:-1]),
-            np.split(np.asarray(positions), self.offsets[1:-1]),
+            None if words is None else by_image(words),
+            by_image(positions),
             self.labels if self.categories else None,
             self.num_words,
             categories=self.categories,
@@ -271,6 +311,7 @@ class Corpus:
             image_sizes=self.image_sizes,
             vocabulary=self.vocabulary,
             covariates=self.covariates,
+            descriptors=None if descriptors is None else by_image(descriptors),
         )
         return dataclasses.replace(made, folder=self.folder)
 
@@ -287,16 +328,35 @@ class Corpus:
             self, category_index=label_indices(self.names, labels, known), categories=known
         )
 
+    def seen(self, appearance: str) -> Any:
+        """The words or the descriptors, by the name of the site that observes them."""
+        return self.descriptors if appearance == "descriptor" else self.words
+
+    def check_has_words(self) -> None:
+        if self.num_entries and not self.num_words:
+            raise ValueError(
+                "This model observes words, and the corpus has only descriptors. Choose the model "
+                "descriptor_parts, or make a corpus of words."
+            )
+
+    def as_one_category(self, label: Hashable) -> Corpus:
+        """The same images, all with this label."""
+        zeros = np.zeros(self.num_images, np.int32)
+        return dataclasses.replace(self, category_index=zeros, categories=(label,))
+
     def _with_features(self, chosen: NDArray[Any], lengths: ArrayLike) -> Corpus:
-        if self.words is None:
+        if self.positions is None:
             return dataclasses.replace(self, **_layout(lengths))
-        positions = np.asarray(self.positions)[chosen]
+        words, positions, descriptors = jax.tree.map(
+            lambda flat: np.asarray(flat)[chosen], (self.words, self.positions, self.descriptors)
+        )
         return dataclasses.replace(
             self,
-            words=np.asarray(self.words)[chosen],
+            words=words,
             positions=positions,
             spread=_spread(positions),
             **_layout(lengths),
+            **_described(descriptors),
         )
 
 
@@ -305,6 +365,15 @@ def _layout(lengths: Any) -> dict[str, Any]:
         "image_index": np.repeat(np.arange(len(lengths), dtype=np.int32), lengths),
         "offsets": np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32),
     }
+
+
+def _described(descriptors: NDArray[np.float32] | None) -> dict[str, Any]:
+    if descriptors is None:
+        return {}
+    squares = np.einsum("ij,ij->i", descriptors, descriptors).sum(dtype=float)
+    scale = np.sqrt(squares / descriptors.size) if squares else np.float64(1.0)
+    size = descriptors.shape[1]
+    return {"descriptors": descriptors, "num_entries": size, "descriptor_scale": scale}
 
 
 def _spread(positions: NDArray[np.float64]) -> np.float64:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from sharedparts.model.appearances import Appearance, Look, Looks
+from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics.loops import read
+from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.places import Place
 from sharedparts.model.rows import Owner, Rows
 
 PerPart = Float[Array, " part"]
+Features = tuple[Array, Array, Array]  # What is seen (words or descriptors), positions and images.
+Family = TypeVar("Family", bound=Place | Look)
 
 _TILE_ENTRIES = 2**17  # Features × parts that stay in the processor's cache.
 
@@ -30,23 +36,32 @@ class Mixture:
 
     categories: Int[Array, " image"]
     weights: Rows[Float[Array, "row part"]]
-    word_probs: Rows[Float[Array, "row part word"]]
+    appearance: Appearance
     places: tuple[Place, ...]
 
     @property
     def num_parts(self) -> int:
         return self.weights.values.shape[-1]
 
-    def spans(self) -> Iterator[tuple[Place, slice]]:
-        """Each family of places, with the parts that it covers."""
-        first = 0
-        for place in self.places:
-            yield place, slice(first, first := first + place.num_parts)
+    @property
+    def looks(self) -> tuple[Look, ...]:
+        """The families over descriptors, of which a model of words has none."""
+        return self.appearance.families if isinstance(self.appearance, Looks) else ()
+
+    @property
+    def width(self) -> int:
+        """Roughly the work that one feature takes, counted in parts, for sizing tiles."""
+        size = self.looks[0].loc.values.shape[-1] if self.looks else 0
+        return self.num_parts * (1 + size // 8)
+
+    def features(self, corpus: Corpus) -> Features:
+        return corpus.seen(self.appearance.site), corpus.positions, corpus.image_index
 
     def owners(self) -> set[Owner]:
         """Whose rows its arrays have."""
-        of_places = [rows for place in self.places for rows in (place, *vars(place).values())]
-        return {x.owner for x in (self.weights, self.word_probs, *of_places) if hasattr(x, "owner")}
+        families = *self.places, *self.looks
+        within = [rows for family in families for rows in (family, *vars(family).values())]
+        return {x.owner for x in (self.weights, self.appearance, *within) if hasattr(x, "owner")}
 
     def shares(self) -> Rows[Float[Array, "row part"]]:
         weights = self.weights.values
@@ -58,44 +73,41 @@ class Mixture:
         count = len(self.categories)
         return jnp.concatenate([jnp.broadcast_to(p, (count, *p.shape[1:])) for p in pieces], axis=1)
 
-    def word_log_joints(self) -> Callable[[Array, Array], PerPart]:
-        """A function from a feature's word and image to log p(z, w)."""
-        log_weights = jax.tree.map(safe_log, self.shares())
-        _, _, num_words = self.word_probs.values.shape
-        log_words = safe_log(self.word_probs.values).mT.reshape(-1, self.num_parts)
-        first_words = Rows(
-            jnp.arange(len(self.word_probs.values)) * num_words, self.word_probs.owner
-        )
+    def appearance_log_joints(self) -> Callable[[Array, Array], PerPart]:
+        """A function from a feature's word or descriptor and its image to log p(z, w)."""
+        log_weights, density = jax.tree.map(safe_log, self.shares()), self.appearance.density()
 
-        def log_joints(word: Array, image: Array) -> PerPart:
+        def log_joints(seen: Array, image: Array) -> PerPart:
             owners = image, read(self.categories, image)
-            return log_weights.at(*owners) + read(log_words, first_words.at(*owners) + word)
+            return log_weights.at(*owners) + density(seen, *owners)
 
         return log_joints
 
     def log_joints(self) -> Callable[[Array, Array, Array], PerPart]:
-        """A function from a feature's word, position and image to log p(z, w, x)."""
-        of_word, densities = self.word_log_joints(), [place.density() for place in self.places]
+        """A function from one of the `features` to log p(z, w, x)."""
+        of_seen, densities = self.appearance_log_joints(), [x.density() for x in self.places]
 
-        def log_joints(word: Array, position: Array, image: Array) -> PerPart:
+        def log_joints(seen: Array, position: Array, image: Array) -> PerPart:
             category = read(self.categories, image)
             pieces = [density(position, image, category, None) for density in densities]
-            return of_word(word, image) + (jnp.concatenate(pieces) if pieces else 0)
+            return of_seen(seen, image) + (jnp.concatenate(pieces) if pieces else 0)
 
         return log_joints
 
-    def log_likelihoods(self, words: Array, positions: Array, images: Array) -> Array:
+    def log_likelihoods(self, seen: Array, positions: Array, images: Array) -> Array:
         """log p(w, x) of each feature, a few at a time, to keep no features × parts array."""
         log_joints = self.log_joints()
 
         @jax.checkpoint
-        def of_feature(feature: tuple[Array, Array, Array]) -> Array:
+        def of_feature(feature: Features) -> Array:
             return jax.nn.logsumexp(log_joints(*feature))
 
-        tile = max(1, _TILE_ENTRIES // self.num_parts)
-        return jax.lax.map(of_feature, (words, positions, images), batch_size=tile)
+        tile = max(1, _TILE_ENTRIES // self.width)
+        return jax.lax.map(of_feature, (seen, positions, images), batch_size=tile)
 
 
-def safe_log(probabilities: Array) -> Array:
-    """A probability that underflowed must not make a density, or its gradient, undefined."""
-    return jnp.log(jnp.maximum(probabilities, jnp.finfo(probabilities.dtype).tiny))
+def spans(families: Sequence[Family]) -> Iterator[tuple[Family, slice]]:
+    """Each family, with the parts that it covers."""
+    first = 0
+    for family in families:
+        yield family, slice(first, first := first + family.num_parts)

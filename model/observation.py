@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeAlias, TypeVar
 
@@ -13,11 +14,13 @@ import numpyro.distributions as dist
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 from numpyro.distributions import constraints
 
+from sharedparts.model.appearances import Appearance, Look, Looks, WordTable, look_of
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.distributions import RowCategorical
-from sharedparts.model.mixture import Mixture, safe_log
-from sharedparts.model.places import place_of, unexpanded
-from sharedparts.model.rows import OWNERS, Owner, Rows
+from sharedparts.model.mixture import Mixture, spans
+from sharedparts.model.numerics.precision import safe_log
+from sharedparts.model.places import Place, place_of, unexpanded
+from sharedparts.model.rows import Owner, Rows, joined
 
 Stated = TypeVar("Stated")
 
@@ -44,9 +47,10 @@ def observe(
 ) -> None:
     """Eq. (2): each feature takes a part by `weights`, then that part's word and position.
 
-    This records the observed sites `word` and `position`, with the parts summed out. Each argument
-    has the batch shape (part,) or (image, part), or under `per_category`, (category, part). A list
-    of distributions is joined along the parts, and one with no batch shape counts there as one.
+    This records the observed sites `word` (or `descriptor`) and `position`, with the parts summed
+    out. Each argument has the batch shape (part,) or (image, part), or under `per_category`,
+    (category, part). A list of distributions is joined along the parts, and one with no batch shape
+    counts there as one.
 
     >>> from sharedparts.model import simulate
     >>> def two_fixed_parts(corpus):
@@ -60,7 +64,7 @@ def observe(
     Args:
         corpus: The model's corpus.
         weights: The parts' probabilities, or numbers in proportion to them.
-        appearance: A distribution over a feature's word.
+        appearance: A distribution over a feature's word, or over vectors for its descriptor.
         place: A distribution over its position. None leaves positions out.
     """
     weights, owner = _unwrapped(weights, "image")
@@ -68,22 +72,18 @@ def observe(
     _check_rows("weights", weights.shape, owner, corpus, lowest_rank=1)
     num_parts = weights.shape[-1]
     categories, images = jnp.asarray(corpus.category_index), jnp.asarray(corpus.image_index)
-    tables = [
-        Rows.of(_word_probs(family, corpus.num_words), rows, (count, corpus.num_words))
-        for family, rows, count in _pieces("appearance", appearance, (), num_parts, corpus)
-    ]
     places = [] if place is None else _pieces("place", place, (corpus.num_axes,), num_parts, corpus)
     mixture = Mixture(
         categories,
         Rows.of(weights, owner, (num_parts,)),
-        _joined(tables, categories),
+        _appearance_of(appearance, num_parts, corpus),
         tuple(place_of(*piece) for piece in places),
     )
     with numpyro.plate("feature", corpus.num_features):
-        words = Words(mixture, images)
-        word = numpyro.sample("word", words, obs=corpus.words)
+        first = (Descriptors if mixture.looks else Words)(mixture, images)
+        seen = numpyro.sample(mixture.appearance.site, first, obs=mixture.features(corpus)[0])
         if places:
-            numpyro.sample("position", Positions(words, jnp.asarray(word)), obs=corpus.positions)
+            numpyro.sample("position", Positions(first, jnp.asarray(seen)), obs=corpus.positions)
 
 
 class Words(RowCategorical):
@@ -93,8 +93,8 @@ class Words(RowCategorical):
 
     def __init__(self, mixture: Mixture, images: Int[Array, " feature"]) -> None:
         self.mixture, self.images = mixture, images
-        shares = mixture.shares().by_image(mixture.categories)
-        probs = mixture.word_probs
+        assert isinstance(mixture.appearance, WordTable)
+        shares, probs = mixture.shares().by_image(mixture.categories), mixture.appearance.probs
         if probs.owner == "all":
             table = shares @ probs.values[0]
         else:
@@ -105,39 +105,92 @@ class Words(RowCategorical):
         return safe_log(self.table[self.rows, value])
 
 
+class Descriptors(dist.Distribution):
+    """The parts' looks, mixed by θ."""
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
+    support = constraints.real_vector
+    pytree_data_fields = ("mixture", "images")
+
+    def __init__(self, mixture: Mixture, images: Int[Array, " feature"]) -> None:
+        self.mixture, self.images = mixture, images
+        super().__init__(images.shape, event_shape=mixture.looks[0].loc.values.shape[-1:])
+
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
+        placeless = dataclasses.replace(self.mixture, places=())
+        of_all = jnp.vectorize(placeless.log_likelihoods, signature="(n,k),(n),(n)->(n)")
+        return of_all(value, self.images, self.images)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        mixture, images = (
+            self.mixture,
+            jnp.broadcast_to(self.images, sample_shape + self.batch_shape),
+        )
+
+        def log_weights(image: Array) -> Array:
+            return safe_log(mixture.weights.at(image, mixture.categories[image]))
+
+        drawn = _sampled(key, mixture, mixture.looks, log_weights, images.ravel())
+        return drawn.reshape(self.shape(sample_shape))
+
+
 class Positions(dist.Distribution):
     """p(x | w): the parts' places, mixed by p(z | w)."""
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
     support = constraints.real_vector
-    pytree_data_fields = ("words", "word")
+    pytree_data_fields = ("first", "seen")
 
-    def __init__(self, words: Words, word: Int[Array, " feature"]) -> None:
-        self.words, self.word = words, word
-        num_axes = words.mixture.places[0].loc.values.shape[-1]
-        super().__init__(batch_shape=words.batch_shape, event_shape=(num_axes,))
+    def __init__(self, first: Words | Descriptors, seen: Array) -> None:
+        self.first, self.seen = first, seen
+        num_axes = first.mixture.places[0].loc.values.shape[-1]
+        super().__init__(batch_shape=first.batch_shape, event_shape=(num_axes,))
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        mixture, images = self.words.mixture, self.words.images
-        of_both = jnp.vectorize(mixture.log_likelihoods, signature="(n),(n,d),(n)->(n)")
-        return of_both(self.word, value, images) - self.words.log_prob(self.word)
+        first, seen = self.first, "(n,k)" if self.first.event_shape else "(n)"
+        of_both = jnp.vectorize(first.mixture.log_likelihoods, signature=f"{seen},(n,d),(n)->(n)")
+        return of_both(self.seen, value, first.images) - first.log_prob(self.seen)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
-        mixture = self.words.mixture
-        log_joints = mixture.word_log_joints()
+        first, mixture = self.first, self.first.mixture
+        seen = jnp.broadcast_to(self.seen, first.shape(sample_shape))
+        images = jnp.broadcast_to(first.images, sample_shape + self.batch_shape)
+        given = seen.reshape(-1, *first.event_shape), images.ravel()
+        drawn = _sampled(key, mixture, mixture.places, mixture.appearance_log_joints(), *given)
+        return drawn.reshape(self.shape(sample_shape))
 
-        def of_feature(feature: tuple[Array, Array, Array]) -> Array:
-            key, word, image = feature
-            part_key, place_key = jax.random.split(key)
-            part = jax.random.categorical(part_key, log_joints(word, image))
-            owners, spans = (image, mixture.categories[image]), list(mixture.spans())
-            draws = [place.sample(place_key, *owners, part - span.start) for place, span in spans]
-            return jnp.select([part < span.stop for _, span in spans], draws)
 
-        shape = sample_shape + self.batch_shape
-        words, images = (jnp.broadcast_to(x, shape).ravel() for x in (self.word, self.words.images))
-        features = jax.random.split(key, len(words)), words, images
-        return jax.lax.map(of_feature, features, batch_size=4096).reshape(self.shape(sample_shape))
+def _sampled(
+    key: PRNGKeyArray,
+    mixture: Mixture,
+    families: Sequence[Place | Look],
+    log_weights: Callable[..., Array],
+    *given: Array,
+) -> Array:
+    """A part for each feature, and a draw from its family. The last of `given` is the images."""
+
+    def of_feature(feature: tuple[Array, ...]) -> Array:
+        (part_key, draw_key), image = jax.random.split(feature[0]), feature[-1]
+        part = jax.random.categorical(part_key, log_weights(*feature[1:]))
+        owners, covered = (image, mixture.categories[image]), list(spans(families))
+        draws = [family.sample(draw_key, *owners, part - span.start) for family, span in covered]
+        return jnp.select([part < span.stop for _, span in covered], draws)
+
+    return jax.lax.map(of_feature, (jax.random.split(key, len(given[-1])), *given), batch_size=4096)
+
+
+def _appearance_of(stated: Families, num_parts: int, corpus: Corpus) -> Appearance:
+    first = _unwrapped(stated, "image")[0]
+    first = _unwrapped(first[0], "image")[0] if isinstance(first, Sequence) else first
+    if getattr(first, "event_shape", ()):
+        pieces = _pieces("appearance", stated, (corpus.descriptor_size,), num_parts, corpus)
+        return Looks(tuple(look_of(*piece) for piece in pieces))
+    corpus.check_has_words()
+    tables = [
+        Rows.of(_word_probs(family, corpus.num_words), rows, (count, corpus.num_words))
+        for family, rows, count in _pieces("appearance", stated, (), num_parts, corpus)
+    ]
+    return WordTable(joined(tables, jnp.asarray(corpus.category_index)))
 
 
 def _unwrapped(stated: Stated | PerCategory[Stated], owner: Owner) -> tuple[Stated, Owner]:
@@ -168,7 +221,7 @@ def _pieces(
             raise ValueError(
                 f"observe's {name} must be a NumPyro distribution with the event shape "
                 f"{event_shape}, not {getattr(family, 'event_shape', type(family).__name__)}."
-                + " Use .to_event(1) to join a position's axes."
+                + " Use .to_event(1) to join a vector's entries."
                 * bool(event_shape)
             )
         _check_rows(name, family.batch_shape, owner, corpus)
@@ -188,16 +241,8 @@ def _word_probs(family: dist.Distribution, num_words: int) -> Array:
             raise ValueError(f"observe's appearance has {size} words, but the corpus {num_words}.")
         return base.probs
     if not family.support.is_discrete:
-        raise ValueError("observe's appearance must be a distribution over whole numbers.")
+        raise ValueError(
+            "observe's appearance must be a distribution over whole numbers or vectors."
+        )
     words = jnp.arange(num_words).reshape(-1, *[1] * len(base.batch_shape))
     return jnp.moveaxis(jnp.where(base.support(words), jnp.exp(base.log_prob(words)), 0), 0, -1)
-
-
-def _joined(tables: list[Rows[Array]], categories: Array) -> Rows[Array]:
-    """Side by side along the parts, with as few rows as will do."""
-    owner = max((table.owner for table in tables), key=OWNERS.index)
-    arrays = [table.by_image(categories) if owner == "image" else table.values for table in tables]
-    count = max(map(len, arrays))
-    return Rows(
-        jnp.concatenate([jnp.broadcast_to(x, (count, *x.shape[1:])) for x in arrays], 1), owner
-    )

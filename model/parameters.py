@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
+from sharedparts.model.appearances import WordTable
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.places import Elliptical
 from sharedparts.model.rows import Rows
@@ -23,6 +24,8 @@ AXES = {
     "reference": ("image", "axis"),
     "alpha": (),
     "beta": (),
+    "descriptor_mean": ("bank", "part", "entry"),
+    "descriptor_sd": ("bank", "part", "entry"),
 }
 
 
@@ -30,7 +33,8 @@ class Parameters(NamedTuple):
     """θ, φ, μ, Λ, ζ, Φ, r and any learned α and β, with None for those that a model lacks.
 
     They are NumPy's or JAX's arrays with the `AXES`, after any axes of states or draws. The groups
-    of θ are the categories, or in LDA the images.
+    of θ are the categories, or in LDA the images. A model of descriptors has their mean and
+    standard deviation in place of φ.
     """
 
     part_weights: Any = None
@@ -42,6 +46,8 @@ class Parameters(NamedTuple):
     reference: Any = None
     alpha: Any = None
     beta: Any = None
+    descriptor_mean: Any = None
+    descriptor_sd: Any = None
 
     @classmethod
     def of(cls, by_role: Mapping[str, Any], unshared: bool) -> Parameters:
@@ -97,7 +103,7 @@ class Parameters(NamedTuple):
             if self.reference is not None:
                 loc = Rows(self.reference[:, None] + loc.by_image(categories), "image")
             places = (Elliptical(loc, rows(self.part_cov)),)
-        return Mixture(jnp.asarray(categories), weights, rows(self.word_probs), places)
+        return Mixture(jnp.asarray(categories), weights, WordTable(rows(self.word_probs)), places)
 
 
 def site_dims(role: str, unshared: bool, weights_by_image: bool) -> tuple[str, ...]:

@@ -76,7 +76,7 @@ class Elliptical:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AnyFamily:
-    """Places of any other family. `loc` and `cov` are rough, and only serve summaries."""
+    """Any other family over vectors. `loc`, `cov` and `scale` are rough, and serve summaries."""
 
     distribution: dist.Distribution
     owner: Owner = field(metadata={"static": True})
@@ -91,6 +91,10 @@ class AnyFamily:
         variance = self._moment("variance", 1.0)
         identity = jnp.eye(variance.values.shape[-1])
         return Rows(variance.values[..., None] * identity, variance.owner)
+
+    @property
+    def scale(self) -> Rows[Array]:
+        return jax.tree.map(jnp.sqrt, self._moment("variance", 1.0))
 
     @property
     def is_elementwise(self) -> bool:

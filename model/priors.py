@@ -82,6 +82,7 @@ class Priors:
         """α and β as vectors. Within a model, one that is a distribution becomes a site."""
         if not isinstance(corpus, Corpus) or not corpus.categories:
             raise ValueError("A model's first argument must be a Corpus with labels.")
+        corpus.check_has_words()
         alpha = concentration("alpha", self.alpha, num_parts)
         return alpha, concentration("beta", self.beta, corpus.num_words)
 

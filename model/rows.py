@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
@@ -44,3 +45,11 @@ class Rows(Generic[Values]):
 
 def row_of(owner: Owner, image: Array, category: Array) -> Array | int:
     return 0 if owner == "all" else category if owner == "category" else image
+
+
+def joined(tables: Sequence[Rows[Array]], categories: Int[Array, " image"]) -> Rows[Array]:
+    """Side by side along the parts, with as few rows as will do."""
+    owner = max((table.owner for table in tables), key=OWNERS.index)
+    arrays = [table.by_image(categories) if owner == "image" else table.values for table in tables]
+    count = max(map(len, arrays))
+    return Rows(jnp.hstack([jnp.broadcast_to(x, (count, *x.shape[1:])) for x in arrays]), owner)

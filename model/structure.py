@@ -29,6 +29,18 @@ class Origin(NamedTuple):
     free: bool
 
 
+class Mirror(NamedTuple):
+    """Toggling the site `flip` of every image, and reflecting these sites in x, changes nothing."""
+
+    flip: str
+    points: tuple[str, ...]
+    matrices: tuple[str, ...]
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self.flip, *self.points, *self.matrices
+
+
 class Step(NamedTuple):
     """How the blocked sampler moves some sites of an edited model.
 
@@ -38,6 +50,7 @@ class Step(NamedTuple):
         integrated: Dirichlet sites that are integrated out for this step, and then redrawn.
         ridge: Whether the sites feed one parameter of the likelihood, and so may trade off.
         powers: How each site grows with the first, in a trade of sizes.
+        entrywise: Whether the entries of a normal site are independent given the other sites.
     """
 
     kind: Literal[
@@ -58,6 +71,7 @@ class Step(NamedTuple):
     integrated: tuple[str, ...] = ()
     ridge: bool = False
     powers: tuple[int, ...] = ()
+    entrywise: bool = False
 
 
 @jax.tree_util.register_static
@@ -71,7 +85,8 @@ class Structure:
         unshared: Whether each category has parts of its own.
         weights_by_image: Whether θ belongs to the image, as in LDA.
         observes: Whether the model calls `observe`, so that its likelihood can be read from it.
-        scope: What `handlers.scope` puts before the names `word` and `position`.
+        appearance: Which of the corpus's words and descriptors it observes, as the site's name.
+        scope: What `handlers.scope` puts before that name and `position`.
         has_mixture: Whether its likelihood is a known mixture, so that features can be assigned.
         tempered: Whether `handlers.scale` weighs the features. That changes the fit, so that no
             Gibbs sampler is right for it, but not the density of a new image.
@@ -93,6 +108,7 @@ class Structure:
     unshared: bool = False
     weights_by_image: bool = False
     observes: bool = True
+    appearance: str = "word"
     scope: str = ""
     has_mixture: bool = True
     tempered: bool = False
@@ -104,6 +120,7 @@ class Structure:
     images_move: bool = False
     relabels: bool = False
     origin: Origin | None = None
+    mirror: Mirror | None = None
     steps: tuple[Step, ...] = ()
 
     @property
@@ -137,6 +154,12 @@ class Structure:
         """The parts that are not clutter, among all that `observe` was given."""
         return slice(self.clutter[0], self.clutter[0] + self.num_parts)
 
+    @property
+    def frame_sites(self) -> set[str]:
+        """Those that change when the origin and the reflection are fixed."""
+        moved = *(self.origin or ())[:3], *(self.mirror.sites if self.mirror else ())
+        return {name for name in moved if isinstance(name, str)}
+
     def samples(self, role: str) -> bool:
         """Whether the model has this one of the paper's parameters, and does not hold it fixed."""
         return self.roles.get(role) in self.sites
@@ -153,6 +176,7 @@ class Structure:
             sites={name: Site(kind, tuple(dims)) for name, (kind, dims) in read.sites.items()},
             clutter=(read.clutter[0], read.clutter[1]),
             origin=read.origin and Origin(*read.origin),
+            mirror=read.mirror and Mirror(read.mirror[0], (*read.mirror[1],), (*read.mirror[2],)),
         )
 
     def __hash__(self) -> int:

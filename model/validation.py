@@ -48,6 +48,29 @@ def checked_covariates(
     return arrays
 
 
+def checked_descriptors(
+    names: Sequence[str], lengths: Sequence[int], descriptors: Iterable[ArrayLike] | None
+) -> NDArray[np.float32] | None:
+    """One flat array. The first image with features sets the descriptors' length."""
+    if descriptors is None:
+        return None
+    arrays = [np.asarray(each) for each in descriptors]
+    if len(arrays) != len(names):
+        raise ValueError(f"There are {len(names)} images but descriptors for {len(arrays)}.")
+    size = next((x.shape[-1] for x in arrays if x.size and x.ndim), max(arrays[0].shape[-1:]))
+    for name, length, array in zip(names, lengths, arrays, strict=True):
+        if array.dtype.kind not in "biuf" or (
+            array.size + length and array.shape != (length, size)
+        ):
+            raise ValueError(
+                f"Image {name}: descriptors must be numbers of shape ({length}, {size}), "
+                f"not {array.dtype} {array.shape}."
+            )
+        if not (np.abs(array) < 1e15).all():
+            raise ValueError(f"Image {name}: a descriptor is NaN, infinite or too large.")
+    return np.concatenate([x.reshape(len(x), size) for x in arrays], dtype=np.float32)
+
+
 def _checked_image(
     name: str, words: ArrayLike, positions: ArrayLike, num_words: int | None
 ) -> Image:

@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "model": [
         "numerics",
-        "validation corpus priors distributions rows places mixture parameters structure",
-        "observation models simulation",
+        "validation corpus priors distributions rows places appearances",
+        "mixture parameters structure observation models descriptor_model simulation",
         "call probing",
         "scoring",
     ],
@@ -32,7 +32,7 @@ LAYERS = {
     "features": [
         "arrays names decoding",
         "descriptors",
-        "photos tables listing caltech quantisation extraction vocabulary",
+        "photos tables listing caltech quantisation projection extraction vocabulary",
     ],
     "workbench": [
         "files settings results",

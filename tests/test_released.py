@@ -17,6 +17,9 @@ from sharedparts.cli.commands import app
 RELEASED = Path(__file__).parent / "released"
 NEW_DEFAULTS = {
     ("sharedparts:SharedParts.__init__", "inference"): "auto",
+    # None means the same for every released model.
+    ("sharedparts:SharedParts.__init__", "features"): None,
+    ("sharedparts.features:Vocabulary.__init__", "features"): None,
     ("fit", "--inference VALUE"): "auto",
 }
 REQUIRED = Parameter.empty

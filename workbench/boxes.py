@@ -2,8 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
-from itertools import count
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from sharedparts.features.arrays import resized
 from sharedparts.features.photos import read_photo
 from sharedparts.files import PathName, replacing
 from sharedparts.plots.canvas import colour_of, offscreen, single_axes
+from sharedparts.plots.pixels import picture_paths
 from sharedparts.plots.text import literal, shortened
 
 _BOX = ["x", "y", "width", "height"]
@@ -50,12 +50,8 @@ def save_drawings(table: pd.DataFrame, folder: PathName) -> list[Path]:
 
     Photos of one name are numbered. Earlier drawings are replaced, but never a searched photo.
     """
-    folder = Path(folder).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file. Give a folder for the drawings.")
-    folder.mkdir(parents=True, exist_ok=True)
     images = _images(table)
-    paths = list(_drawing_paths(images, folder))
+    paths = picture_paths(images, folder, "boxes")
     for image, path in zip(images, paths, strict=True):
         with offscreen(), replacing(path) as temporary:
             figure: Any = plot_boxes(table, image).figure
@@ -99,20 +95,3 @@ def _images(table: pd.DataFrame) -> list[str]:
 def _image_ids(images: list[str]) -> list[int]:
     numbers = [int(stem) for image in images if (stem := Path(image).stem).isdecimal()]
     return numbers if len(set(numbers)) == len(images) else list(range(1, len(images) + 1))
-
-
-def _drawing_paths(images: list[str], folder: Path) -> Iterator[Path]:
-    def identity(path: PathName) -> str:
-        return os.path.realpath(path).casefold()  # Some file systems ignore case.
-
-    taken = set(map(identity, images))
-    numbers: dict[str, Iterator[int]] = {}
-    for image in images:
-        stem = Path(image).stem
-        stem = os.fsencode(stem)[:200].decode(errors="ignore")  # Names have a limit in bytes.
-        for number in numbers.setdefault(stem, count(1)):
-            path = folder / f"{stem}{f'-{number}' if number > 1 else ''}.boxes.png"
-            if identity(path) not in taken:
-                taken.add(identity(path))
-                yield path
-                break

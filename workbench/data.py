@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from sharedparts.features import FeatureType
-from sharedparts.features.listing import PhotoList, find_photos, labelled_photos
+from sharedparts.features.listing import PhotoList, find_photos, labelled_photos, training_photos
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.storage.corpusfile import load_corpus
@@ -25,13 +25,13 @@ class Reader:
     progress: bool
     features: FeatureType | None = None
 
-    def open(self, data: Any, *, labelled: bool) -> Source:
-        """A corpus, or a list of photos that have not been described yet."""
+    def open(self, data: Any, *, labelled: bool | None) -> Source:
+        """A corpus, or photos not yet described. With `labelled` None, labels are optional."""
         is_path = isinstance(data, str | os.PathLike)
         if is_path and is_netcdf(data):
             data = load_corpus(data, features=self.features)
         if isinstance(data, Corpus):
-            if data.words is None:
+            if data.positions is None:
                 raise ValueError("This corpus has no observations.")
             if labelled and not data.categories:
                 raise ValueError("This corpus has no labels, which are needed here.")
@@ -43,7 +43,8 @@ class Reader:
                 "Expected a folder with one subfolder a category, a CSV of paths and labels, or a "
                 f"corpus, not {data!r:.60}."
             )
-        return (labelled_photos if labelled else find_photos)(data, strict=self.strict)
+        lister = {True: labelled_photos, False: find_photos, None: training_photos}[labelled]
+        return lister(data, strict=self.strict)
 
     def in_words_of(self, train: Corpus, source: Source, mirror: bool = False) -> Corpus:
         """Other images in the training corpus's vocabulary. `mirror` applies to photos."""
@@ -56,7 +57,15 @@ class Reader:
             vocabulary = copy.copy(train.vocabulary)
             vocabulary.strict, vocabulary.progress = self.strict, self.progress
             return vocabulary.transform(source, mirror=mirror)
-        if source.vocabulary is None and source.words.max(initial=0) < train.num_words:
+        if source.num_entries != train.num_entries or (source.words is None) != (
+            train.words is None
+        ):
+            raise ValueError(
+                f"This is a {source}, and the run was fitted to a {train}. Make both in one way, "
+                "with the same Vocabulary or with `extract --vocabulary`."
+            )
+        known = source.words is None or source.words.max(initial=0) < train.num_words
+        if source.vocabulary is None and known:
             # A hand-made corpus may just lack the last few words.
             return dataclasses.replace(
                 source, num_words=train.num_words, vocabulary=train.vocabulary

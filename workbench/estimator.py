@@ -26,10 +26,12 @@ from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset
 from sharedparts.inference.posterior.export import with_groups
 from sharedparts.inference.reading.summary import with_deterministic
 from sharedparts.model import Corpus, Priors
-from sharedparts.model.call import Draw, Model
+from sharedparts.model.call import NAMED_MODELS, Draw, Model
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import Method
+from sharedparts.recognition.abstention import familiarity, known_familiarities, limit_for
 from sharedparts.recognition.agreement import agreement_of, diagnosis_of
+from sharedparts.recognition.explanation import explained, explanation_frame
 from sharedparts.recognition.scores import (
     Scores,
     best_references,
@@ -50,11 +52,12 @@ class SharedParts(settings.Settings):
 
     Args:
         num_parts: The number P of parts. None takes one for every 200 features, up to 256, and
-            at least two a category.
+            at least two a category. A model of descriptors gets 16.
         num_words: The size of the vocabulary that is learned from photos.
         features: How photos are described. See `sharedparts.features.Vocabulary`.
-        model: "shared_parts", "unshared_parts", "author_topic", "lda", or a NumPyro function of a
-            corpus. It is also given `num_parts`, `priors` and `reference`, if it takes them.
+        model: "shared_parts", "descriptor_parts", "unshared_parts", "author_topic", "lda", or a
+            NumPyro function of a corpus. That is also given `num_parts`, `priors` and `reference`,
+            if it takes them.
         priors: A `Priors`, or a dict of its fields.
         reference: Whether each image has a reference position. False is the aligned model.
         inference: A name from `sharedparts.inference.algorithms()`. "auto" takes "gibbs-em" if that
@@ -69,7 +72,7 @@ class SharedParts(settings.Settings):
         max_draws_mb: Past this size, only every second, fourth, ... draw is stored.
         strict: Whether an unusable photo is an error, rather than skipped with a warning.
         progress: Whether to show progress bars on standard error.
-        model_kwargs: Further arguments of your own model: numbers, arrays or text.
+        model_kwargs: Further arguments of the model: numbers, arrays or text.
     """
 
     _fitted: Results | None = None
@@ -85,7 +88,7 @@ class SharedParts(settings.Settings):
         """Learn the parts and categories.
 
         Args:
-            data: Labelled photos or a corpus.
+            data: Photos or a corpus. Without labels, parts are learned for all of them together.
             background: Photos or a corpus with no object, from which to learn a background model.
             checkpoint: A file in which to save unfinished chains, now and then and on Ctrl-C.
                 Without `resume`, an earlier file of that name is kept under a numbered one.
@@ -102,7 +105,7 @@ class SharedParts(settings.Settings):
     def _fit(
         self, data: Data, background: Data | None, path: Path | None, resume: bool
     ) -> SharedParts:
-        source = self._open(data, labelled=True)
+        source = self._open(data, labelled=None)
         clutter = None if background is None else self._open(background, labelled=False)
         task = sampling.task_for(self, sampling.training_corpus(self, source))
         if clutter is not None:
@@ -137,10 +140,19 @@ class SharedParts(settings.Settings):
         run._fitted = with_new_categories(self._results, new)
         return run
 
-    def predict(self, data: Data) -> NDArray[Any]:
-        """The most likely category of each image."""
+    def predict(self, data: Data, *, abstain: float = 0) -> NDArray[Any]:
+        """The most likely category of each image.
+
+        With `abstain`, the least familiar images get None: about that share of those that do show
+        a known category, and usually far more of the others.
+        """
         check_tells_categories_apart(self._results)
-        scores = self.log_likelihood(data)
+        limit, source = limit_for(self._results, abstain), self._open(data, labelled=False)
+        corpus = self._corpus(source)
+        scores = category_scores(self._results, corpus)
+        if abstain:
+            scores[familiarity(self._results, corpus, scores) < limit] = np.nan
+        scores = _rows(source, corpus, scores)
         labels, skipped = self.classes_[scores.argmax(axis=1)], np.isnan(scores).any(axis=1)
         return np.where(skipped, np.array(None), labels) if skipped.any() else labels
 
@@ -168,6 +180,19 @@ class SharedParts(settings.Settings):
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
         return _rows(source, corpus, category_scores(self._results, corpus, method))
+
+    def explain(self, data: Data) -> pd.DataFrame:
+        """Why each image gets its label, with a row for each of its features.
+
+        `x` and `y` are in the upright photo's pixels. `part` is numbered as in the plots, with −1
+        for clutter. `evidence` is in nats, for the predicted label over the runner-up, or if there
+        is only one category, over the average training image.
+
+        `attrs` holds a dict by image for each of `label`, `runner_up`, `margin` and `rest`. An
+        image's evidence adds up to its margin less the rest, which is due to its own sites.
+        """
+        corpus = self._corpus(self._open(data, labelled=False))
+        return explanation_frame(explained(self._results, corpus), corpus, self.corpus_.categories)
 
     def reference_positions(self, data: Data) -> Scores:
         """Each image's most probable r, image × 2: its shift from the average training image."""
@@ -225,9 +250,11 @@ class SharedParts(settings.Settings):
         check_writable(path, is_run=True)
         results = self._results
         try:
-            # Only a run that can predict without its model's function needs these beforehand.
-            if results.structure.scoring in ("stock", "lda") and results.task.model:
+            # These need the model's function, which a loaded run may lack, and are slow to compile.
+            is_named = results.task.recipe["model"] in NAMED_MODELS
+            if results.task.model and (is_named or results.structure.scoring in ("stock", "lda")):
                 temperature_of(results)
+                known_familiarities(results)
                 agreement_of(results)
         finally:  # They can be found again, and the draws cannot.
             write_run(results, path)
@@ -291,7 +318,7 @@ class SharedParts(settings.Settings):
             raise NotFittedError("This SharedParts has not been fitted. Call fit first.")
         return self._fitted
 
-    def _open(self, data: Data, labelled: bool) -> Source:
+    def _open(self, data: Data, labelled: bool | None) -> Source:
         return reader_of(self).open(data, labelled=labelled)
 
     def _corpus(self, source: Source) -> Corpus:
@@ -315,7 +342,7 @@ def load(
     """Read a saved run. A file holds no code, so pass your own `model` or `features` again."""
     results = read_run(path, model, features)
     task = results.task
-    run = SharedParts(**task.recipe, num_words=task.corpus.num_words)
+    run = SharedParts(**task.recipe, num_words=task.corpus.num_words or SharedParts.num_words)
     run.priors = settings.priors_from_data(task.recipe["priors"])
     run.model, run.model_kwargs = model or run.model, settings.stated_arguments(task.recipe) or None
     if task.corpus.vocabulary is not None:

@@ -11,8 +11,10 @@ from sklearn import metrics
 from sharedparts.data import Data, check_known_labels
 from sharedparts.estimator import SharedParts, reader_of, results_of
 from sharedparts.features.names import printable
+from sharedparts.model import Corpus
+from sharedparts.recognition.abstention import familiarity, limit_for
 from sharedparts.recognition.background import likelihood_ratios
-from sharedparts.recognition.scores import Scores, category_scores
+from sharedparts.recognition.scores import Scores, category_scores, check_tells_categories_apart
 from sharedparts.recognition.temperature import probabilities
 
 _NUM_BINS = 10
@@ -31,6 +33,8 @@ class Evaluation:
         roc: For each category, its false and true positive rates.
         num_images: How many images were scored.
         num_skipped: How many photos, negatives included, could not be used.
+        abstained: With `abstain`, the share of the images that `predict` would leave unlabelled.
+        negatives_caught: The same for the negatives.
     """
 
     balanced_accuracy: float
@@ -41,6 +45,8 @@ class Evaluation:
     roc: dict[Any, tuple[Scores, Scores]]
     num_images: int
     num_skipped: int
+    abstained: float | None = None
+    negatives_caught: float | None = None
 
     def __str__(self) -> str:
         counts = self.confusion.to_numpy()
@@ -52,6 +58,10 @@ class Evaluation:
             + f" ({self.num_skipped} skipped)" * bool(self.num_skipped),
             f"Calibration error  {self.calibration_error:.3f}",
         ]
+        if self.abstained is not None:
+            lines.append(f"Abstained on       {self.abstained:.1%} of these images")
+        if self.negatives_caught is not None:
+            lines[-1] += f", and {self.negatives_caught:.1%} of the negatives"
         if self.detection_auc:
             table["detection AUC"] = pd.Series(self.detection_auc)
             lines.append(f"Mean detection AUC {table['detection AUC'].mean():.3f}")
@@ -63,9 +73,27 @@ class Evaluation:
         return "\n".join([*lines, "", rows])
 
 
-def evaluate(run: SharedParts, data: Data, negatives: Data | None = None) -> Evaluation:
-    """Score labelled images. With `negatives`, which show no object, also test detection."""
+def evaluate(
+    run: SharedParts, data: Data, negatives: Data | None = None, *, abstain: float = 0
+) -> Evaluation:
+    """Score labelled images. With `negatives`, which show no object, also test detection.
+
+    `abstain` is as in `SharedParts.predict`. The other figures still count every image.
+    """
+    return evaluated(run, data, negatives, abstain)[0]
+
+
+def evaluated(
+    run: SharedParts, data: Data, negatives: Data | None, abstain: float = 0
+) -> tuple[Evaluation, Corpus]:
+    """The figures, and the images that were labelled wrongly, the most confidently first."""
     results, reader, categories = results_of(run), reader_of(run), run.corpus_.categories
+    check_tells_categories_apart(results)
+    limit = limit_for(results, abstain)
+
+    def unfamiliar(corpus: Corpus, scores: Scores) -> float | None:
+        return float(np.mean(familiarity(results, corpus, scores) < limit)) if abstain else None
+
     source = reader.open(data, labelled=True)
     check_known_labels(source, categories)
     clutter = None if negatives is None else reader.open(negatives, labelled=False)
@@ -75,18 +103,20 @@ def evaluate(run: SharedParts, data: Data, negatives: Data | None = None) -> Eva
     counts = np.zeros((len(categories), len(categories)), int)
     np.add.at(counts, (truth, predicted), 1)
 
-    roc = {}
+    roc, caught = {}, None
     if clutter is not None:
         empty = reader.in_words_of(run.corpus_, clutter)
         num_skipped += len(clutter) - len(empty)
         present = likelihood_ratios(results, corpus, scores)
-        absent = likelihood_ratios(results, empty)
+        of_empty = category_scores(results, empty)
+        absent, caught = likelihood_ratios(results, empty, of_empty), unfamiliar(empty, of_empty)
         for index in np.unique(truth):
             ratios = np.concatenate([present[truth == index, index], absent[:, index]])
             is_object = np.arange(len(ratios)) < len(ratios) - len(absent)
             roc[categories[index]] = metrics.roc_curve(is_object, ratios)[:2]
     confidence = probabilities(results, corpus, scores, calibrated=True).max(axis=1)
-    return Evaluation(
+    surest = np.argsort(-confidence, kind="stable")
+    figures = Evaluation(
         balanced_accuracy=balanced_accuracy(truth, predicted),
         accuracy=float(np.mean(predicted == truth)),
         calibration_error=calibration_error(confidence, predicted == truth),
@@ -97,7 +127,10 @@ def evaluate(run: SharedParts, data: Data, negatives: Data | None = None) -> Eva
         roc=roc,
         num_images=len(corpus),
         num_skipped=num_skipped,
+        abstained=unfamiliar(corpus, scores),
+        negatives_caught=caught,
     )
+    return figures, corpus[surest[(predicted != truth)[surest]]]
 
 
 def balanced_accuracy(truth: NDArray[Any], predicted: NDArray[Any]) -> float:

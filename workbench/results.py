@@ -105,6 +105,7 @@ class Results:
     background_parameters: Parameters | None = None
     temperature: float | None = None
     agreement: Agreement | None = None
+    familiarities: list[float] | None = None
     cache: dict[str, Any] = field(default_factory=dict)
 
     def scorer(self) -> Scorer:

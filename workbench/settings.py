@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 
@@ -15,10 +16,12 @@ from sharedparts.features import FeatureType
 from sharedparts.features.arrays import check_settings
 from sharedparts.inference import algorithms
 from sharedparts.model import Corpus, Priors, unshared_parts
-from sharedparts.model.call import Model
+from sharedparts.model.call import NAMED_MODELS, Model, ModelCall
+from sharedparts.model.corpus import NoDescriptorsError
 from sharedparts.model.models import MODELS
 
 _MOST_DEFAULT_PARTS, _FEATURES_PER_DEFAULT_PART = 256, 200
+_DEFAULT_PARTS_OF_DESCRIPTORS = 16
 
 
 @dataclass(eq=False)
@@ -27,7 +30,7 @@ class Settings:
 
     num_parts: int | None = None
     num_words: int = 600
-    features: str | FeatureType = "dense-sift"
+    features: str | FeatureType | None = None
     model: str | Model = "shared_parts"
     priors: Priors | Mapping[str, Any] | None = None
     reference: bool = True
@@ -68,9 +71,11 @@ def check(settings: Settings) -> None:
 def model_of(settings: Settings) -> Model:
     if callable(settings.model):
         return settings.model
-    if (name := str(settings.model).replace("-", "_")) not in MODELS:
-        raise ValueError(f"Unknown model {settings.model!r}. Choose from {', '.join(MODELS)}.")
-    return MODELS[name]
+    if (name := str(settings.model).replace("-", "_")) not in NAMED_MODELS:
+        raise ValueError(
+            f"Unknown model {settings.model!r}. Choose from {', '.join(NAMED_MODELS)}."
+        )
+    return NAMED_MODELS[name]
 
 
 def priors_of(settings: Settings) -> Priors:
@@ -85,10 +90,25 @@ def priors_of(settings: Settings) -> Priors:
     return Priors(**stated)
 
 
+def needs_descriptors(settings: Settings) -> bool:
+    """Whether the model, tried on a corpus of words, asks for descriptors."""
+    if (model := model_of(settings)) in MODELS.values():
+        return False
+    corpus = Corpus.from_arrays([[0], [1]], [[(0, 0)], [(1, 1)]], [0, 1])
+    call = ModelCall(model, (corpus,), model_arguments(model, recipe(settings), 2, Priors()))
+    try:
+        jax.eval_shape(lambda call: call.trace() and None, call)
+    except Exception as error:  # Any other fault is reported when the model meets the real corpus.
+        return isinstance(error, NoDescriptorsError)
+    return False
+
+
 def parts_for(settings: Settings, num_features: int, num_categories: int) -> int:
     """The stated number of parts, or one that suits the amount of data."""
     if settings.num_parts is not None:
         return int(settings.num_parts)
+    if needs_descriptors(settings):
+        return _DEFAULT_PARTS_OF_DESCRIPTORS
     total = min(num_features // _FEATURES_PER_DEFAULT_PART, _MOST_DEFAULT_PARTS)
     if model_of(settings) is unshared_parts:
         return max(total // num_categories, 2)
@@ -153,7 +173,7 @@ def _model_name(settings: Settings) -> str:
         return settings.model
     model = model_of(settings)
     name = getattr(getattr(model, "func", model), "__name__", type(model).__name__)
-    return name if MODELS.get(name) is model else f"custom:{name}"
+    return name if NAMED_MODELS.get(name) is model else f"custom:{name}"
 
 
 def priors_as_data(priors: Priors) -> dict[str, Any]:

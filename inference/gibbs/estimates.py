@@ -14,6 +14,7 @@ from sharedparts.inference.conditionals import Belief, point_estimate, sampled_r
 from sharedparts.inference.density import is_likelihood
 from sharedparts.inference.gibbs.given_assignments import move_for
 from sharedparts.inference.problem import Problem
+from sharedparts.inference.start.clusters import clustered, facing
 from sharedparts.inference.start.first_assignments import first_assignments, nearest_built_in
 from sharedparts.inference.statistics import Statistics
 from sharedparts.inference.sweep import State
@@ -84,9 +85,8 @@ def draw_assignments(key: PRNGKeyArray, mixture: Mixture, corpus: Corpus) -> Int
     def assign(feature: tuple[Array, ...]) -> Array:
         return pick(jax.nn.softmax(log_joints(*feature[:3])), feature[3])
 
-    uniforms = jax.random.uniform(key, corpus.words.shape)
-    features = corpus.words, corpus.positions, corpus.image_index, uniforms
-    return jax.lax.map(assign, features, batch_size=1024)
+    uniforms = jax.random.uniform(key, corpus.image_index.shape)
+    return jax.lax.map(assign, (*mixture.features(corpus), uniforms), batch_size=1024)
 
 
 def estimate(
@@ -123,6 +123,11 @@ def first_draw(
         assignments = given["assignments"].astype(jnp.int32)
     elif _sets_the_parts(problem, given):
         assignments = draw_assignments(key, mixture_at(problem.call, draw), problem.corpus)
+    elif structure.appearance == "descriptor":
+        assignments = clustered(key, problem.corpus, structure.num_parts, structure.clutter)
+        if (mirror := structure.mirror) and mirror.flip not in given:
+            parts = assignments - structure.clutter[0]
+            draw[mirror.flip] = facing(problem.corpus, parts, structure.num_parts)
     else:
         assignments = _plain_assignments(key, problem) + structure.clutter[0]
     needed = _sites_behind(structure, set())
@@ -192,11 +197,10 @@ def _conjugate_start(key: PRNGKeyArray, problem: Problem, given: Draw) -> tuple[
 
 
 def _counted(problem: Problem, assignments: Array, draw: Draw, left_out: Array) -> Statistics:
-    corpus = problem.corpus
-    gone = left_out[corpus.image_index]
-    words = jnp.where(gone, corpus.num_words, corpus.words)
-    images = jnp.where(gone, corpus.num_images, corpus.image_index)
-    return Statistics.of(problem.mixture(draw), words, corpus.positions, images, assignments)
+    mixture = problem.mixture(draw)
+    seen, positions, images = mixture.features(problem.corpus)
+    images = jnp.where(left_out[images], len(left_out), images)
+    return Statistics.of(mixture, seen, positions, images, assignments)
 
 
 @jax.jit

@@ -24,6 +24,7 @@ from sharedparts.model.probing import alike, probe, probing, run_once
 from sharedparts.model.structure import Step, Structure
 
 _MOST_WALKING = 3  # A random walk is too slow for more entries.
+_MOST_IN_A_CHEAP_BLOCK = 8
 
 
 def with_steps(call: ModelCall, structure: Structure) -> Structure:
@@ -86,12 +87,21 @@ class _Planner:
         )
 
     def _conjugate_steps(self, names: list[str]) -> list[Step]:
-        """Those whose proposals would be accepted for certain, at two random states."""
+        """Long normal vectors are first tried entry by entry, which is far cheaper."""
         candidates = tuple(
-            Step(family, (name,), self._terms((name,)), self._plate((name,)))
+            Step(family, (name,), self._terms((name,)), self._plate((name,)), entrywise=is_long)
             for name in names
-            if (family := family_of(self.outline.trace[name]))
+            if (family := family_of(site := self.outline.trace[name]))
+            for is_long in [
+                family == "normal" and sum(site["fn"].event_shape) > _MOST_IN_A_CHEAP_BLOCK
+            ]
         )
+        found = self._always_accepted(candidates)
+        again = [x._replace(entrywise=False) for x in candidates if x.entrywise and x not in found]
+        return found + (self._always_accepted(tuple(again)) if again else [])
+
+    def _always_accepted(self, candidates: tuple[Step, ...]) -> list[Step]:
+        """Those whose proposals would be accepted for certain, at two random states."""
         odds = [
             _log_odds(
                 candidates,
@@ -121,7 +131,7 @@ class _Planner:
         for name in (name for name in names if size[name] <= _MOST_WALKING):
             terms = {*self._terms((name,))} - {name}
             tied = [
-                Step("walk", (name, *step.sites), (), step.plate)
+                step._replace(kind="walk", sites=(name, *step.sites))
                 for step in conjugate
                 if step.kind == "normal" and terms & {*step.terms}
             ]
@@ -218,5 +228,5 @@ def _possible_assignments(problem: Problem, values: Draw) -> jax.Array:
         possible = log_joints(*feature[1:]) > -jnp.inf
         return jnp.where(possible, (feature[0] - parts) % len(parts), len(parts)).argmin()
 
-    features = jnp.arange(corpus.num_features), corpus.words, corpus.positions, corpus.image_index
+    features = jnp.arange(corpus.num_features), *mixture.features(corpus)
     return jax.lax.map(deal, features, batch_size=1024).astype(jnp.int32)

@@ -44,7 +44,7 @@ def read_for_gradients(call: ModelCall) -> Structure:
 
 def preliminary_run(call: ModelCall, structure: Structure, key: PRNGKeyArray) -> tuple[Draw, Draw]:
     """Θ̂ after the sweeps, and the last few draws."""
-    if not structure.has_parameters:
+    if not (structure.has_estimates or (structure.has_parameters and call.corpus.num_words)):
         return {}, {}
     problem = read_problem(call, structure)
     if not structure.has_estimates:

@@ -1,4 +1,4 @@
-"""Undoing the model's two symmetries: the numbering of the parts, and the origin.
+"""Undoing the model's symmetries: the numbering of the parts, the origin and any reflection.
 
 Draws here are NumPy arrays whose leading axes are chain and draw.
 """
@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
+from scipy.spatial.distance import cdist
 
-from sharedparts.inference.symmetries import reordered, shifted
+from sharedparts.inference.symmetries import mirrored, reordered, shifted
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics import matrices
@@ -39,6 +40,16 @@ def with_origin_fixed(draws: Draw, structure: Structure, corpus: Corpus) -> Draw
     return shifted(draws, origin, shift, corpus.category_index)
 
 
+def with_frame_fixed(draws: Draw, structure: Structure, corpus: Corpus, pivot: int) -> Draw:
+    """Fix the origin, and reflect draws to face as their chain's `pivot` does, and chain 0's."""
+    if (mirror := structure.mirror) is not None:
+        flips = draws[mirror.flip]
+        within = np.mean(flips != flips[:, pivot, None], axis=-1) > 0.5
+        across = np.mean(flips[:, pivot] != flips[0, pivot], axis=-1) > 0.5
+        draws = mirrored(draws, mirror, within ^ across[:, None])
+    return with_origin_fixed(draws, structure, corpus)
+
+
 def renumbered(draws: Draw, orders: NDArray[np.intp], structure: Structure) -> Draw:
     """The latent sites with their parts in these orders."""
     latent = {name: draws[name] for name in structure.latent}
@@ -50,6 +61,7 @@ class Profiles(NamedTuple):
 
     users: Floats  # Its weight in each category.
     words: Floats
+    look: Floats  # The mean descriptor, in standard deviations.
     mean: Floats
     cov: Floats
 
@@ -66,7 +78,10 @@ class Profiles(NamedTuple):
         words = roots(self.words) @ roots(other.words).T
         users = roots(self.users) @ roots(other.users).T
         places = np.exp(volumes - matrices.quadratic(precision, list(gaps)) / 8)
-        return np.nan_to_num(words * users * places, posinf=0)  # A chain may have broken down.
+        looks = np.exp(-cdist(self.look, other.look, "sqeuclidean") / 8)
+        return np.nan_to_num(
+            words * looks * users * places, posinf=0
+        )  # A chain may have broken down.
 
     def match(self, other: Profiles) -> NDArray[np.intp]:
         """For each of these parts, its partner among the others."""
@@ -79,14 +94,18 @@ def match_parts(draws: Parameters, unshared: bool) -> tuple[NDArray[np.intp], ND
     The orders are chain × draw × part, with an axis of categories before the parts if unshared.
     """
     sites = draws.by_role(unshared)
-    weights, words = sites["part_weights"], sites["word_probs"]
-    batch = weights.shape if unshared else words.shape[:-1]
+    weights, words = sites["part_weights"], sites.get("word_probs")
+    batch = weights.shape if unshared else (*weights.shape[:-2], weights.shape[-1])
+    look = np.zeros((*batch, 1))
+    if words is None:
+        sd = sites["descriptor_sd"]
+        words, look = look + 1, sites["descriptor_mean"] / sd.mean(tuple(range(sd.ndim - 1)))
     mean, cov = sites.get("part_mean", np.zeros(1)), sites.get("part_cov", np.eye(1))
     size = mean.shape[-1]
     mean, cov = np.broadcast_to(mean, (*batch, size)), np.broadcast_to(cov, (*batch, size, size))
     if not unshared:
-        return _match_bank(Profiles(weights.mT, words, mean, cov))
-    profiles = Profiles(weights[..., None], words, mean, cov)
+        return _match_bank(Profiles(weights.mT, words, look, mean, cov))
+    profiles = Profiles(weights[..., None], words, look, mean, cov)
     banks = [_match_bank(take(profiles, np.s_[:, :, bank])) for bank in range(batch[2])]
     orders, agreements = zip(*banks, strict=True)
     return np.stack(orders, axis=2), np.stack(agreements)

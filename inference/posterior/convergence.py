@@ -14,7 +14,7 @@ from sharedparts.inference.posterior.overview import category_summaries
 from sharedparts.model.structure import Structure
 
 _FITS = "log_joint", "lp", "feature_log_likelihood"
-_PARTS, _PLATES = {"part", "component"}, {"part", "component", "category", "image"}
+_PARTS, _PLATES = {"part", "component"}, {"part", "component", "clutter", "category", "image"}
 _MOST_EXAMINED = 40  # Entries of one site, by each of three rough measures.
 
 Columns = Float[np.ndarray, "chain draw entry"]
@@ -59,9 +59,22 @@ def _quantities(
     stats = tree["sample_stats"].to_dataset().sel(draw=tree["posterior"]["draw"])
     yield from ((name, (), stats[name].values) for name in _FITS if name in stats)
     for name, values in sites_in(tree, structure).items():
-        yield name, structure.dims[name], values
+        yield name, structure.dims[name], _clutter_sorted(values, structure.dims[name], structure)
     for name, values in category_summaries(tree, structure).items():
         yield f"each category's {name.replace('_', ' ')}", ("category",), values
+
+
+def _clutter_sorted(values: np.ndarray, dims: tuple[str, ...], structure: Structure) -> np.ndarray:
+    """Clutter is not relabelled, so its entries are compared in order of size."""
+    values, span = values.copy() if any(structure.clutter) else values, structure.part_span
+    for axis, dim in enumerate(dims, start=2):
+        pieces = {
+            "clutter": [slice(None)],
+            "component": [slice(span.start), slice(span.stop, None)],
+        }
+        for piece in pieces.get(dim, ()):
+            np.moveaxis(values, axis, -1)[..., piece].sort()
+    return values
 
 
 def _must_move(name: str, values: np.ndarray, structure: Structure) -> bool:

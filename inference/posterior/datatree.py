@@ -10,7 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 from numpyro.infer.mcmc import MCMCKernel
 
-from sharedparts.inference.posterior.alignment import match_parts, renumbered, with_origin_fixed
+from sharedparts.inference.posterior.alignment import match_parts, renumbered, with_frame_fixed
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
@@ -24,6 +24,7 @@ AGREEMENT = 0.9
 # A part with less than this fraction of an equal share has too few features to be matched.
 MINOR_SHARE = 0.1
 _PROBED_FEATURES = 4000
+_OF_DESCRIPTORS = "descriptor_mean", "descriptor_sd"
 
 _ARVIZ_NAMES = {"num_steps": "n_steps", "accept_prob": "acceptance_rate"}
 _ARVIZ_NAMES |= {"adapt_state.step_size": "step_size", "potential_energy": "lp"}
@@ -52,7 +53,7 @@ def posterior_tree(
     if dropped := [name for name in structure.latent if name not in draws]:
         draws, structure = _with_stand_ins(call, structure, draws, dropped)
     if fix_origin:
-        draws = with_origin_fixed(draws, structure, corpus)
+        draws = with_frame_fixed(draws, structure, corpus, pivot=-1)
     if relabel and structure.relabels:
         parameters = parameters_of(call, structure, draws)
         orders, agreement = match_parts(parameters, structure.unshared)
@@ -94,7 +95,7 @@ def _with_stand_ins(
     if as_sampled or (origin and origin.categories in dropped and not origin.images):
         origin = None
     return draws, dataclasses.replace(
-        structure, origin=origin, relabels=structure.relabels and not as_sampled
+        structure, origin=origin, mirror=None, relabels=structure.relabels and not as_sampled
     )
 
 
@@ -127,7 +128,8 @@ def parameters_in(tree: xr.DataTree, structure: Structure) -> Parameters:
     by_role = {role: sites[name] for role, name in structure.roles.items() if name in sites}
     if structure.observes and not structure.roles:
         sites |= {str(role): x.values for role, x in tree.children.get("parts", {}).items()}
-        roles = "part_weights", "word_probs", *("part_mean", "part_cov") * structure.has_positions
+        roles = "part_weights", *("part_mean", "part_cov") * structure.has_positions
+        roles += ("word_probs",) if structure.appearance == "word" else _OF_DESCRIPTORS
         by_role = {role: sites[role] for role in roles if role in sites}
     return Parameters.of(by_role, structure.unshared)
 
@@ -198,7 +200,7 @@ def _numbered(dataset: xr.Dataset) -> xr.Dataset:
 def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
     """The mean log likelihood of a fixed sample of features. Part numbers do not affect it."""
     sample = corpus.subsample(features_per_image=_PROBED_FEATURES // len(corpus) + 1)
-    features = (sample.words, sample.positions, sample.image_index)
+    features = sample.seen(problem.structure.appearance), sample.positions, sample.image_index
     chains = len(next(iter(draws.values())))
     return np.stack(
         [_mean_log_likelihoods(problem, take(draws, c), features) for c in range(chains)]

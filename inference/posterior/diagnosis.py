@@ -78,7 +78,8 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
 
     sentences = [text]
     if not np.isnan([r_hat, part_r_hat]).any():
-        sentences += [f"R-hat is at most {part_r_hat:.2f} on the parts and {r_hat:.2f} elsewhere."]
+        of_parts, of_rest = _printed(part_r_hat), _printed(r_hat)
+        sentences += [f"The largest R-hat is {of_parts} on the parts and {of_rest} elsewhere."]
     if not np.isnan(agreement.chains):
         sentences += [
             f"Two chains should give the same label to {_percent(agreement.chains)} of new images, "
@@ -144,9 +145,11 @@ def _judged(
         measured = agreement.num_images >= _FEWEST_IMAGES and stats.sizes["draw"] >= _ENOUGH_DRAWS
         if measured and agreement.chains >= _LEAST_AGREEMENT and not of_model:
             return "converged on predictions", f"Converged on predictions only: {cause}"
-        fault = cause + "".join(f" R-hat is {x.r_hat:.2f} for {x.name}." for x in of_model[:1])
+        fault = cause + "".join(
+            f" R-hat is {_printed(x.r_hat)} for {x.name}." for x in of_model[:1]
+        )
     elif worst:
-        fault = f"R-hat is {worst.r_hat:.2f} for {worst.name}. Try more draws."
+        fault = f"R-hat is {_printed(worst.r_hat)} for {worst.name}. Try more draws."
     elif scarce:
         least = min(scarce, key=lambda each: each.ess_bulk / _ess_floor(each))
         fault = (
@@ -171,6 +174,11 @@ def _ess_floor(mixing: Mixing) -> int:
 
 def _worst(worse: np.ufunc, mixing: list[Mixing], figure: str) -> float:
     return float(worse.reduce([np.nan, *(getattr(each, figure) for each in mixing)]))
+
+
+def _printed(r_hat: float) -> str:
+    """A discrete site that stands still at different values has no finite R-hat."""
+    return f"{r_hat:.2f}" if r_hat < 100 else "over 100"
 
 
 def _percent(share: float) -> str:

@@ -134,8 +134,9 @@ def with_groups(
     if log_prior_of is not None:
         priors = at_each_draw(_log_priors, call, structure, log_prior_of)
         tree["log_prior"] = named_dataset(priors, dict.fromkeys(priors, ()), corpus, numbers)
+    has_vectors = structure.appearance == "descriptor"
     dims: dict[str, tuple[str, ...]] = {
-        f"{structure.scope}word": ("feature",),
+        structure.scope + structure.appearance: ("feature", "entry")[: 1 + has_vectors],
         f"{structure.scope}position": ("feature", "axis"),
     }
     blank = call.with_corpus(corpus.without_observations())
@@ -154,7 +155,8 @@ def with_groups(
         for group, axes in {"prior": structure.dims, "prior_predictive": dims}.items():
             tree[group] = named_dataset({n: made[n] for n in axes if n in made}, axes, corpus)
     if log_likelihood or posterior or prior:
-        arrays = [corpus.words, *[corpus.positions] * (structure.has_positions or not posterior)]
+        arrays = [corpus.seen(structure.appearance)]
+        arrays += [corpus.positions] * (structure.has_positions or not posterior)
         data = {name: x[None, None] for name, x in zip(dims, arrays, strict=False)}
         tree["observed_data"] = named_dataset(data, dims, corpus).isel(chain=0, draw=0, drop=True)
         indices = {
@@ -173,7 +175,8 @@ def _log_priors(call: ModelCall, structure: Structure, draw: Draw) -> Draw:
 
 def _feature_terms(call: ModelCall, structure: Structure, draw: Draw) -> jax.Array:
     """Each feature's log likelihood given its image's sites, as its replicates are drawn."""
-    sites, names = call.trace(draw), (f"{structure.scope}{name}" for name in ("word", "position"))
+    sites = call.trace(draw)
+    names = (structure.scope + name for name in (structure.appearance, "position"))
     return jax.numpy.stack([unscaled(sites[name]) for name in names if name in sites]).sum(axis=0)
 
 

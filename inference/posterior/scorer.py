@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import coo_array
@@ -49,12 +51,23 @@ class Scorer:
         method: Method = "integral",
     ) -> Float[np.ndarray, "image state choice"]:
         """Each image's log likelihood under each state, and under each category chosen for it."""
+        return self.with_own_sites(corpus, categories, method)[0]
+
+    def with_own_sites(
+        self,
+        corpus: Corpus,
+        categories: Int[np.ndarray, "image choice"],
+        method: Method = "integral",
+    ) -> tuple[Float[np.ndarray, "image state choice"], Draw]:
+        """`by_state`, and with the same leading axes, the best values of the images' own sites."""
         if self.structure.scoring == "stock":
-            return score_states(corpus, self.parameters, categories, method)[0]
+            scores, references = score_states(corpus, self.parameters, categories, method)
+            return scores, {"reference": references}
         if self.structure.scoring == "lda":
-            return np.take_along_axis(self._by_nearest_images(corpus), categories[:, None], axis=2)
+            scores = self._by_nearest_images(corpus)
+            return np.take_along_axis(scores, categories[:, None], axis=2), {}
         check_integral(method)
-        return integrate_states(self.call(), corpus, self.states, categories)[0]
+        return integrate_states(self._call, corpus, self.states, categories)
 
     def by_category(
         self, corpus: Corpus, method: Method = "integral"
@@ -67,30 +80,34 @@ class Scorer:
     def of_own_category(self, corpus: Corpus) -> Float[np.ndarray, " image"]:
         return averaged(self.by_state(corpus, corpus.category_index[:, None]))[:, 0]
 
+    def mixture(self, image: Corpus, category: int, state: int, own: Draw) -> Mixture:
+        """Eq. (2) for one new image, at these values of its own sites."""
+        if self.structure.scoring == "model":
+            covariates = {name: image.covariates[name][0] for name in self.train.covariates}
+            single = alone(self._call, category, image.lengths[0], covariates)
+            return mixture_at(single, take(self.states, state) | own)
+        parameters = take(self.parameters, state)
+        if self.structure.scoring == "lda":
+            weights = category_shares(self.train) @ parameters.part_weights
+            parameters = parameters._replace(part_weights=weights)
+        shift = own.get("reference", np.zeros(image.num_axes))
+        return parameters._replace(reference=shift[None]).mixture(jnp.array([category]), False)
+
     def placed(
         self, image: Corpus, category: int, state: int
     ) -> tuple[Mixture, Float[np.ndarray, " axis"]]:
-        """Eq. (2) for one new image with its own sites at their best, and how far they move it."""
-        chosen, one = np.array([[category]]), take(self.parameters, slice(state, state + 1))
-        parameters, shift = take(one, 0), np.zeros(image.num_axes)
-        if self.structure.scoring == "model":
-            call, states = self.call(), take(self.states, slice(state, state + 1))
-            best = take(integrate_states(call, image, states, chosen)[1], (0, 0, 0))
-            covariates = {name: image.covariates[name][0] for name in call.corpus.covariates}
-            mixture = mixture_at(
-                alone(call, category, image.lengths[0], covariates), take(states, 0) | best
-            )
-            if mixture.places:
-                places = np.asarray(mixture.locations())[0, self.structure.part_span]
-                shift = (places - parameters.of_category(category).part_mean).mean(axis=0)
-            return mixture, shift
-        if self.structure.scoring == "lda":
-            parameters = parameters._replace(
-                part_weights=category_shares(self.train) @ parameters.part_weights
-            )
-        elif parameters.reference_mean is not None:
-            shift = score_states(image, one, chosen)[1][0, 0, 0]
-        return parameters._replace(reference=shift[None]).mixture(chosen[0], False), shift
+        """The `mixture` with the image's own sites at their best, and how far they move it."""
+        own = take(self.with_own_sites(image, np.array([[category]]))[1], (0, state, 0))
+        mixture = self.mixture(image, category, state, own)
+        if not self.structure.images_move:
+            return mixture, np.zeros(image.num_axes)
+        places = np.asarray(mixture.locations())[0, self.structure.part_span]
+        typical = take(self.parameters, state).of_category(category).part_mean
+        return mixture, (places - typical).mean(axis=0)
+
+    @cached_property
+    def _call(self) -> ModelCall:
+        return self.call()
 
     def _by_nearest_images(self, corpus: Corpus) -> Float[np.ndarray, "image state category"]:
         """LDA knows no categories, so a new image takes the θ of one of a category's own images."""

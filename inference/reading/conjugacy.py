@@ -15,6 +15,7 @@ import numpy as np
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading.outline import CATEGORY, OTHER_DATA, Outline, family_of, wires
 from sharedparts.inference.reading.provenance import Dependence
+from sharedparts.model.appearances import WordTable
 from sharedparts.model.call import Draw, ModelCall, plates_of
 from sharedparts.model.parameters import site_dims
 from sharedparts.model.probing import alike, probe, probing, run_once
@@ -40,6 +41,8 @@ def conjugate_structure(
     outline: Outline, wiring: dict[str, Dependence], plain: Structure
 ) -> Structure:
     """The structure with its roles, or an `EditError`."""
+    if outline.mixture.looks:
+        raise EditError("site 'descriptor' holds vectors, where the paper has words")
     if not outline.is_gaussian:
         raise EditError("site 'position' is not a mixture of Gaussians in the plane")
     roles = _roles(outline, wiring, plain)
@@ -159,7 +162,9 @@ def _both_forms(call: ModelCall, structure: Structure, values: Draw) -> tuple[Dr
     priors, parameters = problem.priors, problem.parameters(values)
     category, mixture = call.corpus.category_index, problem.mixture(values)
     alpha, beta = priors.concentrations(parameters)
-    assumed = {"weights": mixture.weights, "appearance": mixture.word_probs}
+    words = mixture.appearance
+    assert isinstance(words, WordTable)
+    assumed = {"weights": mixture.weights, "appearance": words.probs}
     assumed[f"{roles['part_weights']}.concentration"] = alpha
     assumed[f"{roles['word_probs']}.concentration"] = beta.mT
     for owner, prior in {"part": priors.parts, "reference": priors.references}.items():
@@ -178,7 +183,7 @@ def _both_forms(call: ModelCall, structure: Structure, values: Draw) -> tuple[Dr
         rows = wire[0] if isinstance(wire, list) else wire
         return rows.by_image(category) if isinstance(rows, Rows) else rows
 
-    if mixture.word_probs.owner == stated["appearance"].owner:  # Spare a table for each image.
-        assumed["appearance"] = mixture.word_probs.values
+    if words.owner == stated["appearance"].owner:  # Spare a table for each image.
+        assumed["appearance"] = words.probs.values
         stated["appearance"] = stated["appearance"].values
     return {w: array(stated[w]) for w in assumed}, {w: array(x) for w, x in assumed.items()}

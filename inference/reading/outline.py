@@ -100,7 +100,7 @@ class Outline:
     def wiring(self) -> dict[str, Dependence]:
         """What each entry of `wires` depends on: sites, `CATEGORY` and `OTHER_DATA`."""
         corpus = self.call.corpus
-        fields = "words", "positions", "image_index", "offsets", "covariates"
+        fields = "words", "descriptors", "positions", "image_index", "offsets", "covariates"
         data = {CATEGORY: corpus.category_index, OTHER_DATA: [getattr(corpus, f) for f in fields]}
 
         def of(inputs: Draw, call: ModelCall) -> Draw:
@@ -123,7 +123,7 @@ def wires(sites: Trace) -> Draw:
     places = [place for place in mixture.places if hasattr(place, "dof")]
     return found | {
         "weights": mixture.weights,
-        "appearance": mixture.word_probs,
+        "appearance": getattr(mixture.appearance, "probs", mixture.appearance),
         "loc": [place.loc for place in mixture.places],
         "cov": [place.cov for place in places],
         "family": [getattr(place, "dof", place) for place in mixture.places],

@@ -11,8 +11,9 @@ from sharedparts.inference.reading import released, symmetry
 from sharedparts.inference.reading.conjugacy import EditError, conjugate_structure
 from sharedparts.inference.reading.outline import Outline
 from sharedparts.inference.reading.scorability import with_scoring
-from sharedparts.model.call import ModelCall, feature_sites, plates_of
-from sharedparts.model.observation import Positions, Words
+from sharedparts.model.call import ModelCall, feature_sites, plates_of, scope_of
+from sharedparts.model.mixture import spans
+from sharedparts.model.observation import Descriptors, Positions, Words
 from sharedparts.model.probing import probing, run_once
 from sharedparts.model.structure import Origin, Site, Structure
 
@@ -30,13 +31,14 @@ class UnsupportedModelError(ValueError):
 
 def read_structure(call: ModelCall) -> Structure:
     """Read a model once, for every other module to work from."""
-    if call.corpus.words is None:
+    if call.corpus.positions is None:
         raise ValueError("This corpus has no observations, so there is nothing to fit.")
     outline = Outline.of(call)
     if not outline.observes:
         return _with_symmetries(outline, released.structure_by_names(outline))
     structure, wiring = _plain_structure(outline), outline.wiring()
-    images_move = bool(wiring["loc"].sources & {*structure.image_sites})
+    moving = [x for x in structure.image_sites if structure.sites[x].kind == "continuous"]
+    images_move = bool(wiring["loc"].sources & {*moving})
     structure = dataclasses.replace(structure, images_move=images_move)
     if fault := _altered_observations(outline):
         reason = f"{fault}, so eq. (2) is not its likelihood."
@@ -56,7 +58,8 @@ def read_structure(call: ModelCall) -> Structure:
             structure = dataclasses.replace(structure, origin=stock)
     except EditError as edit:
         origin = symmetry.find_origin(outline, wiring, structure)
-        structure = dataclasses.replace(structure, edit=str(edit), origin=origin)
+        mirror = symmetry.find_mirror(outline, wiring, structure)
+        structure = dataclasses.replace(structure, edit=str(edit), origin=origin, mirror=mirror)
     structure = _with_symmetries(outline, with_scoring(outline, wiring, structure))
     return _with_named_axes(outline, structure)
 
@@ -72,17 +75,21 @@ def _plain_structure(outline: Outline) -> Structure:
     }
     if len(sizes) > 1:
         raise ValueError(f"The plates named 'part' have different sizes: {sorted(sizes)}.")
-    total, spans = mixture.num_parts, [span for _, span in mixture.spans()]
+    total, pieces = (
+        mixture.num_parts,
+        [x for _, x in (*spans(mixture.places), *spans(mixture.looks))],
+    )
     count = min(*sizes, total) if sizes else total
-    first = next((span.start for span in spans if span.stop - span.start == count), 0)
+    first = next((span.start for span in pieces if span.stop - span.start == count), 0)
     of_parts = [site.dims for site in sites.values() if "part" in site.dims]
     return Structure(
         sites,
         num_parts=count,
         clutter=(first, total - first - count),
-        has_positions=bool(spans),
-        scope=next(iter(feature_sites(outline.trace))).removesuffix("word"),
-        unshared=mixture.word_probs.owner != "all" and all("category" in dims for dims in of_parts),
+        has_positions=bool(mixture.places),
+        appearance=mixture.appearance.site,
+        scope=scope_of(outline.trace),
+        unshared=mixture.appearance.owner != "all" and all("category" in dims for dims in of_parts),
     )
 
 
@@ -90,11 +97,11 @@ def _altered_observations(outline: Outline) -> str | None:
     """Drawing each feature's part is only right if the features count once, and as they are."""
     features = feature_sites(outline.trace)
     for number, (name, site) in enumerate(features.items()):
-        if not isinstance(site["fn"], Words | Positions):
+        if not isinstance(site["fn"], Words | Descriptors | Positions):
             return f"site {name!r} is masked or repeated"
         if not site["is_observed"]:
             return f"site {name!r} has no observations"
-        if number and isinstance(site["fn"], Words):
+        if number and isinstance(site["fn"], Words | Descriptors):
             return f"site {name!r} comes from a second call of observe"
     if outline.call.built_in:
         return None
@@ -110,9 +117,10 @@ def _is_the_corpus(call: ModelCall) -> dict[str, jax.Array]:
     corpus, found = call.corpus, {}
     for name, site in feature_sites(call.trace()).items():
         pairs = [(site["value"], corpus.positions)]
-        if isinstance(words := site["fn"], Words):
-            pairs = [(site["value"], corpus.words), (words.images, corpus.image_index)]
-            pairs += [(words.mixture.categories, corpus.category_index)]
+        if isinstance(first := site["fn"], Words | Descriptors):
+            seen, _, images = first.mixture.features(corpus)
+            pairs = [(site["value"], seen), (first.images, images)]
+            pairs += [(first.mixture.categories, corpus.category_index)]
         found[name] = jax.numpy.array([jax.numpy.array_equal(*pair) for pair in pairs]).all()
     return found
 
@@ -129,6 +137,7 @@ def _with_named_axes(outline: Outline, structure: Structure) -> Structure:
     corpus, sites = outline.call.corpus, dict(structure.sites)
     for name, (kind, dims) in structure.sites.items():
         sizes = {"other_axis": corpus.num_axes, "axis": corpus.num_axes, "word": corpus.num_words}
+        sizes |= {"entry": corpus.num_entries}
         if kind == "deterministic" or not structure.relabels:  # These are never reordered.
             sizes |= {"part": structure.num_parts}
             sizes |= {"component": structure.num_parts + sum(structure.clutter)}

@@ -55,7 +55,9 @@ def _has_stock_likelihood(
 ) -> bool:
     """Whether the only site of an image is a normal r, which is added to every part's mean."""
     corpus, own = outline.call.corpus, list(own_sites(outline.trace))
-    if not outline.is_gaussian or len(set(corpus.category_index.tolist())) < corpus.num_categories:
+    if not outline.is_gaussian or outline.mixture.looks:
+        return False
+    if len(set(corpus.category_index.tolist())) < corpus.num_categories:
         return False
     if not own:
         return not any(structure.clutter)

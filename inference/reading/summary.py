@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sharedparts.inference.problem import read_problem
+from sharedparts.model.appearances import WordTable
 from sharedparts.model.call import Draw, ModelCall, deterministic_values, mixture_in
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.numerics.plane import Tree
@@ -98,14 +99,22 @@ def _summary(call: ModelCall, structure: Structure, draw: Draw) -> Parameters:
     weights = jnp.broadcast_to(
         by_category(actual.shares()), (corpus.num_categories, actual.num_parts)
     )
-    found = Parameters(weights[:, span], by_category(actual.word_probs)[:, span])
+    found = Parameters(weights[:, span])
+    if isinstance(table := actual.appearance, WordTable):
+        found = found._replace(word_probs=by_category(table.probs)[:, span])
+    else:
+        means = [by_category(look.loc) for look in actual.looks]
+        sds = [
+            by_category(x.scale) + 0 * mean[:1] for x, mean in zip(actual.looks, means, strict=True)
+        ]
+        found = found._replace(descriptor_mean=joined(means), descriptor_sd=joined(sds))
     if not actual.places:
         return found
     found = found._replace(
         part_mean=joined([by_category(place.loc) for place in typical.places]),
         part_cov=joined([by_category(place.cov) for place in typical.places]),
     )
-    if own:
+    if any(structure.sites[name].kind == "continuous" for name in own):
         gaps = (actual.locations() - typical.locations())[:, span]
         found = found._replace(reference=gaps.mean(axis=1))
     if own and structure.scoring == "stock":

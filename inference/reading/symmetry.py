@@ -1,4 +1,4 @@
-"""Whether the parts can be renumbered and the origin moved, leaving the density as it is."""
+"""Whether the parts can be renumbered, moved or reflected, leaving the density as it is."""
 
 import dataclasses
 import itertools
@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading.outline import LIKELIHOOD, Outline
 from sharedparts.inference.reading.provenance import Dependence
-from sharedparts.inference.symmetries import reordered, shifted, stretched
+from sharedparts.inference.symmetries import mirrored, reordered, shifted, stretched
 from sharedparts.model.call import (
     Draw,
     ModelCall,
@@ -22,7 +22,7 @@ from sharedparts.model.call import (
     prior_sites,
 )
 from sharedparts.model.probing import alike, probe, probing, run_once
-from sharedparts.model.structure import Origin, Site, Structure
+from sharedparts.model.structure import Mirror, Origin, Site, Structure
 
 _PROBED_FEATURES, _MOST_TRIALS = 200, 2000
 _SCALABLE = constraints.real, constraints.positive, constraints.positive_definite
@@ -125,6 +125,29 @@ def find_origin(
     )
 
 
+def find_mirror(
+    outline: Outline, wiring: dict[str, Dependence], structure: Structure
+) -> Mirror | None:
+    """An image's flip, if toggling it in every image is undone by reflecting the parts."""
+    size, sources = outline.call.corpus.num_axes, wiring["loc"].sources | wiring["cov"].sources
+    placing = [name for name in structure.latent if name in sources]
+
+    def of_parts(*event_shape: int) -> tuple[str, ...]:
+        shaped = (name for name in placing if outline.trace[name]["fn"].event_shape == event_shape)
+        return tuple(name for name in shaped if "part" in structure.dims[name])
+
+    for name in placing:
+        if structure.sites[name] == Site("discrete", ("image",)):
+            mirror = Mirror(name, of_parts(size), of_parts(size, size))
+            with probing(outline.call) as call:
+                values = probe(call, seed=0)
+                before = fingerprint(call, values)
+                after = fingerprint(call, mirrored(values, mirror, np.array(True)))
+            if all(alike(before[term], after[term]) for term in before):
+                return mirror
+    return None
+
+
 def find_sizes(outline: Outline, structure: Structure, among: list[str]) -> list[dict[str, int]]:
     """The powers with which sites can be `stretched` without the likelihood changing.
 
@@ -174,11 +197,9 @@ def _fingerprint(call: ModelCall, values: Draw, chosen: jax.Array) -> Draw:
     found = {name: log_density(site).sum() for name, site in prior_sites(sites).items()}
     if features := feature_sites(sites):
         mixture = mixture_in(sites)
-        words, positions, images = (
-            x[chosen] for x in (corpus.words, corpus.positions, corpus.image_index)
-        )
-        found["<words>"] = jax.vmap(mixture.word_log_joints())(words, images)
-        found["<places>"] = jax.vmap(mixture.log_joints())(words, positions, images)
+        seen, positions, images = (x[chosen] for x in mixture.features(corpus))
+        found["<words>"] = jax.vmap(mixture.appearance_log_joints())(seen, images)
+        found["<places>"] = jax.vmap(mixture.log_joints())(seen, positions, images)
         found["<scale>"] = jnp.sum(
             jnp.array(
                 [jnp.sum(1.0 if s["scale"] is None else s["scale"]) for s in features.values()]

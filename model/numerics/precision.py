@@ -1,4 +1,4 @@
-"""When float32 is too coarse for a corpus's positions."""
+"""Living with float32: when it is too coarse for a corpus's positions, and when it underflows."""
 
 import warnings
 from contextlib import AbstractContextManager
@@ -41,3 +41,8 @@ def warn_if_too_coarse(positions: ArrayLike, spread: ArrayLike) -> None:
             "numpyro.enable_x64() first.",
             stacklevel=3,
         )
+
+
+def safe_log(probabilities: jax.Array) -> jax.Array:
+    """A probability that underflowed must not make a density, or its gradient, undefined."""
+    return jnp.log(jnp.maximum(probabilities, jnp.finfo(probabilities.dtype).tiny))

@@ -26,6 +26,7 @@ from sharedparts.model.call import (
     coordinates_of,
     latent_sites,
     log_jacobian,
+    mixture_at,
     mixture_in,
     unscaled,
 )
@@ -61,11 +62,10 @@ def integrate_states(
         categories: For each image, the categories to try.
     """
     train = call.corpus
-    if (corpus.num_words, corpus.num_axes) != (train.num_words, train.num_axes):
-        raise ValueError(
-            f"The corpus has {corpus.num_words} words and {corpus.num_axes} axes, but the model "
-            f"has {train.num_words} and {train.num_axes}."
-        )
+    sizes = [(x.num_words, x.num_entries, x.num_axes) for x in (corpus, train)]
+    if sizes[0] != sizes[1]:
+        text = "{} words, descriptors of length {} and {} axes".format
+        raise ValueError(f"The corpus has {text(*sizes[0])}, but the model has {text(*sizes[1])}.")
     for name, rows in train.covariates.items():
         if np.shape(corpus.covariates.get(name, ())) != (len(corpus), *rows.shape[1:]):
             raise ValueError(
@@ -73,10 +73,11 @@ def integrate_states(
                 "Add it with Corpus.with_covariates."
             )
     float64 = float64_is_on() or needs_float64(corpus.positions, train.spread)
-    tiles_of = Tiles.of_each(corpus, 128)
     with precision(float64):
         small = alone(call, 0, 0, {name: rows[0] for name, rows in train.covariates.items()})
         small, states = in_present_precision((small, states))
+        seen = corpus.seen(mixture_at.eval_shape(small, {}).appearance.site)
+    tiles_of = Tiles.of_each(corpus, seen, 128)
 
     def score(image: int) -> tuple[Array, Draw]:
         covariates = {name: corpus.covariates[name][image] for name in train.covariates}
@@ -238,9 +239,9 @@ class _Integrand:
             sum(unscaled(sites[name]).sum() for name in names) + jacobians
             for names in (self.own, free)
         )
-        words, axes, real = self.tiles.tile(tile)
+        seen, axes, real = self.tiles.tile(tile)
         log_joints = jax.vmap(mixture_in(sites).log_joints(), (0, 0, None))
-        terms = jax.nn.logsumexp(log_joints(words, jnp.stack(axes, axis=-1), jnp.int32(0)), axis=-1)
+        terms = jax.nn.logsumexp(log_joints(seen, jnp.stack(axes, axis=-1), jnp.int32(0)), axis=-1)
         return jnp.where(real, terms, 0).sum() + (tile == 0) * every, (tile == 0) * drawn * 1.0
 
     def _summed(self, of_tile: Callable[[Array], Tree]) -> Tree:

@@ -12,7 +12,6 @@ from scipy.special import logsumexp
 
 from sharedparts.model.call import Model
 from sharedparts.model.corpus import Corpus
-from sharedparts.model.mixture import safe_log
 from sharedparts.model.models import MODELS
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
@@ -21,6 +20,7 @@ from sharedparts.model.numerics.precision import (
     in_present_precision,
     needs_float64,
     precision,
+    safe_log,
 )
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.integration import integrate_states
@@ -88,6 +88,7 @@ def score_states(
     """Eq. (14) and the best r, for each image and state, under that image's chosen categories."""
     if method not in ("integral", "plug-in"):
         raise ValueError(f"method must be 'integral' or 'plug-in', not {method!r}.")
+    corpus.check_has_words()
     if (num_words := states.word_probs.shape[-1]) != corpus.num_words:
         raise ValueError(f"The corpus has {corpus.num_words} words, but the model has {num_words}.")
     float64 = float64_is_on()
@@ -98,7 +99,7 @@ def score_states(
         float64 |= needs_float64(corpus.positions, 10 * width)
     with precision(float64):
         tables = _in_logs(in_present_precision(states._replace(reference=None)))
-    tiles_of = Tiles.of_each(corpus, 256)
+    tiles_of = Tiles.of_each(corpus, corpus.words, 256)
 
     def score(image: int) -> tuple[Array, Array]:
         with precision(float64):
@@ -128,7 +129,7 @@ def _score_image(
 def _score(logs: Parameters, tiles: Tiles, method: Method) -> tuple[Array, Array]:
     origin = jnp.zeros(2)
     if logs.part_mean is None:
-        terms = jax.nn.logsumexp(logs.part_weights + logs.word_probs, axis=-1)[tiles.words.ravel()]
+        terms = jax.nn.logsumexp(logs.part_weights + logs.word_probs, axis=-1)[tiles.seen.ravel()]
         return jnp.where(jnp.arange(len(terms)) < tiles.length, terms, 0).sum(), origin
 
     mean, cov = Vector.of(logs.part_mean), Symmetric.of(logs.part_cov)

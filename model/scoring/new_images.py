@@ -35,6 +35,7 @@ def alone(call: ModelCall, category: ArrayLike, length: ArrayLike, covariates: D
         dataclasses.replace(
             corpus,
             words=jnp.zeros(1, jnp.int32),
+            descriptors=jnp.zeros((1, corpus.num_entries)),
             positions=jnp.zeros((1, corpus.num_axes)),
             image_index=jnp.zeros(1, jnp.int32),
             offsets=jnp.array([0, length]),
@@ -88,9 +89,10 @@ def _both_ways(call: ModelCall, values: Draw, images: Array) -> tuple[Draw, Draw
             f"site {name!r}": jnp.take(unscaled(sites[name]), image, axis)
             for name, axis in own.items()
         }
-        log_joints = mixture_in(sites).log_joints()
+        mixture = mixture_in(sites)
+        seen, positions, _ = mixture.features(corpus)
         return found | {
-            "its features": log_joints(corpus.words[feature], corpus.positions[feature], image)
+            "its features": mixture.log_joints()(seen[feature], positions[feature], image)
         }
 
     def compared(image: Array) -> tuple[Draw, Draw]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import joblib
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics.loops import read
@@ -19,47 +19,45 @@ from sharedparts.model.numerics.plane import Gaussian, Symmetric, Tree, Vector, 
 class Tiles(NamedTuple):
     """An image's features in tiles of equal size. Each tile is a fair sample of the image."""
 
-    words: Int[Array, "tile feature"]
+    seen: Shaped[Array, "tile feature *entry"]  # Words or descriptors.
     axes: tuple[Float[Array, "tile feature"], ...]
     length: Int[Array, ""]
 
     @classmethod
-    def of_each(cls, corpus: Corpus, size: int) -> Callable[[int], Tiles]:
+    def of_each(cls, corpus: Corpus, seen: ArrayLike, size: int) -> Callable[[int], Tiles]:
         """A function from an image's number to its tiles, of that size or less for short images."""
-        all_words, all_points, offsets = jax.device_get(
-            (corpus.words, corpus.positions, corpus.offsets)
-        )
+        all_seen, all_points, offsets = jax.device_get((seen, corpus.positions, corpus.offsets))
         size = 32 if np.diff(offsets).max() <= 64 else size
 
         def tiles(image: int) -> Tiles:
-            words, points = (
-                x[offsets[image] : offsets[image + 1]] for x in (all_words, all_points)
-            )
+            own, points = (x[offsets[image] : offsets[image + 1]] for x in (all_seen, all_points))
             # Unused tiles cost nothing, so capacities can be few, and so can compilations.
             capacity = 16 * size
-            while capacity < len(words):
+            while capacity < len(own):
                 capacity *= 16
             order = np.zeros((capacity // size, size), int)
-            order.flat[: len(words)] = 1 + np.random.default_rng(0).permutation(len(words))
+            order.flat[: len(own)] = 1 + np.random.default_rng(0).permutation(len(own))
             # Padding repeats a feature, so that it is as harmless as one.
-            padding = points[:1] if len(words) else np.zeros((1, corpus.num_axes))
-            axes = tuple(np.vstack([padding, points]).T[:, order])
-            return cls(np.r_[0, words].astype(np.int32)[order], axes, np.int32(len(words)))  # type: ignore[arg-type]
+            padded = [
+                np.concatenate([x[:1] if len(x) else np.zeros((1, *x.shape[1:]), x.dtype), x])
+                for x in (own, points)
+            ]
+            return cls(padded[0][order], tuple(padded[1].T[:, order]), np.int32(len(own)))  # type: ignore[arg-type]
 
         return tiles
 
     @property
     def size(self) -> int:
-        return self.words.shape[1]
+        return self.seen.shape[1]
 
     @property
     def num_used(self) -> Array:
         return (self.length + self.size - 1) // self.size
 
     def tile(self, index: ArrayLike) -> tuple[Array, tuple[Array, ...], Array]:
-        """Its words, its positions' axes, and which entries are features rather than padding."""
-        words, axes = read((self.words, self.axes), index)
-        return words, axes, index * self.size + jnp.arange(self.size) < self.length
+        """What is seen, the positions' axes, and which entries are features rather than padding."""
+        seen, axes = read((self.seen, self.axes), index)
+        return seen, axes, index * self.size + jnp.arange(self.size) < self.length
 
 
 class Expansion(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sharedparts.features import SkippedPhotoWarning
-from sharedparts.features.listing import PhotoList, find_photos, labelled_photos
+from sharedparts.features.listing import PhotoList, find_photos, labelled_photos, training_photos
 
 
 def names(photos):
@@ -162,3 +162,18 @@ def test_an_accent_may_be_spelled_either_way(folder):
     (folder / "bus").rename(folder / apart)
     (folder / "a.csv").write_text(f"path,label\n{composed}/{apart}.png,a\n", "utf-8")
     assert Path(*labelled_photos(folder / "a.csv").paths).is_file()
+
+
+def test_training_photos_need_no_labels_unless_some_seem_meant(tmp_path):
+    for name in ("a.png", "b.png"):
+        (tmp_path / name).touch()
+    (tmp_path / "bare.csv").write_text("path\na.png\n")
+    (tmp_path / "odd.csv").write_text("path,animal\na.png,cat\n")
+    for data, count in (tmp_path, 2), ([tmp_path / "b.png"], 1), (tmp_path / "bare.csv", 1):
+        assert (len(found := training_photos(data)), found.labels) == (count, None)
+    with pytest.raises(ValueError, match="none called label"):
+        training_photos(tmp_path / "odd.csv")
+    (tmp_path / "cats").mkdir()
+    (tmp_path / "cats" / "c.png").touch()
+    with pytest.warns(SkippedPhotoWarning, match="Skipped 2 of 3"):
+        assert training_photos(tmp_path).labels == ["cats"]

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 from scipy.spatial.distance import cdist
 
+from sharedparts import load_corpus, save_corpus
 from sharedparts.features import DenseSift, SkippedPhotoWarning, Vocabulary, photos
 from sharedparts.features.arrays import resized
 from sharedparts.features.quantisation import sample_descriptors
@@ -232,3 +233,21 @@ def test_any_of_joblibs_backends_gives_the_same_words(folder, backend):
     with joblib.parallel_config(backend=backend, n_jobs=1):  # Forking beside JAX can deadlock.
         words = vocabulary.transform(folder).words
     np.testing.assert_array_equal(words, vocabulary.transform(folder).words)
+
+
+def test_descriptors_have_two_halves_and_their_projection_survives_a_file(toys, tmp_path):
+    vocabulary = Vocabulary(features="dense-sift", descriptors=True, progress=False)
+    corpus = vocabulary.fit_transform(toys / "test")
+    assert corpus.words is None
+    lengths = np.linalg.norm(corpus.descriptors.reshape(-1, 2, 48), axis=-1)
+    assert np.allclose(lengths, [1, 0.4], atol=1e-4)
+    save_corpus(corpus, tmp_path / "a.nc")
+    again = load_corpus(tmp_path / "a.nc").vocabulary.transform(toys / "test")
+    assert np.array_equal(again.descriptors, corpus.descriptors)
+
+
+def test_photos_too_many_to_keep_give_the_same_corpus(toys, monkeypatch):
+    once = Vocabulary(20, progress=False).fit_transform(toys / "test", mirror=True)
+    monkeypatch.setattr("sharedparts.features.vocabulary._MOST_KEPT_BYTES", 10**6)
+    twice = Vocabulary(20, progress=False).fit_transform(toys / "test", mirror=True)
+    assert np.array_equal(once.words, twice.words)

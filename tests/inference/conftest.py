@@ -1,6 +1,4 @@
-import sys
 from functools import cache
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,9 +6,6 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 
 from sharedparts.model import Priors, simulate
-
-# The benchmarks run longer versions of the same checks.
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
 
 @pytest.fixture(scope="session")

@@ -48,19 +48,24 @@ def extract(
     seed: options.Seed = 0,
     mirror: options.Mirror = False,
     strict: options.Strict = False,
+    descriptors: Annotated[
+        bool, Option("--descriptors", help="Keep descriptors, not words, for descriptor-parts.")
+    ] = False,
 ) -> None:
     """Turn photos into a corpus file, to fit many times."""
     from sharedparts.features import Vocabulary
 
     options.check_output(output, data, vocabulary)
     if vocabulary is None:
-        chosen = options.given(num_words=words, features=features)
+        chosen = options.given(num_words=words, features=features, descriptors=descriptors)
         describe = Vocabulary(**chosen, random_state=seed, strict=strict).fit_transform
     else:
         earlier = sharedparts.load_corpus(vocabulary)
         if earlier.vocabulary is None:
             raise ValueError(f"{vocabulary} was not made from photos, so it has no vocabulary.")
         options.check_vocabulary(earlier, words, features)
+        if descriptors and not earlier.vocabulary.descriptors:
+            raise ValueError(f"{vocabulary} was made with words. Leave --descriptors out.")
         earlier.vocabulary.strict = strict
         describe = earlier.vocabulary.transform
     corpus = describe(data, mirror=mirror)
@@ -93,14 +98,14 @@ def fit(
     resume: Annotated[bool, Option("--resume", help="Go on from OUTPUT.checkpoint.")] = False,
     strict: options.Strict = False,
 ) -> None:
-    """Fit the model, save the run, and say whether it converged."""
+    """Fit the model, save the run, and say whether it converged. Labels are optional."""
     options.check_output(output, data, background, is_run=True)
     checkpoint = check_writable(f"{output}.checkpoint")
     run = options.estimator(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
     run.inference, run.mirror = inference, mirror
-    source = options.labelled(run, data)
+    source = options.opened(run, data, labelled=None)
     options.check_vocabulary(source, words, features)
     with reserved(output.expanduser()):
         try:
@@ -120,22 +125,31 @@ def fit(
 def predict(
     run: options.Run,
     paths: options.Paths,
+    abstain: options.Abstain = 0,
+    explain: Annotated[
+        Path | None, Option(metavar="DIR", help="Draw here why each photo gets its label.")
+    ] = None,
     json: options.Json = False,
     strict: options.Strict = False,
 ) -> None:
     """Label each photo."""
-    from pandas import DataFrame
+    from sharedparts.cli.labelling import labelled_rows
 
-    data = paths[0] if len(paths) == 1 else paths
-    table = DataFrame(options.loaded(run, strict).predict_proba(data, as_frame=True)).dropna()
-    rows = [
-        {"image": image, "label": max(row, key=row.__getitem__), "probabilities": row}
-        for image, row in zip(table.index, table.to_dict("records"), strict=True)
-    ]
+    options.check_folder(explain)
+    fitted = options.loaded(run, strict)
+    corpus, rows = labelled_rows(fitted, paths[0] if len(paths) == 1 else paths, abstain)
     if json:
-        return print_json(rows)
-    for row in rows:
-        say(row["image"], row["label"], f"{row['probabilities'][row['label']]:.2f}")
+        print_json(rows)
+    else:
+        for row in rows:
+            label = "(none of these)" if row["label"] is None else row["label"]
+            say(row["image"], label, f"{max(row['probabilities'].values()):.2f}")
+    if abstain:
+        note(f"Abstained on {sum(row['label'] is None for row in rows)} of {len(rows)} photos.")
+    if explain is not None:
+        from sharedparts.plots.evidence import save_explanations
+
+        save_explanations(fitted, corpus, explain)
 
 
 @app.command()
@@ -143,11 +157,12 @@ def evaluate(
     run: options.Run,
     data: options.Data,
     negatives: options.Negatives = None,
+    abstain: options.Abstain = 0,
     json: options.Json = False,
     strict: options.Strict = False,
 ) -> None:
     """Measure accuracy, confusion and calibration, and with negatives, detection."""
-    result = sharedparts.evaluate(options.loaded(run, strict), data, negatives)
+    result = sharedparts.evaluate(options.loaded(run, strict), data, negatives, abstain=abstain)
     if not json:
         return print(result)
     curves = {
@@ -192,7 +207,7 @@ def compare(
     base = options.estimator(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
-    source = options.labelled(base, data)
+    source = options.opened(base, data, labelled=True)
     options.check_vocabulary(source, words, features)
     names = ",".join(inference or sharedparts.inference.algorithms()).split(",")
     estimators = {name: replace(base, inference=name) for name in names}
@@ -227,9 +242,7 @@ def detect(
 
     if coco is not None:
         options.check_output(coco, run, *paths)
-    if draw is not None:
-        draw.mkdir(exist_ok=True)
-        check_writable(draw / "boxes")
+    options.check_folder(draw)
     fitted = options.loaded(run, strict)
     table = fitted.detect(paths, scales=scales, threshold=threshold)
     rows = table.to_dict("records")

@@ -32,11 +32,17 @@ Parts = Annotated[
 Words = Annotated[int | None, Option(help="The number of visual words.", show_default="600")]
 Features = Annotated[
     str | None,
-    Option(help="dense-sift, keypoint-sift, affine-sift or dinov2.", show_default="dense-sift"),
+    Option(
+        help="dense-sift, keypoint-sift, affine-sift or dinov2.",
+        show_default="dense-sift, or dinov2 for descriptors",
+    ),
 ]
 Model = Annotated[
     str | None,
-    Option(help="shared-parts, unshared-parts, author-topic or lda.", show_default="shared-parts"),
+    Option(
+        help="shared-parts, descriptor-parts, unshared-parts, author-topic or lda.",
+        show_default="shared-parts",
+    ),
 ]
 Reference = Annotated[bool, Option(help="Give each photo a reference position, or align them.")]
 Prior = Annotated[
@@ -49,6 +55,10 @@ Draws = Annotated[int | None, Option(help="Draws from each chain.", show_default
 Seed = Annotated[int, Option(help="One seed gives one result.")]
 Mirror = Annotated[bool, Option("--mirror", help="Add each photo's left-right reflection.")]
 Strict = Annotated[bool, Option("--strict", help="Stop at a photo that cannot be used.")]
+Abstain = Annotated[
+    float,
+    Option(metavar="RATE", help="Give no label to unfamiliar photos, at this rate for known ones."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Negatives = Annotated[Path | None, Option(help="Photos with no object, to test detection on.")]
 
@@ -99,10 +109,10 @@ def _parsed_prior(text: str) -> tuple[str, object]:
     )
 
 
-def labelled(run: "SharedParts", data: Path) -> "Source":
+def opened(run: "SharedParts", data: object, labelled: bool | None) -> "Source":
     from sharedparts.estimator import reader_of
 
-    return reader_of(run).open(data, labelled=True)
+    return reader_of(run).open(data, labelled=labelled)
 
 
 def loaded(path: Path, strict: bool) -> "SharedParts":
@@ -125,6 +135,12 @@ def check_vocabulary(source: object, words: int | None, features: str | None) ->
     for option, asked, found in ("words", words, source.num_words), ("features", features, made_by):
         if asked not in (None, found):
             raise ValueError(f"The corpus was made with --{option} {found}. Leave --{option} out.")
+
+
+def check_folder(folder: Path | None) -> None:
+    if folder is not None:
+        folder.expanduser().mkdir(exist_ok=True)
+        check_writable(folder / "picture")
 
 
 def check_picture(path: Path) -> None:

@@ -10,6 +10,7 @@ from sharedparts.features.listing import PhotoList
 from sharedparts.fitting.sampling import training_corpus
 from sharedparts.model import Corpus
 from sharedparts.recognition.folds import photo_folds
+from sharedparts.settings import needs_descriptors
 
 
 def corpus_pairs(
@@ -18,11 +19,14 @@ def corpus_pairs(
     """Photos are split before they are described, so that no vocabulary sees held-out ones."""
     first, reader = estimators[0], reader_of(estimators[0])
     source = reader.open(train, labelled=True)
-    vocabularies = [(each.num_words, each.features, each.mirror) for each in estimators]
+    vocabularies = [
+        (x.num_words, x.features or "dense-sift", x.mirror, needs_descriptors(x))
+        for x in estimators
+    ]
     if isinstance(source, PhotoList) and any(each != vocabularies[0] for each in vocabularies):
         raise ValueError(
-            "The estimators differ in num_words, features or mirror, and likelihoods of different "
-            "words cannot be compared. Use `evaluate` to compare their accuracy."
+            "The estimators differ in num_words, features, mirror or their use of descriptors, and "
+            "likelihoods of different data cannot be compared. Compare accuracy with `evaluate`."
         )
 
     def described(source: Source, held_out: Source) -> tuple[Corpus, Corpus]:

@@ -122,5 +122,6 @@ def _columns(task: Task, chains: Chains) -> dict[str, object]:
         "verdict": diagnosis.verdict,
         "prediction_agreement": diagnosis.prediction_agreement,
         "approximate": diagnosis.approximate,
-        "observed": "words and positions" if results.structure.has_positions else "words",
+        "observed": f"{results.structure.appearance}s"
+        + " and positions" * results.structure.has_positions,
     }

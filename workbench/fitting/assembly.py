@@ -5,7 +5,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from sharedparts.inference.chains import Chains
-from sharedparts.inference.posterior.alignment import match_parts, renumbered, with_origin_fixed
+from sharedparts.inference.posterior.alignment import match_parts, renumbered, with_frame_fixed
 from sharedparts.inference.posterior.datatree import posterior_tree, sample_stats, sites_in
 from sharedparts.inference.posterior.export import with_algorithm
 from sharedparts.inference.posterior.overview import with_overview
@@ -36,7 +36,7 @@ def assemble(task: Task, chains: Chains) -> Results:
     if task.num_parts * task.corpus.num_categories <= _CHEAP_TO_SCORE:
         states += [each for at, each in history.estimates.items() if at < history.iteration]
     estimates = {name: np.stack([state[name] for state in states], axis=1) for name in last}
-    estimates, tree = with_origin_fixed(estimates, structure, task.corpus), xr.DataTree()
+    estimates, tree = with_frame_fixed(estimates, structure, task.corpus, pivot=0), xr.DataTree()
 
     with precision(history.float64):
         if len(history.numbers):  # A time budget can end a run within its warm-up.

@@ -75,7 +75,13 @@ class Checkpoint:
     def _fingerprint(self) -> str:
         corpus = self._task.corpus
         digest = hashlib.sha256(json.dumps([corpus.categories, corpus.num_words]).encode())
-        arrays = corpus.words, corpus.positions, corpus.offsets, corpus.category_index
+        arrays: tuple[np.ndarray, ...] = (
+            corpus.words,
+            corpus.positions,
+            corpus.offsets,
+            corpus.category_index,
+        )
+        arrays = tuple(x for x in (*arrays, corpus.descriptors) if x is not None)
         for array in (*arrays, *(rows for _, rows in sorted(corpus.covariates.items()))):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()

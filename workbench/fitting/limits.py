@@ -12,11 +12,16 @@ from sharedparts.settings import Settings, model_of, parts_for
 
 
 def check_memory(
-    settings: Settings, num_images: int, num_features: int, num_categories: int, num_words: int
+    settings: Settings,
+    num_images: int,
+    num_features: int,
+    num_categories: int,
+    num_words: int,
+    num_entries: int = 0,
 ) -> None:
     num_parts = parts_for(settings, num_features, num_categories)
     banks = num_categories if model_of(settings) is unshared_parts else 1
-    table = banks * num_parts * num_words
+    table = num_parts * (banks * num_words + num_categories * num_entries)
     # Bytes an entry, rounded up from the peaks of real fits.
     per_chain = 80 * num_features + 200 * num_images * num_parts + 150 * table
     per_chain += 100 * (settings.num_warmup + settings.num_samples)
@@ -28,6 +33,7 @@ def check_memory(
         settings.max_draws_mb * 2**20, 8 * table * settings.num_chains * settings.num_samples
     )
     needed = settings.num_chains * per_chain + 4 * draws + 40 * num_parts**2 + 60 * num_features
+    needed += 40 * num_features * num_entries
     if needed > (available := memory_limit()):
         raise ValueError(
             f"This fit would need about {needed / 2**30:,.1f} GB of memory, and the limit here "

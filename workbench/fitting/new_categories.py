@@ -30,7 +30,7 @@ _NUM_SWEEPS = 25
 def with_new_categories(results: Results, new: Corpus) -> Results:
     """Each stored draw and each Θ̂ is completed by the new categories' sites, given its parts."""
     new = new.with_categories(sorted(set(new.labels.tolist())))
-    task, old = results.task.on(_joined(results.task.corpus, new)), results.task.structure()
+    old = results.task.structure()
     own = [name for name in old.latent if {"category", "image"} & {*old.sites[name].dims}]
     held_rows = any(
         not old.samples(role) for role in old.roles if "reference" in role or "weights" in role
@@ -46,6 +46,7 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
             "Only shared_parts and author_topic, with any priors, have parts to lend to a new "
             "category. Fit this model to the old and the new images together."
         )
+    task = results.task.on(_joined(results.task.corpus, new))
     with precision(results.float64):
         problem = results.task.on(new).problem()
     sites = {name: old.sites[name] for name in own}

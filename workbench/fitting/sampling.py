@@ -10,6 +10,7 @@ from tqdm import tqdm
 
 from sharedparts.data import Source
 from sharedparts.features import Vocabulary
+from sharedparts.features.listing import PhotoList
 from sharedparts.fitting.assembly import assemble
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.limits import check_memory, check_scales
@@ -17,27 +18,39 @@ from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History, Plan
 from sharedparts.inference.registry import resolved
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import UNLABELLED
 from sharedparts.results import Background, Results, Task
-from sharedparts.settings import Settings, model_of, parts_for, priors_for, recipe
+from sharedparts.settings import (
+    Settings,
+    model_of,
+    needs_descriptors,
+    parts_for,
+    priors_for,
+    recipe,
+)
 
 
 def training_corpus(settings: Settings, source: Source) -> Corpus:
-    """Learn a vocabulary from photos, and describe them. A corpus is taken as it is."""
-    if isinstance(source, Corpus):
-        if settings.mirror:
-            raise ValueError("mirror needs photos. For a corpus, mirror them when you extract it.")
-        return source
+    """Photos are described, and a corpus is taken as it is. Without labels, all is one category."""
+    if isinstance(source, Corpus) and settings.mirror:
+        raise ValueError("mirror needs photos. For a corpus, mirror them when you extract it.")
+    corpus = source if isinstance(source, Corpus) else _described(settings, source)
+    return corpus if corpus.categories else corpus.as_one_category(UNLABELLED)
+
+
+def _described(settings: Settings, source: PhotoList) -> Corpus:
     labels = set(source.labels or ())
     for label in labels:
         if label != label.encode(errors="replace").decode():
             raise ValueError(f"The category {label!r} is not named in UTF-8. Rename its folder.")
-    check_memory(settings, len(source), 0, len(labels), settings.num_words)
+    check_memory(settings, len(source), 0, len(labels) or 1, settings.num_words)
     vocabulary = Vocabulary(
         settings.num_words,
         settings.features,
         random_state=settings.random_state,
         strict=settings.strict,
         progress=settings.progress,
+        descriptors=needs_descriptors(settings),
     )
     return vocabulary.fit_transform(source, mirror=settings.mirror)
 
@@ -46,7 +59,7 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
     if corpus.num_features == 0:
         raise ValueError("The corpus has no features, so there is nothing to fit.")
     sizes = corpus.num_features, corpus.num_categories
-    check_memory(settings, len(corpus), *sizes, corpus.num_words)
+    check_memory(settings, len(corpus), *sizes, corpus.num_words, corpus.num_entries)
     num_parts, priors = parts_for(settings, *sizes), priors_for(settings, corpus)
     check_scales(priors, corpus)
     task = Task(recipe(settings), model_of(settings), corpus, num_parts, priors)
@@ -56,8 +69,7 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
 
 def background_task(task: Task, corpus: Corpus) -> Task:
     """The same model, for the background images as its only category."""
-    zeros = np.zeros(len(corpus), np.int32)
-    alone = task.on(dataclasses.replace(corpus, category_index=zeros, categories=("background",)))
+    alone = task.on(corpus.as_one_category("background"))
     alone.recipe = task.recipe | {"num_samples": 1, "num_chains": 1}
     return alone
 

@@ -5,6 +5,7 @@ None changes Matplotlib's settings or backend. See docs/plots.md.
 
 from sharedparts.plots.chain_traces import traces
 from sharedparts.plots.checks import position_check, word_check
+from sharedparts.plots.evidence import explanation
 from sharedparts.plots.held_out import confusion_matrix, held_out_against_time, roc_curves
 from sharedparts.plots.one_image import photo_parts
 from sharedparts.plots.parts import category_parts
@@ -15,6 +16,7 @@ from sharedparts.plots.sharing import sharing_matrix
 __all__ = [
     "category_parts",
     "confusion_matrix",
+    "explanation",
     "held_out_against_time",
     "part_patches",
     "part_stability",

@@ -69,8 +69,20 @@ def grid_axes(axes: GivenAxes, count: int, width: float, height: float) -> AxesA
 
 
 def colour_of(number: ArrayLike) -> NDArray[np.float64]:
-    """The colour of a part, the same in every plot, or of a line. They repeat after 21."""
+    """The colour of a line, a label or a part. They repeat after 21."""
     return _PALETTE[np.asarray(number) % len(_PALETTE)]
+
+
+def distinct_colours(parts: Iterable[int]) -> dict[int, NDArray[np.float64]]:
+    """For parts that are shown together, the most important first.
+
+    Each keeps its own colour if that is free, and otherwise takes the next. Only 21 get one.
+    """
+    shown, size = list(dict.fromkeys(parts))[: len(_PALETTE)], len(_PALETTE)
+    holders = {part % size: part for part in reversed(shown)}
+    for part in [part for part in shown if part not in holders.values()]:
+        holders[next(n % size for n in range(part, part + size) if n % size not in holders)] = part
+    return {part: _PALETTE[number] for number, part in holders.items()}
 
 
 def open_frame(ax: Axes) -> None:

@@ -17,11 +17,11 @@ from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.plots.canvas import NothingToDrawError
 from sharedparts.plots.reliability import alignment_of
+from sharedparts.recognition.explanation import Assigned, assigned
 
 Floats = NDArray[np.float64]
 
 MOST_PANELS = 24
-_TILE = 2048
 
 
 class ChainView:
@@ -66,26 +66,31 @@ class ChainView:
             return mixture_at(results.task.call(), take(results.estimates, self.chain))
 
     @cached_property
-    def training_parts(self) -> tuple[NDArray[np.intp], Floats]:
-        return self.likeliest_parts(self.mixture, self.corpus)
+    def training(self) -> Assigned:
+        """The training features' most probable parts."""
+        return self.assigned(self.mixture, self.corpus)
 
-    def likeliest_parts(self, mixture: Mixture, corpus: Corpus) -> tuple[NDArray[np.intp], Floats]:
-        """Each feature's most probable part, with −1 for clutter, and its log joint under that."""
-        count, found = corpus.num_features, [(np.zeros(0, int), np.zeros(0))]
+    @cached_property
+    def exemplars(self) -> NDArray[np.intp]:
+        """For each image and part the likeliest of the features that it has won, best first."""
+        parts, fits, _ = self.training
+        order = np.argsort(-fits, kind="stable")
+        cells = (self.corpus.image_index.astype(int) * (self.structure.num_parts + 1) + parts)[
+            order
+        ]
+        return order[np.sort(np.unique(cells, return_index=True)[1])]
+
+    def assigned(self, mixture: Mixture, corpus: Corpus) -> Assigned:
         with precision(self.results.float64):
-            for first in range(0, count, _TILE):  # Tiles of one size compile once.
-                chosen = np.minimum(first + np.arange(_TILE), count - 1)
-                features = take((corpus.words, corpus.positions, corpus.image_index), chosen)
-                found.append(jax.device_get(_likeliest(mixture, features)))
-        parts, fits = (np.concatenate(column)[:count] for column in zip(*found, strict=True))
-        parts = parts - self.structure.clutter[0]
-        return np.where((parts >= 0) & (parts < self.weights.shape[1]), parts, -1), fits
+            return assigned(mixture, corpus, self.structure)
 
-
-@jax.jit
-def _likeliest(mixture: Mixture, features: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-    log_joints = jax.vmap(mixture.log_joints())(*features)
-    return log_joints.argmax(axis=1), log_joints.max(axis=1)
+    def example_of(self, category: int) -> int | None:
+        """The category's first training image, and if images can be flipped, one that is not."""
+        images = np.flatnonzero(self.corpus.category_index == category)
+        if mirror := self.structure.mirror:
+            flips = self.results.estimates[mirror.flip][self.chain, images]
+            images = images[np.argsort(flips, kind="stable")]
+        return next(iter(images.tolist()), None)
 
 
 def checked_number(what: str, number: object, count: int) -> int:

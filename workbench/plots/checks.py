@@ -46,6 +46,8 @@ def word_check(
     Words are sorted by their replicated frequency. If far fewer than 90% of the dots are inside,
     the parts cannot reproduce that category's words. The arguments are as in `category_parts`.
     """
+    if results_of(run).structure.appearance != "word":
+        raise NothingToDrawError("This run's model observes descriptors, so it has no words.")
     chosen = category_numbers(run.corpus_.categories, categories)
     corpus, _, made = _replicate(run, chain, chosen, "word", _WORD_REPLICATES)
     panels = grid_axes(axes, len(chosen), 3.0, 2.4)

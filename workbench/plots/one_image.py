@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from sharedparts.estimator import SharedParts, reader_of
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.model.numerics.precision import precision
-from sharedparts.plots.canvas import colour_of, picture_frame, single_axes
+from sharedparts.plots.canvas import distinct_colours, picture_frame, single_axes
 from sharedparts.plots.chain_view import ChainView, checked_number, require_plane
 from sharedparts.plots.pixels import has_photos, photo_of
 from sharedparts.plots.text import literal, shortened
@@ -29,6 +30,8 @@ def photo_parts(
     ax: Axes | None = None,
 ) -> Axes:
     """An image's features in the colours of their most probable parts, and a cross at its r.
+
+    Clutter is grey, and so are any parts beyond the 21 that have the most features.
 
     Args:
         run: A fitted run.
@@ -46,15 +49,16 @@ def photo_parts(
         category, reference = corpus.category_index[number], state.references[number]
         heading, one = shortened(corpus.categories[category]), corpus[number]
         one = dataclasses.replace(one, image_index=one.image_index + number)
-        parts, _ = state.likeliest_parts(state.mixture, one)
+        parts = state.assigned(state.mixture, one).parts
     else:
-        corpus = one = _one_new_image(run, image)
-        check_tells_categories_apart(state.results)
+        corpus = one = one_new_image(run, image)
+        if state.corpus.num_categories > 1:
+            check_tells_categories_apart(state.results)
         number, category = 0, int(category_scores(state.results, one).argmax())
         with precision(state.results.float64):
             mixture, reference = state.results.scorer().placed(one, category, chain)
         heading = f"predicted {shortened(state.corpus.categories[category], 24)}"
-        parts, _ = state.likeliest_parts(mixture, one)
+        parts = state.assigned(mixture, one).parts
     points = one.positions
     photo = photo_of(corpus, number) if photos and has_photos(corpus) else None
 
@@ -69,8 +73,11 @@ def photo_parts(
         points, reference = photo.to_pixels(points), photo.to_pixels(reference)
         photo.show_faded(ax, (-0.5, -0.5), photo.size - 0.5)
         picture_frame(ax, (-0.5, -0.5), photo.size - 0.5)
-    dot = np.clip(5000 / max(len(points), 400), 2, 12)
-    colours = np.where(parts[:, None] < 0, 0.6, colour_of(parts))  # Clutter is grey.
+    dot = np.clip(5000 / max(len(points), 1), 2, 24)
+    palette = distinct_colours(
+        part for part, _ in Counter(parts[parts >= 0].tolist()).most_common()
+    )
+    colours = np.reshape([palette.get(part, (0.6,) * 3) for part in parts.tolist()], (-1, 3))
     ax.scatter(points[:, 0], points[:, 1], s=dot, c=colours, linewidths=0, gid="features")
     if state.structure.images_move:
         cross: dict[str, Any] = {"marker": "P", "c": "black", "edgecolors": "white", "s": 150}
@@ -81,7 +88,7 @@ def photo_parts(
     return ax
 
 
-def _one_new_image(run: SharedParts, image: PathName | Corpus) -> Corpus:
+def one_new_image(run: SharedParts, image: PathName | Corpus) -> Corpus:
     reader = reader_of(run)
     corpus = reader.in_words_of(run.corpus_, reader.open(image, labelled=False))
     if len(corpus) != 1:

@@ -12,7 +12,7 @@ from matplotlib.patches import Ellipse
 
 from sharedparts.estimator import SharedParts
 from sharedparts.inference.posterior.datatree import AGREEMENT
-from sharedparts.plots.canvas import AxesArray, colour_of, grid_axes, picture_frame
+from sharedparts.plots.canvas import AxesArray, distinct_colours, grid_axes, picture_frame
 from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, require_positions
 from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
 from sharedparts.plots.text import literal, shortened
@@ -32,8 +32,8 @@ def category_parts(
 ) -> AxesArray:
     """Each category's parts as ellipses at two standard deviations, bolder as θ is larger.
 
-    Positions are offsets x − r from the reference position, so a shared part has the same place,
-    colour and number in every panel. A dashed part does not recur in every chain.
+    Positions are offsets x − r from the reference position, so a shared part has the same place
+    and number in every panel. A dashed part does not recur in every chain.
 
     Args:
         run: A fitted run whose model has positions.
@@ -67,8 +67,14 @@ def category_parts(
     return panels
 
 
+def heaviest_parts(weights: Floats, most_parts: int) -> list[int]:
+    order = np.argsort(-weights)
+    enough = np.searchsorted(weights[order].cumsum(), _DRAWN_SHARE * weights.sum()) + 1
+    return order[: min(int(enough), most_parts)].tolist()
+
+
 def _show_example(ax: Axes, state: ChainView, category: int) -> None:
-    for image in np.flatnonzero(state.corpus.category_index == category)[:1]:
+    if (image := state.example_of(category)) is not None:
         photo, reference = photo_of(state.corpus, image), state.references[image]
         photo.show_faded(ax, -photo.corner - reference, photo.corner - reference)
 
@@ -78,12 +84,12 @@ def _draw_parts(ax: Axes, state: ChainView, category: int, most_parts: int) -> N
     parts = state.parameters.of_category(category)
     means, covs = parts.part_mean, parts.part_cov
     unstable = state.stability(category) < AGREEMENT
-    heaviest = np.argsort(-weights)
-    count = min(int(np.searchsorted(weights[heaviest].cumsum(), _DRAWN_SHARE)) + 1, most_parts)
+    heaviest = heaviest_parts(weights, most_parts)
+    colours, count = distinct_colours(heaviest), len(heaviest)
     halo = [patheffects.withStroke(linewidth=2.2, foreground="white")]
-    for rank, part in enumerate(heaviest[:count]):
-        boldness, colour = weights[part] / weights.max(), colour_of(part)
-        ellipse = _two_sd_ellipse(means[part], covs[part])
+    for rank, part in enumerate(heaviest):
+        boldness, colour = weights[part] / weights.max(), colours.get(part, np.full(3, 0.4))
+        ellipse = two_sd_ellipse(means[part], covs[part])
         ellipse.set(
             facecolor=(*colour, 0.28 * boldness),
             edgecolor=(*colour, 0.25 + 0.75 * boldness),
@@ -96,14 +102,14 @@ def _draw_parts(ax: Axes, state: ChainView, category: int, most_parts: int) -> N
             x, y = means[part]
             number = ax.text(x, y, str(part), ha="center", va="center", size=8, weight="bold")
             number.set(color=0.75 * colour, path_effects=halo, clip_on=True)
-    share = weights[heaviest[:count]].sum()
+    share = weights[heaviest].sum()
     caption = f"{count} of {len(weights)} parts, {share:.0%} of θ"
-    if dashed := unstable[heaviest[:count]].sum():
+    if dashed := unstable[heaviest].sum():
         caption += f"\n{dashed} dashed: not in every chain"
     ax.set_xlabel(caption, size="small", color="0.35")
 
 
-def _two_sd_ellipse(mean: Floats, cov: Floats) -> Ellipse:
+def two_sd_ellipse(mean: Floats, cov: Floats) -> Ellipse:
     variances, directions = np.linalg.eigh(cov)
     minor, major = 4 * np.sqrt(np.maximum(variances, 0))
     angle = np.degrees(np.arctan2(directions[1, 1], directions[0, 1]))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import cv2
@@ -13,13 +13,15 @@ from matplotlib.patches import Rectangle
 
 from sharedparts.estimator import SharedParts
 from sharedparts.features.arrays import Pixels
-from sharedparts.plots.canvas import colour_of, single_axes
+from sharedparts.model import Corpus
+from sharedparts.plots.canvas import distinct_colours, single_axes
 from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, checked_number
 from sharedparts.plots.pixels import Photo, photo_of, require_photos
 from sharedparts.plots.text import name_ticks, shortened
 
 _TILE, _GAP = 48, 3  # In the mosaic's pixels.
 _MOST_ROWS = 16
+PATCH_SIZE = 0.18
 
 
 def part_patches(
@@ -28,7 +30,7 @@ def part_patches(
     *,
     category: Any = None,
     num_patches: int = 10,
-    patch_size: float = 0.18,
+    patch_size: float = PATCH_SIZE,
     chain: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
@@ -60,19 +62,15 @@ def part_patches(
     if not (rows and num_patches >= 1 and patch_size > 0):
         raise ValueError("Ask for at least one part and one patch, of a size above 0.")
 
-    photo = lru_cache(64)(lambda image: photo_of(state.corpus, image))
-    mosaic = np.full((len(rows), _TILE + _GAP, num_patches, _TILE + _GAP, 3), 255, np.uint8)
-    for row, part in enumerate(rows):
-        for column, feature in enumerate(typical_features(state, part, weights)[:num_patches]):
-            image, position = state.corpus.image_index[feature], state.corpus.positions[feature]
-            mosaic[row, :_TILE, column, :_TILE] = _patch(photo(image), position, patch_size)
+    chosen = [typical_features(state, part, weights)[:num_patches] for part in rows]
+    strips = patch_strips(state.corpus, chosen, num_patches, patch_size)
 
     ax = single_axes(ax, 2.6 + 0.5 * num_patches, 0.2 + 0.5 * len(rows))
-    pixels = mosaic.reshape(len(rows) * (_TILE + _GAP), -1, 3)
     extent = 0, num_patches, len(rows) - 0.5, -0.5
-    ax.imshow(pixels, extent=extent, origin="upper", interpolation="none")
+    ax.imshow(np.vstack(strips), extent=extent, origin="upper", interpolation="none")
+    colours = distinct_colours(rows)
     for row, part in enumerate(rows):
-        ax.add_patch(Rectangle((-0.3, row - 0.5), 0.22, 0.94, facecolor=colour_of(part)))
+        ax.add_patch(Rectangle((-0.3, row - 0.5), 0.22, 0.94, facecolor=colours.get(part, "0.6")))
     names = [f"{_users(weights[:, part], labels)}  ·  {part}" for part in rows]
     name_ticks(ax.yaxis, names, longest=60, size="small")
     overlaps = state.stability(int(weights.sum(axis=1).argmax()))[rows]
@@ -87,17 +85,33 @@ def part_patches(
 
 
 def typical_features(state: ChainView, part: int, weights: Floats) -> list[int]:
-    """In each image, the likeliest of the features that no other part explains better."""
-    (parts, fits), corpus, ranked = state.training_parts, state.corpus, []
-    for category in np.flatnonzero(weights[:, part]).tolist():
-        features = np.flatnonzero(
-            (corpus.category_index[corpus.image_index] == category) & (parts == part)
-        )
-        features = features[np.argsort(-fits[features])]
-        best = features[np.sort(np.unique(corpus.image_index[features], return_index=True)[1])]
-        for rank, feature in enumerate(best):
-            ranked.append(((rank + 0.5) / weights[category, part], int(feature)))
+    """The part's exemplars, with categories taking turns in proportion to their weights."""
+    corpus, features = state.corpus, state.exemplars[state.training.parts[state.exemplars] == part]
+    categories = corpus.category_index[corpus.image_index[features]]
+    ranked = [
+        ((rank + 0.5) / weights[category, part], feature)
+        for category in np.flatnonzero(weights[:, part]).tolist()
+        for rank, feature in enumerate(features[categories == category].tolist())
+    ]
     return [feature for _, feature in sorted(ranked)]
+
+
+def patch_strips(
+    corpus: Corpus, rows: Sequence[Sequence[int]], length: int, size: float = PATCH_SIZE
+) -> list[Pixels]:
+    """For each row of features, their patches side by side. Each photo is read once."""
+    mosaic = np.full((len(rows), _TILE + _GAP, length, _TILE + _GAP, 3), 255, np.uint8)
+    wanted = defaultdict(list)
+    for row, features in enumerate(rows):
+        for column, feature in enumerate(features):
+            wanted[int(corpus.image_index[feature])].append(
+                (row, column, corpus.positions[feature])
+            )
+    for image, cells in wanted.items():
+        photo = photo_of(corpus, image)
+        for row, column, position in cells:
+            mosaic[row, :_TILE, column, :_TILE] = _patch(photo, position, size)
+    return list(mosaic.reshape(len(rows), _TILE + _GAP, length * (_TILE + _GAP), 3))
 
 
 def _patch(photo: Photo, position: Floats, size: float) -> Pixels:

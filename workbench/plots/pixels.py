@@ -1,5 +1,9 @@
 """From a corpus's images and positions back to photos and their pixels."""
 
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sharedparts.features.arrays import Pixels, resized
 from sharedparts.features.photos import UnusablePhotoError, read_photo
+from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.plots.canvas import NothingToDrawError
 
@@ -77,3 +82,26 @@ def photo_of(corpus: Corpus, image: int) -> Photo:
 def is_reflection(corpus: Corpus, image: int) -> bool:
     """A mirrored image follows its original, under the same name."""
     return image > 0 and corpus.names[image - 1] == corpus.names[image]
+
+
+def picture_paths(photos: list[str], folder: PathName, kind: str) -> list[Path]:
+    """`NAME.kind.png` for each photo, in a folder that is made if need be.
+
+    Photos of one name are numbered. Earlier pictures may be replaced, but never one of the photos.
+    """
+    folder = Path(folder).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file. Give a folder for the drawings.")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def identity(path: PathName) -> str:
+        return os.path.realpath(path).casefold()  # Some file systems ignore case.
+
+    taken, paths = set(map(identity, photos)), []
+    numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))
+    for photo in photos:
+        stem = os.fsencode(Path(photo).stem)[:200].decode(errors="ignore")  # Names have a limit.
+        names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.{kind}.png" for n in numbers[stem])
+        paths.append(next(path for path in names if identity(path) not in taken))
+        taken.add(identity(paths[-1]))
+    return paths

@@ -25,7 +25,8 @@ def agreement_of(results: Results) -> Agreement:
     """Measured when it is first needed. It is unknown for one chain, or if nothing is predicted."""
     structure, task = results.structure, results.task
     predicts = structure.scoring != "none" and structure.uses_category and task.model is not None
-    if results.agreement is None and predicts and task.recipe["num_chains"] > 1:
+    can_differ = min(task.recipe["num_chains"], task.corpus.num_categories) > 1
+    if results.agreement is None and predicts and can_differ:
         results.agreement = measured_agreement(as_if_new(results)[1])
     return results.agreement or Agreement()
 

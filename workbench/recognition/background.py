@@ -1,7 +1,7 @@
 """Telling a category from the background (sec. 3.3)."""
 
 import numpy as np
-from scipy.stats import multivariate_normal
+from scipy.stats import multivariate_normal, norm
 
 from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.model import Corpus
@@ -14,7 +14,7 @@ def likelihood_ratios(results: Results, corpus: Corpus, scores: Scores | None = 
     """log p(image | category) − log p(image | background). `scores` is the first term, if known."""
     scores = category_scores(results, corpus) if scores is None else scores
     if results.background is None or results.background_parameters is None:
-        return scores - _under_the_average_image(results, corpus)[:, None]
+        return scores - per_image(corpus, under_the_average_image(results, corpus))[:, None]
     train, estimates = results.background
     call = results.task.on(train).call
     with precision(results.float64):
@@ -22,12 +22,21 @@ def likelihood_ratios(results: Results, corpus: Corpus, scores: Scores | None = 
         return scores - scorer.by_category(corpus)
 
 
-def _under_the_average_image(results: Results, corpus: Corpus) -> Scores:
-    """One part: the word frequencies of all training images, and the spread of their positions."""
+def under_the_average_image(results: Results, corpus: Corpus) -> Scores:
+    """Each feature's log density under one part that is fitted to all the training features."""
     train = results.task.corpus
-    counts = np.bincount(train.words, minlength=train.num_words) + 1
-    terms = np.log(counts / counts.sum())[corpus.words]
+    if results.structure.appearance == "word":
+        counts = np.bincount(train.words, minlength=train.num_words) + 1
+        terms = np.log(counts / counts.sum())[corpus.words]
+    else:
+        mean, sd = train.descriptors.mean(axis=0), train.descriptors.std(axis=0)
+        sd = np.maximum(sd, 1e-3 * train.descriptor_scale)
+        terms = norm.logpdf(corpus.descriptors, mean, sd).sum(axis=1)
     if results.structure.has_positions:
         cov = np.cov(train.positions.T, bias=True) + 1e-6 * train.spread**2 * np.eye(train.num_axes)
         terms += multivariate_normal(train.positions.mean(axis=0), cov).logpdf(corpus.positions)
+    return terms
+
+
+def per_image(corpus: Corpus, terms: Scores) -> Scores:
     return np.bincount(corpus.image_index, terms, len(corpus)).astype(float)

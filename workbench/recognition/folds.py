@@ -42,8 +42,7 @@ def as_if_new(
     scores = np.full((len(corpus), num_chains, corpus.num_categories), np.nan)
     with precision(results.float64):
         problem = results.task.problem()
-        possible = problem.structure.has_estimates and corpus.num_categories > 1
-        for fold in np.unique(folds[folds >= 0]) if possible else ():
+        for fold in np.unique(folds[folds >= 0]) if problem.structure.has_estimates else ():
             left_out = folds == fold
             states = stacked(
                 [

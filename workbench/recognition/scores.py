@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import UNLABELLED
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import Method, every_category, score_states
@@ -19,6 +20,11 @@ def category_scores(results: Results, corpus: Corpus, method: Method = "integral
 
 
 def check_tells_categories_apart(results: Results) -> None:
+    if results.task.corpus.categories == (UNLABELLED,):
+        raise ValueError(
+            "This run was fitted without labels, so it has none to give. It can still show a "
+            "photo's parts: see explain."
+        )
     if not results.structure.uses_category:
         raise ValueError(
             "This model gives an image the same density whatever its category, so it cannot "

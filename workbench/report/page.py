@@ -7,7 +7,6 @@ import io
 import warnings
 from collections.abc import Callable
 from functools import partial
-from importlib import resources
 from typing import Any, NamedTuple
 
 import jinja2
@@ -17,13 +16,15 @@ import numpy as np
 from sharedparts import plots
 from sharedparts.data import Data
 from sharedparts.estimator import SharedParts, results_of
-from sharedparts.evaluation import Evaluation, evaluate
+from sharedparts.evaluation import Evaluation, evaluated
 from sharedparts.features.names import printable
 from sharedparts.files import PathName, check_writable, replacing
+from sharedparts.inference.posterior.datatree import AGREEMENT
+from sharedparts.model import Corpus
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, grid_axes, offscreen
-from sharedparts.plots.chain_view import MOST_PANELS
-from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
-from sharedparts.plots.reliability import alignment_of
+from sharedparts.plots.chain_view import ChainView
+from sharedparts.plots.pixels import MissingPhotoError
+from sharedparts.report.explorer import Explorer
 
 _MOST_EXAMPLES = 6
 
@@ -38,7 +39,7 @@ class Picture(NamedTuple):
 def write_report(
     run: SharedParts, path: PathName, *, test: Data | None = None, negatives: Data | None = None
 ) -> None:
-    """Write the diagnosis and every plot that applies to the run, as one HTML file.
+    """Write one HTML file in which to explore the parts, the categories and the mistakes.
 
     The page holds reduced copies of some training photos. If they have moved, it says so and does
     without them.
@@ -46,29 +47,31 @@ def write_report(
     Args:
         run: A fitted run.
         path: The file to write.
-        test: Labelled data, for the confusion matrix.
+        test: Labelled data, for the confusion matrix and the mistakes.
         negatives: Data that shows no object, for ROC curves. It needs `test`.
     """
     check_writable(path)
     if negatives is not None and test is None:
         raise ValueError("ROC curves need test data as well as negatives. Give both.")
-    evaluation = None if test is None else evaluate(run, test, negatives)
-    moved = _moved_photo(run)
+    evaluation, mistakes = (None, None) if test is None else evaluated(run, test, negatives)
+    explorer, moved, unexplored = _explorer(run, mistakes)
     environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("sharedparts.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: value if hasattr(value, "__html__") else printable(value),
     )
-    template = resources.files("sharedparts.report").joinpath("report.html").read_text("utf-8")
-    page = environment.from_string(template).render(
+    page = environment.get_template("report.html").render(
         run=run,
         recipe=results_of(run).task.recipe,
         structure=results_of(run).structure,
         draws=run.posterior_["posterior"].sizes,
         evaluation=evaluation,
         categories=_category_rows(run, evaluation),
-        parts=_part_rows(run),
-        most_panels=MOST_PANELS,
+        explorer=explorer,
+        unexplored=unexplored,
+        num_mistakes=0 if mistakes is None else len(mistakes),
+        recurs=AGREEMENT,
         moved=moved,
         pictures=_pictures(run, evaluation, photos=not moved),
     )
@@ -77,16 +80,14 @@ def write_report(
 
 
 def _pictures(run: SharedParts, evaluation: Evaluation | None, photos: bool) -> dict[str, Picture]:
-    first = run.corpus_.categories[0] if results_of(run).structure.unshared else None
+    checked = run.corpus_.categories[:_MOST_EXAMPLES]
     drawings: dict[str, Callable[[], Any]] = {
         "traces": partial(plots.traces, run),
         "stability": partial(plots.part_stability, run),
-        "parts": partial(plots.category_parts, run, photos=photos),
-        "patches": partial(plots.part_patches, run, category=first),
         "examples": partial(_examples, run, photos),
         "sharing": partial(plots.sharing_matrix, run),
-        "words": partial(plots.word_check, run),
-        "positions": partial(plots.position_check, run),
+        "words": partial(plots.word_check, run, checked),
+        "positions": partial(plots.position_check, run, checked),
     }
     if evaluation is not None:
         drawings["confusion"] = partial(plots.confusion_matrix, evaluation)
@@ -118,26 +119,20 @@ def _examples(run: SharedParts, photos: bool) -> AxesArray:
     return panels
 
 
-def _moved_photo(run: SharedParts) -> str:
-    """What is wrong with the first of the photos that stand for their categories, if anything."""
+def _explorer(run: SharedParts, mistakes: Corpus | None) -> tuple[Explorer | None, str, str]:
+    """The explorer, any reason why it has no photos, and any reason why there is none."""
     try:
-        for image in _first_images(run)[:MOST_PANELS] if has_photos(run.corpus_) else ():
-            photo_of(run.corpus_, image)
-    except MissingPhotoError as error:
-        return str(error)
-    return ""
+        state = ChainView(run, 0)
+        try:
+            return Explorer(state, mistakes, photos=True), "", ""
+        except MissingPhotoError as error:
+            return Explorer(state, mistakes, photos=False), str(error), ""
+    except NothingToDrawError as error:
+        return None, "", str(error)
 
 
 def _first_images(run: SharedParts) -> list[int]:
     return [int(image) for image in np.unique(run.corpus_.category_index, return_index=True)[1]]
-
-
-def _part_rows(run: SharedParts) -> list[dict[str, Any]]:
-    try:
-        table = alignment_of(run.posterior_).to_dataframe()
-    except NothingToDrawError:
-        return []
-    return table.sort_values("agreement", ascending=False).reset_index().to_dict("records")
 
 
 def _category_rows(run: SharedParts, evaluation: Evaluation | None) -> list[dict[str, Any]]:

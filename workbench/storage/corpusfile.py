@@ -41,14 +41,17 @@ def corpus_groups(corpus: Corpus, path: PathName) -> Groups:
 
 
 def corpus_dataset(corpus: Corpus, path: PathName) -> xr.Dataset:
-    if corpus.words is None:
+    if corpus.positions is None:
         raise ValueError("A corpus without observations cannot be saved.")
     variables = {
-        "word": ("feature", np.asarray(corpus.words)),
         "position": (("feature", "axis"), np.asarray(corpus.positions)),
         "length": ("image", np.asarray(corpus.lengths)),
         "category_index": ("image", np.asarray(corpus.category_index)),
     }
+    if corpus.words is not None:
+        variables["word"] = ("feature", np.asarray(corpus.words))
+    if corpus.descriptors is not None:
+        variables["descriptor"] = (("feature", "entry"), np.asarray(corpus.descriptors))
     if corpus.image_sizes is not None:
         variables["image_size"] = (("image", "side"), np.asarray(corpus.image_sizes))
     # JSON keeps any file name intact, and keeps the label 7 apart from the label "7".
@@ -79,7 +82,7 @@ def read_corpus(
     arrays, categories = as_arrays(group), json.loads(group.attrs["categories"])
     ends = arrays["length"].cumsum()[:-1]
     corpus = Corpus.from_arrays(
-        np.split(arrays["word"], ends),
+        np.split(arrays["word"], ends) if "word" in arrays else None,
         np.split(arrays["position"], ends),
         [categories[index] for index in arrays["category_index"]] if categories else None,
         int(group.attrs["num_words"]),
@@ -87,6 +90,7 @@ def read_corpus(
         names=json.loads(group.attrs["names"]),
         image_sizes=arrays.get("image_size"),
         vocabulary=vocabulary,
+        descriptors=np.split(arrays["descriptor"], ends) if "descriptor" in arrays else None,
         covariates={
             name.removeprefix(_COVARIATE): rows
             for name, rows in arrays.items()

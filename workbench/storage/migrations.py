@@ -18,7 +18,10 @@ def migrated(tree: xr.DataTree) -> xr.DataTree:
 
 
 def _from_version_1(tree: xr.DataTree) -> xr.DataTree:
-    """Version 2 added the structure, the parameters, the model's arguments and its signature."""
+    """Version 2 added the structure, the parameters, the model's arguments and its signature.
+
+    Its corpora may also hold descriptors and covariates, and need no change to do without.
+    """
     kind = tree.attrs["sharedparts_file"]
     if kind == "corpus":
         return tree
@@ -44,7 +47,7 @@ def _from_version_1(tree: xr.DataTree) -> xr.DataTree:
                 {role: sites[role] for role in structure.roles}, structure.unshared
             )
             tree[f"{prefix}parameters"] = parameters_dataset(parameters)
-    facts |= {"settings": settings, "signature": None, "agreement": None}
+    facts |= {"settings": settings, "signature": None, "agreement": None, "familiarities": None}
     tree.attrs |= {"structure": structure.to_json(), "run": json.dumps(facts)}
     return tree
 

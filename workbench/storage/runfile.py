@@ -12,8 +12,7 @@ from sharedparts.inference.posterior.alignment import renumbered
 from sharedparts.inference.posterior.datatree import sites_in
 from sharedparts.inference.posterior.diagnosis import Agreement
 from sharedparts.inference.posterior.overview import with_overview
-from sharedparts.model.call import Draw, Model
-from sharedparts.model.models import MODELS
+from sharedparts.model.call import NAMED_MODELS, Draw, Model
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.structure import Structure
 from sharedparts.results import Background, Results, Task
@@ -44,8 +43,8 @@ def write_run(results: Results, path: PathName) -> None:
         groups["background_corpus"] = corpus_dataset(results.background.corpus, path)
         groups["background_estimates"] = as_dataset(results.background.estimates)
     if (history := results.history) is not None:
-        # Relabelling can be undone exactly, but moving the origin and what follows from it cannot.
-        intact = {*results.structure.latent} - {*(results.structure.origin or ())}
+        # Relabelling can be undone exactly, but fixing the frame and what follows from it cannot.
+        intact = {*results.structure.latent} - results.structure.frame_sites
         moved = {name: x for name, x in history.draws().items() if name not in intact}
         groups |= history_groups(history, moved)
     facts = {
@@ -56,6 +55,7 @@ def write_run(results: Results, path: PathName) -> None:
         "signature": task.signature,
         "temperature": results.temperature,
         "agreement": results.agreement,
+        "familiarities": results.familiarities,
     }
     attrs = {name: results.posterior.attrs[name] for name in schema.ARVIZ_ATTRS}
     write_groups(path, "run", groups, attrs | {"run": json.dumps(facts)})
@@ -65,11 +65,11 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
     with opened(path, "run") as tree:
         tree, facts = tree.load(), json.loads(tree.attrs["run"])
         recipe, vocabulary = facts["settings"], read_vocabulary(tree, features)
-        if recipe["model"] in MODELS and model not in (None, MODELS[recipe["model"]]):
+        if recipe["model"] in NAMED_MODELS and model not in (None, NAMED_MODELS[recipe["model"]]):
             raise ValueError(f"{path} was made with {recipe['model']}. Leave model out.")
         task = Task(
             recipe,
-            MODELS.get(recipe["model"], model),
+            NAMED_MODELS.get(recipe["model"], model),
             read_corpus(tree["corpus"], vocabulary, path),
             facts["num_parts"],
             priors_from_data(facts["priors"]),
@@ -96,12 +96,13 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
             else None,
             temperature=facts["temperature"],
             agreement=facts["agreement"] and Agreement(*facts["agreement"]),
+            familiarities=facts["familiarities"],
         )
         if "background_corpus" in tree:
             corpus = read_corpus(tree["background_corpus"], vocabulary, path)
             results.background = Background(corpus, as_arrays(tree["background_estimates"]))
             results.background_parameters = Parameters(**as_arrays(tree["background_parameters"]))
-    if model is not None and recipe["model"] not in MODELS:
+    if model is not None and recipe["model"] not in NAMED_MODELS:
         task.call()  # Refuses a function other than the one that was fitted.
     return results
 

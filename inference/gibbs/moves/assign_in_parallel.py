@@ -21,7 +21,7 @@ from sharedparts.model.places import Elliptical
 _TILE_ENTRIES, _CPU_TILE_ENTRIES = 2**25, 2**15
 _KERNEL_TILE = 32
 
-Features = tuple[Array, ...]  # Words, positions, images, current parts and uniform numbers.
+Features = tuple[Array, ...]  # The mixture's, and then current parts and uniform numbers.
 Weights = Callable[[Features], Float[Array, " part"]]
 Assigned = tuple[Int[Array, " feature"], Statistics]
 
@@ -35,9 +35,9 @@ def _update(
     mesh: Mesh | None, key: PRNGKeyArray, problem: Problem, state: State
 ) -> tuple[State, float]:
     corpus, uniforms = problem.corpus, streams.uniform(key, state.assignments.shape)
-    features = corpus.words, corpus.positions, corpus.image_index, state.assignments, uniforms
-    assign = partial(_assign_and_count, problem.structure.conjugate)
     mixture = problem.mixture(state.draw)
+    features = *mixture.features(corpus), state.assignments, uniforms
+    assign = partial(_assign_and_count, problem.structure.conjugate)
     assignments, statistics = (
         assign(mixture, features) if mesh is None else _on_mesh(mesh, assign, mixture, features)
     )
@@ -48,19 +48,21 @@ def _assign_and_count(current_is_likely: bool, mixture: Mixture, features: Featu
     log_joints, num_parts = mixture.log_joints(), mixture.num_parts
 
     def weights(feature: Features) -> Float[Array, " part"]:
-        word, position, image, current, _ = feature
-        logs = log_joints(word, position, image)
+        seen, position, image, current, _ = feature
+        logs = log_joints(seen, position, image)
         # After a flip, say, the current part may be hopeless, and so no yardstick for the others.
         return relative_weights(logs, read(logs, current) if current_is_likely else logs.max())
 
     on_cpu = partial(_in_one_kernel, weights, num_parts)
-    if not all(isinstance(place, Elliptical) or place.is_elementwise for place in mixture.places):
-        on_cpu = partial(in_tiles, weights, _CPU_TILE_ENTRIES // num_parts)
+    if mixture.looks or not all(
+        isinstance(x, Elliptical) or x.is_elementwise for x in mixture.places
+    ):
+        on_cpu = partial(in_tiles, weights, _CPU_TILE_ENTRIES // mixture.width)
     assignments = jax.lax.platform_dependent(
-        features, cpu=on_cpu, default=partial(in_tiles, weights, _TILE_ENTRIES // num_parts)
+        features, cpu=on_cpu, default=partial(in_tiles, weights, _TILE_ENTRIES // mixture.width)
     )
-    words, positions, images, _, _ = features
-    return assignments, Statistics.of(mixture, words, positions, images, assignments)
+    seen, positions, images, _, _ = features
+    return assignments, Statistics.of(mixture, seen, positions, images, assignments)
 
 
 def in_tiles(weights: Weights, size: int, features: Features) -> Int[Array, " feature"]:
@@ -97,7 +99,7 @@ def _on_mesh(
     axes, count = mesh.axis_names, len(features[0])
     # Without explicit axis types, the rest of the sweep need not know about the mesh.
     mesh = Mesh(mesh.devices, axes)
-    fills = mixture.word_probs.values.shape[-1], 0, len(mixture.categories), 0, 0
+    fills = 0, 0, len(mixture.categories), 0, 0
     features = tuple(
         jnp.concatenate(
             [array, jnp.full((-count % mesh.size, *array.shape[1:]), fill, array.dtype)]
@@ -110,8 +112,9 @@ def _on_mesh(
             tuple(array.reshape(mesh.size, -1, *array.shape[1:]) for array in features),
             jax.lax.axis_index(axes),
         )
-        assignments, (word_counts, sums, anchors) = assign(mixture, mine)
-        statistics = Statistics(jax.lax.psum(word_counts, axes), jax.lax.psum(sums, axes), anchors)
+        assignments, own = assign(mixture, mine)
+        summed = jax.lax.psum(own, axes)
+        statistics = summed._replace(anchors=own.anchors, look_anchors=own.look_anchors)
         return jax.lax.all_gather(assignments, axes, tiled=True), statistics
 
     # Sharded inputs would make XLA shard the kernels that produce them too, which it cannot.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from sharedparts.inference.density import WEIGHTS_TOTAL, total
@@ -17,8 +18,8 @@ from sharedparts.inference.gibbs.moves.target import Layout, Normal, log_ratio, 
 from sharedparts.inference.problem import Problem, concentration_of
 from sharedparts.inference.sweep import Move, State
 from sharedparts.model.call import Draw, plates_of
-from sharedparts.model.mixture import safe_log
 from sharedparts.model.numerics import streams
+from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.numerics.variates import dirichlet, log_gammas
 from sharedparts.model.places import unexpanded
 from sharedparts.model.structure import Step
@@ -83,10 +84,11 @@ def normal_conditional(step: Step, problem: Problem, state: State) -> Normal:
     (name,), sites = step.sites, problem.call.trace(state.draw)
     prior_mean = jnp.broadcast_to(sites[name]["fn"].mean, state.draw[name].shape).astype(float)
     layout = Layout.of({name: prior_mean}, plates_of(sites), None, join=step.plate is None)
+    blocks = [np.arange(prior_mean.size)[:, None]] if step.entrywise else layout.blocks
     return Normal.at(
         lambda point: total(terms_at(problem, state, layout.unravel(point), step.terms)),
         prior_mean.ravel(),
-        layout.blocks,
+        blocks,
     )
 
 

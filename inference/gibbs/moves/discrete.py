@@ -26,13 +26,13 @@ def discrete_draw(step: Step) -> Move:
 
         def log_densities(option: Array) -> Float[Array, " image"]:
             sites = problem.call.trace(state.draw | {name: jnp.full_like(value, option)})
-            terms = mixture_in(sites).log_likelihoods(
-                corpus.words, corpus.positions, corpus.image_index
-            )
+            mixture = mixture_in(sites)
+            terms = mixture.log_likelihoods(*mixture.features(corpus))
             priors = by_row(prior_terms(sites, step.terms), "image", problem.structure, corpus)
             return priors + sum_by(terms, corpus.image_index, corpus.num_images)
 
-        shares = jax.nn.softmax(jax.lax.map(log_densities, options).T)
+        # Options that go together share whatever does not depend on them, such as the looks.
+        shares = jax.nn.softmax(jax.lax.map(log_densities, options, batch_size=4).T)
         chosen = options[jax.vmap(pick)(shares, streams.uniform(key, (corpus.num_images,)))]
         return state._replace(
             draw=state.draw | {name: chosen.reshape(value.shape).astype(value.dtype)}

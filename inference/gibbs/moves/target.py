@@ -163,6 +163,7 @@ class Normal(NamedTuple):
         """Up to a constant that only the dimension sets."""
         gap, squares = jnp.append(point - self.mean, 0), jnp.zeros(())
         for factor, table in zip(*self.whitening, strict=True):
-            white = jax.scipy.linalg.solve_triangular(factor, gap[table][..., None])
+            solve = jax.scipy.linalg.solve_triangular if table.shape[1] > 1 else lambda a, b: b / a
+            white = solve(factor, gap[table][..., None])
             squares += jnp.sum(white**2)
         return -squares / 2 - self.whitening.log_determinant()

@@ -185,3 +185,16 @@ def test_photos_are_found_from_any_folder_and_after_a_move(command, toys, tmp_pa
 def test_an_absurd_scale_is_refused(command, run_file, toys):
     status, _, errors = command("detect", run_file, toys / "test", "--scales", 1, 1e300)
     assert (status, "scales" in errors) == (2, True)
+
+
+def test_predict_explains_and_abstains(command, run_file, toys, tmp_path):
+    photos = next((toys / "test").glob("*/*")), next((toys / "background" / "test").iterdir())
+    status, output, errors = command("predict", run_file, *photos, "--abstain=.05", "--explain=why")
+    assert status == 0
+    assert [line.split("\t")[1] for line in output.splitlines()] == [
+        photos[0].parent.name,
+        "(none of these)",
+    ]
+    assert "Abstained on 1 of 2" in errors
+    drawn = {path.name for path in (tmp_path / "why").iterdir()}
+    assert drawn == {f"{photo.stem}.explained.png" for photo in photos}

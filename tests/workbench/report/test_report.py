@@ -1,4 +1,5 @@
 import base64
+import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -8,7 +9,7 @@ from altered_runs import ODD_NAMES, altered, with_photos_gone
 from sharedparts import evaluate, write_report
 
 ALWAYS = {"traces", "stability", "examples", "words"}
-OF_TRAINING = ALWAYS | {"parts", "patches", "sharing", "positions"}
+OF_TRAINING = ALWAYS | {"sharing", "positions"}
 
 
 class Page(HTMLParser):
@@ -25,7 +26,7 @@ class Page(HTMLParser):
         self.links += [attributes[name] for name in ("src", "href") if name in attributes]
         if tag == "figure":
             self.figure = attributes["id"]
-        if tag == "img":
+        if tag == "img" and "svg" in attributes["src"][:20]:
             svg = base64.b64decode(attributes["src"].split(",")[1])
             self.pictures[self.figure] = ElementTree.fromstring(svg)
 
@@ -50,16 +51,16 @@ def test_a_full_report_has_every_plot_and_keeps_names_as_text(toy_run, toys, tmp
     assert not any(svg.findall(".//{*}script") for svg in page.pictures.values())
     for name in (*ODD_NAMES[:-1], "a\\x07b"):
         assert name in page.text
-        for figure in ("parts", "examples", "sharing", "words", "positions", "confusion"):
+        for figure in ("examples", "sharing", "words", "positions", "confusion"):
             assert name in page.words_in(figure)
 
 
 def test_a_report_does_without_moved_photos_and_test_data(toy_run, tmp_path):
     write_report(with_photos_gone(toy_run, tmp_path / "<b>\udcff"), tmp_path / "a.html")
     page = Page(tmp_path / "a.html")
-    assert set(page.pictures) == OF_TRAINING - {"patches"}
-    assert not page.pictures["parts"].findall(".//{*}image")
-    assert "<b>\\udcff/0.png has moved" in page.text
+    assert set(page.pictures) == OF_TRAINING
+    assert not any(link.startswith("data:image/jpeg") for link in page.links)
+    assert re.search(r"<b>\\udcff/\d+.png has moved", page.text)
     assert "--test DATA --negatives DIR" in page.text
 
 
@@ -67,11 +68,11 @@ def test_a_report_does_without_moved_photos_and_test_data(toy_run, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "figures", "reason"),
     [
-        ({"model": "unshared_parts"}, {"parts", "positions"}, "none is shared"),
+        ({"model": "unshared_parts"}, {"positions"}, "none is shared"),
         ({"model": "author_topic"}, {"sharing"}, "no positions"),
         ({"model": "lda"}, {"sharing"}, "no positions"),
-        ({"reference": False}, {"parts", "positions", "sharing"}, "not made from photos"),
-        ({"inference": "svi"}, {"parts", "positions", "sharing"}, "For ROC curves"),
+        ({"reference": False}, {"positions", "sharing"}, "without reference"),
+        ({"inference": "svi"}, {"positions", "sharing"}, "For ROC curves"),
     ],
     ids=["unshared", "author-topic", "lda", "aligned", "svi"],
 )

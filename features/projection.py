@@ -1,0 +1,59 @@
+"""Descriptors to the short vectors that `descriptor_parts` observes.
+
+Whole photos differ mostly by what they show, and the patches of one photo by which part of it they
+show. So the first half of a vector holds a patch's difference from its photo's mean, without the
+directions in which photos differ most. The second half holds the patch along those directions.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharedparts.features.arrays import Descriptors
+from sharedparts.features.quantisation import check_length
+
+_HALF_LENGTH, _MOST_REMOVED = 48, 24
+_SECOND_HALF = 0.4  # Its length. With more, parts become private to a category.
+
+
+def learn_projection(photos: Iterable[Descriptors]) -> NDArray[np.float64]:
+    """The mean descriptor, and under it the axes of the two halves."""
+    centres, within, count = [], np.zeros(()), 0
+    for descriptors in photos:
+        centres.append(descriptors.mean(axis=0, dtype=float))
+        gaps = descriptors - centres[-1]
+        within, count = within + gaps.T @ gaps, count + len(gaps)
+    mean, within = np.mean(centres, axis=0), within / count
+    between = (centres - mean).T @ (centres - mean) / len(centres)
+
+    num_removed = min(_MOST_REMOVED, len(centres) // 2, len(mean) // 2)
+    length = min(_HALF_LENGTH, len(mean) - num_removed)
+    # Few photos span few directions, and the patches' own then fill up.
+    of_photos = _principal_axes(between + 1e-3 * within)[:length]
+    removed = _principal_axes(between)[:num_removed]
+    rest = np.eye(len(mean)) - removed.T @ removed
+    of_parts = _principal_axes(rest @ within @ rest)[:length]
+    variances = np.einsum("ki,ij,kj->k", of_photos, between + within, of_photos)
+    scales = np.sqrt(np.maximum(variances, 1e-6 * variances.max() + 1e-30))
+    return np.vstack([mean, of_parts, of_photos / scales[:, None]])
+
+
+def projected(descriptors: Descriptors, projection: Descriptors) -> Descriptors:
+    """One photo's vectors."""
+    check_length(descriptors, projection)
+    if len(descriptors) == 0:
+        return np.empty((0, len(projection) - 1), np.float32)
+    of_parts, of_photos = np.split(projection[1:], 2)
+    first = _unit((descriptors - descriptors.mean(axis=0)) @ of_parts.T)
+    return np.hstack([first, _SECOND_HALF * _unit((descriptors - projection[0]) @ of_photos.T)])
+
+
+def _principal_axes(covariance: NDArray[np.float64]) -> NDArray[np.float64]:
+    """As rows, the widest first, each with a sign that rounding does not change."""
+    axes = np.linalg.eigh(covariance).eigenvectors.T[::-1]
+    return axes * np.sign(axes[np.arange(len(axes)), np.abs(axes).argmax(axis=1)])[:, None]
+
+
+def _unit(rows: Descriptors) -> Descriptors:
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-20)

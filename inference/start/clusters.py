@@ -1,0 +1,89 @@
+"""The start of a model of descriptors: assignments by k-means, and the flips that suit them."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from sharedparts.model import Corpus
+from sharedparts.model.numerics.moments import sum_by
+
+_MOST_SAMPLED, _NUM_STEPS, _NUM_TRIES = 10_000, 15, 3
+_TRIAL_CLUSTERS = 48
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def clustered(
+    key: PRNGKeyArray, corpus: Corpus, num_parts: int, clutter: tuple[int, int]
+) -> Int[Array, " feature"]:
+    """With clutter, the features are first halved, so that no part is spent on the background."""
+    descriptors, keys = corpus.descriptors - corpus.descriptors.mean(0), jax.random.split(key, 3)
+    everywhere = jnp.ones(corpus.num_features, bool)
+    if not sum(clutter):
+        return _k_means(keys[0], descriptors, everywhere, num_parts)
+    stray = _is_stray(_k_means(keys[0], descriptors, everywhere, _TRIAL_CLUSTERS), corpus)
+    parts = _k_means(keys[1], descriptors, ~stray, num_parts) + clutter[0]
+    others = _k_means(keys[2], descriptors, stray, sum(clutter))
+    return jnp.where(stray, others + num_parts * (others >= clutter[0]), parts)
+
+
+@partial(jax.jit, static_argnums=2)
+def facing(corpus: Corpus, parts: Int[Array, " feature"], num_parts: int) -> Int[Array, " image"]:
+    """Which images are flipped: a side of the main way in which their parts' x differs.
+
+    From no flips, a chain would not get there, since some features are tied to the frame.
+    """
+    own = (parts >= 0) & (parts < num_parts)
+    cells = jnp.zeros((corpus.num_images, num_parts)).at[corpus.image_index, parts]
+    count, total = cells.add(own * 1.0), cells.add(own * corpus.positions[:, 0])
+    typical = total.sum(axis=0) / jnp.maximum(count.sum(axis=0), 1)
+    gaps = (total - count * typical) / jnp.sqrt(jnp.maximum(count, 1))
+    sides = gaps @ jnp.linalg.eigh(gaps.T @ gaps).eigenvectors[:, -1] > 0
+    return (sides ^ (sides.mean() > 0.5)).astype(int)
+
+
+def _is_stray(clusters: Array, corpus: Corpus) -> Array:
+    """A part is in one place in its image. Background is scattered there, and lies further out."""
+    offsets = corpus.positions - corpus.positions.mean(axis=0)
+    cells = corpus.image_index * _TRIAL_CLUSTERS + clusters
+    powers = jnp.ones(len(cells)), offsets, jnp.sum(offsets**2, axis=1)
+    count, first, second = sum_by(powers, cells, corpus.num_images * _TRIAL_CLUSTERS)
+
+    def total(by_cell: Array) -> Array:
+        return by_cell.reshape(-1, _TRIAL_CLUSTERS).sum(axis=0)
+
+    scatter = total(second - jnp.sum(first**2, axis=1) / jnp.maximum(count, 1))
+    within = scatter / jnp.maximum(total(jnp.maximum(count - 1, 0)), 1)
+    order = jnp.argsort(within * total(second) / jnp.maximum(total(count), 1))
+    return (total(count)[order].cumsum() > len(clusters) / 2)[jnp.argsort(order)][clusters]
+
+
+def _k_means(
+    key: PRNGKeyArray, points: Float[Array, "feature entry"], among: Array, count: int
+) -> Int[Array, " feature"]:
+    """Each point's nearest centre, in the best of a few tries on a sample of some of them."""
+    sample_key, key = jax.random.split(key)
+    size = min(_MOST_SAMPLED, 2 * len(points))
+    sample = points[jax.random.choice(sample_key, len(points), (size,), p=among + 1e-9)]
+
+    def closeness(points: Array, centres: Array) -> Array:
+        return points @ centres.T - jnp.sum(centres**2, axis=1) / 2
+
+    def seed(distances: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+        """k-means++ (Arthur and Vassilvitskii, 2007)."""
+        centre = sample[jax.random.choice(key, size, p=distances / distances.max() + 1e-9)]
+        return jnp.minimum(distances, jnp.sum((sample - centre) ** 2, axis=1) + 1e-30), centre
+
+    def step(_: Array, centres: Array) -> Array:
+        members = jax.nn.one_hot(closeness(sample, centres).argmax(axis=1), count).T
+        sizes = members.sum(axis=1, keepdims=True)
+        return jnp.where(sizes > 0, members @ sample / jnp.maximum(sizes, 1), centres)
+
+    def one_try(key: PRNGKeyArray) -> tuple[Array, Array]:
+        _, centres = jax.lax.scan(seed, jnp.full(size, 1e35), jax.random.split(key, count))
+        centres = jax.lax.fori_loop(0, _NUM_STEPS, step, centres)
+        return closeness(sample, centres).max(axis=1).sum(), centres
+
+    fits, tries = jax.lax.map(one_try, jax.random.split(key, _NUM_TRIES))
+    return closeness(points, tries[fits.argmax()]).argmax(axis=1).astype(jnp.int32)

@@ -1,0 +1,68 @@
+"""Parts over continuous descriptors, an extension of the paper's model. Copy it and change it."""
+
+import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
+
+from sharedparts.model.corpus import Corpus
+from sharedparts.model.observation import observe, per_category
+from sharedparts.model.priors import Priors, concentration
+
+
+def descriptor_parts(
+    corpus: Corpus,
+    num_parts: int,
+    priors: Priors | None = None,
+    reference: bool = False,
+    *,
+    num_clutter: int = 8,
+    flip: bool = True,
+    sharing: float = 30.0,
+) -> None:
+    """Shared parts with a normal look and a normal place, beside clutter that lies anywhere.
+
+    The first half of a descriptor says which part it is, and is alike in all categories. In the
+    second half, each category has its own look for each part. Images have no reference position:
+    `reference` is accepted for a common signature.
+
+    Args:
+        num_clutter: How many further looks are placed uniformly, and tell nothing by their look.
+        flip: Whether an image may show the parts' places reflected from left to right.
+        sharing: A category's look is drawn to the part's as if by so many features.
+    """
+    priors = (priors or Priors()).for_corpus(corpus)
+    size, half = corpus.descriptor_size, corpus.descriptor_size // 2
+    any_look = dist.Normal(jnp.zeros(size), corpus.descriptor_scale).to_event(1)
+    sd = numpyro.sample("look_sd", dist.LogNormal(jnp.log(corpus.descriptor_scale), 1))
+
+    alpha = concentration("alpha", priors.alpha, num_parts + num_clutter)
+    with numpyro.plate("category", corpus.num_categories):
+        weights = numpyro.sample("part_weights", dist.Dirichlet(alpha))
+
+    with numpyro.plate("part", num_parts):
+        cov_prior = dist.InverseWishart(priors.part_cov_dof, priors.part_cov_scale)
+        cov = numpyro.sample("part_cov", cov_prior)
+        mean_prior = dist.MultivariateNormal(0 * priors.origin, cov / priors.part_mean_strength)
+        mean = numpyro.sample("part_mean", mean_prior)
+        look = jnp.asarray(numpyro.sample("part_look", any_look))
+        with numpyro.plate("category", corpus.num_categories):
+            near_the_part = dist.Normal(look[:, half:], sd / sharing**0.5).to_event(1)
+            own = jnp.asarray(numpyro.sample("category_look", near_the_part))
+    look = jnp.concatenate([jnp.tile(look[:, :half], (len(own), 1, 1)), own], axis=-1)
+
+    signs = jnp.ones((1, 1, corpus.num_axes))
+    if flip:
+        with numpyro.plate("image", corpus.num_images):
+            flipped = jnp.asarray(numpyro.sample("flip", dist.Bernoulli(0.5)))
+        signs = 1.0 - 2 * flipped[:, None, None] * (jnp.arange(corpus.num_axes) == 0)
+    cov = signs[..., None] * cov * signs[..., None, :]
+
+    looks = [per_category(dist.Normal(look, sd).to_event(1))]
+    places: list[dist.Distribution] = [dist.MultivariateNormal(priors.origin + signs * mean, cov)]
+    if num_clutter:
+        with numpyro.plate("clutter", num_clutter):
+            stray = numpyro.sample("clutter_look", any_look)
+        reach = jnp.full((num_clutter, 1), 3 * corpus.spread)  # Covers a photo of 3 to 1.
+        looks += [per_category(dist.Normal(stray, sd).to_event(1))]
+        places += [dist.Uniform(priors.origin - reach, priors.origin + reach).to_event(1)]
+    observe(corpus, per_category(weights), looks, places)

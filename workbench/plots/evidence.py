@@ -1,0 +1,154 @@
+"""Which parts spoke for an image's label, and the training patches that they resemble."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from numpy.typing import NDArray
+
+from sharedparts.estimator import SharedParts
+from sharedparts.files import PathName, replacing
+from sharedparts.model import Corpus
+from sharedparts.plots.canvas import (
+    AxesArray,
+    GivenAxes,
+    distinct_colours,
+    grid_axes,
+    offscreen,
+    picture_frame,
+)
+from sharedparts.plots.chain_view import ChainView, Floats, require_plane
+from sharedparts.plots.one_image import one_new_image
+from sharedparts.plots.patches import patch_strips
+from sharedparts.plots.pixels import has_photos, photo_of, picture_paths
+from sharedparts.plots.text import literal, name_ticks, shortened
+from sharedparts.recognition.background import per_image
+from sharedparts.recognition.explanation import Explanation, explained
+
+NUM_ALIKE = 5
+_MOST_WITNESSES = 5
+
+
+class Witness(NamedTuple):
+    """A part that spoke for a label.
+
+    Attributes:
+        feature: Its strongest feature in the image.
+        alike: The training features of that part and label that are nearest to it, a photo each.
+    """
+
+    part: int
+    nats: float
+    feature: int
+    alike: list[int]
+
+
+def explanation(
+    run: SharedParts, image: PathName | Corpus, *, chain: int = 0, axes: GivenAxes = None
+) -> AxesArray:
+    """`run.explain` over the photo, beside the parts that spoke most for its label.
+
+    A dot's area is its feature's evidence, and a cross is evidence against. Each row shows the
+    part's strongest patch in this photo, and then the nearest among the label's training photos.
+
+    Args:
+        run: A fitted run.
+        image: A photo's path, or a corpus of one image.
+        chain: The chain whose parts are shown.
+        axes: Two axes.
+    """
+    state, one = ChainView(run, chain), one_new_image(run, image)
+    return _drawn(state, one, explained(state.results, one, chain), axes)
+
+
+def save_explanations(run: SharedParts, corpus: Corpus, folder: PathName) -> list[Path]:
+    """Write each image's explanation as `NAME.explained.png`, and return the paths."""
+    state, paths = ChainView(run, 0), picture_paths(list(corpus.names), folder, "explained")
+    for number, path in enumerate(paths):
+        with offscreen(), replacing(path) as temporary:
+            panels = _drawn(state, corpus[number], explained(state.results, corpus[number]), None)
+            panels[0].figure.savefig(temporary, dpi=110)
+    return paths
+
+
+def witnesses(state: ChainView, image: Corpus, why: Explanation) -> list[Witness]:
+    """For one image, the strongest first. Clutter is no part, so it is not among them."""
+    train, found = state.corpus, []
+    nats = np.bincount(why.parts + 1, why.evidence, state.structure.num_parts + 1)[1:]
+    of_label = train.category_index[train.image_index] == why.rivals[0, 0]
+    for part in [part for part in np.argsort(-nats)[:_MOST_WITNESSES].tolist() if nats[part] > 0]:
+        feature = int(np.where(why.parts == part, why.evidence, -np.inf).argmax())
+        peers = np.flatnonzero(of_label & (state.training.parts == part))
+        if state.structure.appearance == "word":
+            same_word = train.words[peers] == image.words[feature]
+            peers = peers[np.lexsort((-state.training.fits[peers], ~same_word))]
+        else:
+            gaps = train.descriptors[peers] - image.descriptors[feature]
+            peers = peers[np.argsort(np.linalg.norm(gaps, axis=1))]
+        alike = peers[np.sort(np.unique(train.image_index[peers], return_index=True)[1])]
+        found.append(Witness(part, float(nats[part]), feature, alike[:NUM_ALIKE].tolist()))
+    return found
+
+
+def dot_areas(evidence: Floats) -> Floats:
+    """From 0 to 1."""
+    return np.abs(evidence) / (np.abs(evidence).max(initial=0) or 1)
+
+
+def _drawn(state: ChainView, image: Corpus, why: Explanation, axes: GivenAxes) -> AxesArray:
+    require_plane(image)
+    panels, speaking = grid_axes(axes, 2, 4.4, 4), witnesses(state, image, why)
+    colours = distinct_colours(each.part for each in speaking)
+    ax, points = panels[0], image.positions
+    if has_photos(image):
+        photo = photo_of(image, 0)
+        points = photo.to_pixels(points)
+        photo.show_faded(ax, (-0.5, -0.5), photo.size - 0.5)
+        picture_frame(ax, (-0.5, -0.5), photo.size - 0.5)
+    else:
+        seen = np.vstack([points, state.corpus.positions])
+        picture_frame(ax, seen.min(axis=0) - image.spread / 5, seen.max(axis=0) + image.spread / 5)
+    sizes, against = dot_areas(why.evidence) * min(4e4 / max(len(points), 1), 200), why.evidence < 0
+    fills = np.reshape([colours.get(part, (0.35,) * 3) for part in why.parts.tolist()], (-1, 3))
+    ax.scatter(*points[~against].T, sizes[~against], fills[~against], linewidths=0, gid="for")
+    ax.scatter(*points[against].T, sizes[against], fills[against], "x", lw=1, gid="against")
+    names = [shortened(state.corpus.categories[o], 24) for o in why.rivals[0]]
+    rival = names[1] if names[1:] else "the average image"
+    literal(ax.set_title(f"{names[0]}\nover {rival}, by {why.margins[0]:.1f} nats", size="medium"))
+    rest = why.margins[0] - per_image(image, why.evidence)[0]
+    others = why.evidence.sum() - sum(each.nats for each in speaking)
+    ax.set_xlabel(
+        f"Grey: {others:+.1f} nats. Its own sites: {rest:+.1f}", size="small", color="0.35"
+    )
+    _list_witnesses(panels[1], state.corpus, image, speaking, colours)
+    return panels
+
+
+def _list_witnesses(
+    ax: Axes,
+    train: Corpus,
+    image: Corpus,
+    speaking: list[Witness],
+    colours: dict[int, NDArray[np.float64]],
+) -> None:
+    name_ticks(ax.yaxis, [f"part {each.part}: {each.nats:+.1f}" for each in speaking], size="small")
+    ax.spines[:].set_visible(False)
+    ax.tick_params(length=0)
+    if speaking and has_photos(image) and has_photos(train):
+        own = np.vstack(patch_strips(image, [[each.feature] for each in speaking], 1))
+        alike = np.vstack(patch_strips(train, [each.alike for each in speaking], NUM_ALIKE))
+        for pixels, left, right in (own, 0, 1), (alike, 1.3, 1.3 + NUM_ALIKE):
+            ax.imshow(pixels, extent=(left, right, len(speaking) - 0.5, -0.5), origin="upper")
+        for row, each in enumerate(speaking):
+            ax.add_patch(Rectangle((-0.3, row - 0.5), 0.22, 0.94, facecolor=colours[each.part]))
+        ax.set_xticks([0.5, 1.3 + NUM_ALIKE / 2], ["This photo", "Training photos"], size="small")
+        ax.set_xlim(-0.3, 1.3 + NUM_ALIKE)
+        ax.xaxis.tick_top()
+    else:
+        fills = [colours[each.part] for each in speaking]
+        ax.barh(range(len(speaking)), [each.nats for each in speaking], color=fills)
+        ax.set(xlabel="Nats for the label", ylim=(max(len(speaking), 1) - 0.5, -0.5))

@@ -1,0 +1,49 @@
+"""Saying "none of these", at a stated rate for images of the known categories.
+
+An image is as familiar as its best category beats the average image, in nats a feature. The limit
+is a quantile of that among the training images, each scored as if it were new.
+"""
+
+import math
+from numbers import Real
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharedparts.model import Corpus
+from sharedparts.model.scoring.likelihood import averaged
+from sharedparts.recognition.background import per_image, under_the_average_image
+from sharedparts.recognition.folds import as_if_new
+from sharedparts.recognition.scores import Scores
+from sharedparts.results import Results
+
+
+def limit_for(results: Results, rate: float) -> float:
+    """A new image falls below the kth lowest of n others with probability k / (n + 1)."""
+    if not (isinstance(rate, Real) and 0 <= rate < 1):
+        raise ValueError(f"abstain is a share from 0 up to 1, such as 0.05, not {rate!r}.")
+    if rate == 0:
+        return -math.inf
+    known = known_familiarities(results)
+    if not (rank := math.floor(rate * (len(known) + 1) + 1e-9)):
+        raise ValueError(
+            f"{len(known)} training images could be scored as if they were new, which is too few "
+            f"to set a rate of {rate:g}. That takes {math.ceil(1 / rate) - 1}."
+        )
+    return known[rank - 1]
+
+
+def known_familiarities(results: Results) -> list[float]:
+    """Those of training images, lowest first. They are found when they are first needed."""
+    if results.familiarities is None:
+        images, scores = as_if_new(results)
+        results.familiarities = []
+        if len(images):
+            found = familiarity(results, results.task.corpus[images], averaged(scores))
+            results.familiarities = sorted(found.tolist())
+    return results.familiarities
+
+
+def familiarity(results: Results, corpus: Corpus, scores: Scores) -> NDArray[np.float64]:
+    average = per_image(corpus, under_the_average_image(results, corpus))
+    return (scores.max(axis=1) - average) / np.maximum(corpus.lengths, 1)
