@@ -2,6 +2,7 @@
 
 from sharedparts.features.caltech import fetch_caltech16
 from sharedparts.features.descriptors.affine import AffineSift
+from sharedparts.features.descriptors.colour import Colour
 from sharedparts.features.descriptors.dense import DenseSift
 from sharedparts.features.descriptors.dinov2 import Dinov2
 from sharedparts.features.descriptors.keypoints import KeypointSift
@@ -11,6 +12,7 @@ from sharedparts.features.vocabulary import Vocabulary
 
 __all__ = [
     "AffineSift",
+    "Colour",
     "DenseSift",
     "Dinov2",
     "FeatureType",

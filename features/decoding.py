@@ -1,4 +1,4 @@
-"""From an image file to 8-bit RGB, in the cases that Pillow gets wrong or gives up on."""
+"""From an image file or an array to 8-bit RGB, where Pillow gets it wrong or gives up."""
 
 import io
 import os
@@ -37,7 +37,7 @@ def open_image(path: str | os.PathLike[str]) -> Iterator[ImageFile.ImageFile]:
             yield image
 
 
-def upright_rgb(image: ImageFile.ImageFile) -> Pixels:
+def upright_rgb(image: Image.Image) -> Pixels:
     """With transparency on white."""
     _scale_colour_key(image)
     tags = getattr(image, "tag_v2", {})
@@ -53,6 +53,21 @@ def upright_rgb(image: ImageFile.ImageFile) -> Pixels:
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     picture = picture if picture.mode == "RGB" else picture.convert("RGB")
     return np.array(picture if turn is None else picture.transpose(turn))
+
+
+def pixels_of_array(array: np.ndarray) -> Pixels:
+    """Grey, RGB or RGBA levels, read as a file with those levels would be."""
+    levels = np.atleast_3d(array)
+    if array.ndim not in (2, 3) or levels.shape[2] > 4 or not array.size:
+        raise ValueError(f"its shape is {array.shape}, not height × width with up to 4 channels.")
+    if not np.isfinite(levels).all():
+        raise ValueError("it holds NaN or infinite levels.")
+    if levels.dtype == np.uint16 and levels.shape[2] > 1:
+        levels = levels >> 8
+    elif levels.dtype != np.uint8:
+        levels = _scaled(levels.astype(float), levels.dtype.kind in "bf").clip(0, 255)
+    levels = levels.astype(np.uint8)
+    return upright_rgb(Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels))
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
@@ -75,10 +90,11 @@ def _bare_png(content: bytes) -> io.BytesIO:
     return io.BytesIO(b"".join(kept))
 
 
-def _scale_colour_key(image: ImageFile.ImageFile) -> None:
+def _scale_colour_key(image: Image.Image) -> None:
     """Pillow brings a PNG's pixels to eight bits, but not the colour that means transparent."""
-    if image.format == "PNG" and (key := image.info.get("transparency")) is not None:
-        stored_as = image.tile[0].args
+    tiles = getattr(image, "tile", [])  # An image that has been loaded has none.
+    if image.format == "PNG" and tiles and (key := image.info.get("transparency")) is not None:
+        stored_as = tiles[0].args
         if stored_as == "RGB;16B":
             image.info["transparency"] = tuple(level >> 8 for level in key)
         elif stored_as in ("L;2", "L;4"):

@@ -9,9 +9,9 @@ from typing import TypeVar
 import joblib
 import numpy as np
 from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
 from sharedparts.features.arrays import Described, Pixels, Points, resized
+from sharedparts.features.descriptors.colour import Colour
 from sharedparts.features.descriptors.dense import DenseSift
 from sharedparts.features.descriptors.kinds import Describer
 from sharedparts.features.listing import PhotoList
@@ -22,6 +22,7 @@ from sharedparts.features.photos import (
     check_sizes,
     read_photo,
 )
+from sharedparts.features.progress import progress_bar
 
 Result = TypeVar("Result")
 
@@ -45,7 +46,7 @@ def describe_photo(
     views = []
     for view in [image, image[:, ::-1].copy()] if mirror else [image]:
         points, descriptors = features(view)
-        if isinstance(features, DenseSift) and is_small:
+        if isinstance(features, Colour) or (isinstance(features, DenseSift) and is_small):
             points = _dithered(points, features.step, view)
         views.append(((points - (sides - 1) / 2) / np.sqrt(sides.prod()), descriptors))
     if len(views[0][0]) == 0:
@@ -72,7 +73,7 @@ def for_each_photo(
     backend, jobs = joblib.parallel.get_active_backend()
     return_as = "generator" if backend.supports_return_generator else "list"
     parallel = joblib.Parallel(jobs or -1, prefer="threads", return_as=return_as)
-    bar = tqdm(desc=progress, total=len(photos), unit="photo", disable=progress is None)
+    bar = progress_bar(progress, len(photos), "photo")
     with threadpool_limits(1, "blas"), bar:  # The photos already fill the cores.
         # In strict mode, joblib stops the other tasks and raises the photo's error.
         results = parallel(joblib.delayed(_attempt)(task, path, strict) for path in photos.paths)

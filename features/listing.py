@@ -1,4 +1,4 @@
-"""Find photos and their labels in folders and CSV files."""
+"""Find photos and their labels in folders, lists and tables."""
 
 import os
 import unicodedata
@@ -6,10 +6,15 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
 
 from sharedparts.features.names import identity_of, printable
 from sharedparts.features.photos import SkippedPhotoWarning, is_photo
-from sharedparts.features.tables import TABLE_SUFFIXES, has_one_column, read_table
+from sharedparts.features.pictures import InMemory, Picture, is_one_picture, path_and_box
+from sharedparts.features.tables import TABLE_SUFFIXES, frame_columns, has_one_column, read_table
 
 PathName = str | os.PathLike[str]
 
@@ -22,7 +27,7 @@ class PhotoList:
     """The paths of photos, and a label for each if they have labels."""
 
     paths: list[str]
-    labels: list[str] | None = None
+    labels: list[Any] | None = None
 
     def __post_init__(self) -> None:
         if self.labels is not None and len(self.labels) != len(self.paths):
@@ -32,15 +37,18 @@ class PhotoList:
         return len(self.paths)
 
 
-PhotoData = PathName | Iterable[PathName] | PhotoList
+Photos: TypeAlias = PathName | Picture | Iterable[PathName | Picture] | pd.DataFrame
+PhotoData: TypeAlias = Photos | PhotoList
 
 
-def labelled_photos(data: PathName, *, strict: bool = False) -> PhotoList:
-    """The photos of a folder with one subfolder a category, or of a CSV of paths and labels.
+def labelled_photos(data: PathName | pd.DataFrame, *, strict: bool = False) -> PhotoList:
+    """The photos of a folder with one subfolder a category, or of a table of paths and labels.
 
     Photos that lie beside the category folders are left out with a warning, or refused if `strict`.
     """
-    source = _existing(data)
+    if isinstance(data, pd.DataFrame):
+        return _of_frame(data, need_labels=True)
+    source = existing(data)
     if source.is_dir():
         return _by_category(source, strict)
     if is_photo(source):
@@ -51,24 +59,30 @@ def labelled_photos(data: PathName, *, strict: bool = False) -> PhotoList:
     return PhotoList(*read_table(source, need_labels=True))
 
 
-def training_photos(data: PathName | Iterable[PathName], *, strict: bool = False) -> PhotoList:
-    """As `labelled_photos`, but a list, a flat folder or a CSV of paths alone needs no labels."""
+def training_photos(data: Photos, *, strict: bool = False) -> PhotoList:
+    """As `labelled_photos`, but a list, a flat folder or a table of paths alone needs no labels."""
+    if isinstance(data, pd.DataFrame):
+        return _of_frame(data, need_labels=data.shape[1] > 1)
     if not isinstance(data, str | os.PathLike):
         return find_photos(data, strict=strict)
-    source = _existing(data)
+    source = existing(data)
     is_bare = source.is_dir() or (not is_photo(source) and has_one_column(source))
     return (photo_list if is_bare else labelled_photos)(source, strict=strict)
 
 
-def find_photos(paths: PathName | Iterable[PathName], *, strict: bool = False) -> PhotoList:
-    """The photos in some files, folders and CSVs, without labels.
+def find_photos(paths: Photos, *, strict: bool = False) -> PhotoList:
+    """The photos in some files, folders, tables, arrays and Pillow images, without labels.
 
     The order given is kept. Each folder is searched recursively, in order of name.
     """
     found: list[str] = []
-    for source in map(_existing, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        if source.is_dir():
-            if not (inside := list(_photos_under(source, strict).values())):
+    if isinstance(paths, pd.DataFrame):
+        return _of_frame(paths, need_labels=False)
+    for entry in _entries_of(paths):
+        if is_one_picture(entry) or _needs_no_file(entry):
+            found.append(_name_of(entry, len(found)))
+        elif (source := existing(entry)).is_dir():
+            if not (inside := list(photos_under(source, strict).values())):
                 raise ValueError(f"There are no photos in {source} or its subfolders.")
             found += inside
         elif source.suffix.lower() in TABLE_SUFFIXES:
@@ -84,8 +98,10 @@ def photo_list(data: PhotoData, *, strict: bool = False) -> PhotoList:
     """Photos from anything that names some, with labels wherever the data has them."""
     if isinstance(data, PhotoList):
         return PhotoList([os.fspath(path) for path in data.paths], data.labels)
-    if isinstance(data, str | os.PathLike):
-        source = _existing(data)
+    if isinstance(data, pd.DataFrame):
+        return _of_frame(data, need_labels=None)
+    if isinstance(data, str | os.PathLike) and not _needs_no_file(data):
+        source = existing(data)
         if source.is_dir():
             with warnings.catch_warnings(action="ignore"):  # They come when it is listed.
                 has_folders = any(entry.is_dir() for entry in _entries(source, strict))
@@ -94,6 +110,31 @@ def photo_list(data: PhotoData, *, strict: bool = False) -> PhotoList:
         elif source.suffix.lower() in TABLE_SUFFIXES:
             return PhotoList(*read_table(source, need_labels=None))
     return find_photos(data, strict=strict)
+
+
+def _entries_of(photos: Any) -> Iterable[Any]:
+    if isinstance(photos, str | os.PathLike) or is_one_picture(photos):
+        return [photos]
+    is_column = isinstance(photos, np.ndarray) and photos.shape[1:] == (1,)
+    return photos[:, 0] if is_column else photos
+
+
+def _needs_no_file(entry: object) -> bool:
+    return isinstance(entry, InMemory) or (isinstance(entry, str) and bool(path_and_box(entry)[1]))
+
+
+def _name_of(entry: Any, number: int) -> str:
+    if is_one_picture(entry):
+        return InMemory.of(entry, number)
+    if not isinstance(entry, str | os.PathLike):
+        raise ValueError(f"Row {number} has {entry!r:.60} in place of a path or a picture.")
+    return entry if isinstance(entry, InMemory) else os.path.expanduser(entry)
+
+
+def _of_frame(frame: pd.DataFrame, need_labels: bool | None) -> PhotoList:
+    """Rows stay as they are, so that results line up with them."""
+    photos, labels = frame_columns(frame, need_labels)
+    return PhotoList([_name_of(entry, number) for number, entry in enumerate(photos)], labels)
 
 
 def _by_category(folder: Path, strict: bool) -> PhotoList:
@@ -106,7 +147,7 @@ def _by_category(folder: Path, strict: bool) -> PhotoList:
         )
     found: dict[object, tuple[str, str]] = {}
     for category in categories:
-        if not (photos := _photos_under(category, strict, (folder,))):
+        if not (photos := photos_under(category, strict, (folder,))):
             raise ValueError(
                 f"The category folder {category} has no photos. Add some, or remove the folder."
             )
@@ -131,13 +172,13 @@ def _by_category(folder: Path, strict: bool) -> PhotoList:
     return PhotoList(paths, labels)
 
 
-def _photos_under(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> dict[object, str]:
+def photos_under(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> dict[object, str]:
     """By their identities, so that a photo and a link to it count once."""
     found: dict[object, str] = {}
     for entry in _entries(folder, strict, above):
         inside = {identity_of(str(entry)): str(entry)} if is_photo(entry) else {}
         if entry.is_dir():
-            inside = _photos_under(entry, strict, (*above, folder))
+            inside = photos_under(entry, strict, (*above, folder))
         found |= {identity: path for identity, path in inside.items() if identity not in found}
     return found
 
@@ -158,7 +199,7 @@ def _entries(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> list[P
     return entries
 
 
-def _existing(name: PathName) -> Path:
+def existing(name: PathName) -> Path:
     if not isinstance(name, str | os.PathLike) or name == "":
         raise ValueError(f"Expected the path of a photo, folder or CSV, not {name!r:.60}.")
     path = Path(name).expanduser()

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ from PIL import Image, UnidentifiedImageError
 
 from sharedparts.features.arrays import Pixels
 from sharedparts.features.decoding import FORMATS, open_image, upright_rgb
+from sharedparts.features.names import identity_of
+from sharedparts.features.pictures import InMemory, path_and_box
 
 MAX_PIXELS = 80_000_000  # Just under the size at which Pillow starts to object.
 
@@ -33,6 +36,25 @@ class UnusablePhotoError(ValueError):
 
 def read_photo(path: str | os.PathLike[str]) -> Pixels:
     """The photo as an upright uint8 RGB array, height × width × 3, with transparency on white."""
+    if isinstance(path, InMemory):
+        return path.pixels
+    file, box = path_and_box(os.fspath(path))
+    if box is None or not os.path.isfile(file):
+        return _read_file(file)
+    x, y, width, height = box
+    pixels = _read_again(file, identity_of(file), os.path.getmtime(file))
+    if x + width > pixels.shape[1] or y + height > pixels.shape[0] or not width * height:
+        raise UnusablePhotoError(f"{path}: the box is not within the photo.")
+    return pixels[y : y + height, x : x + width].copy()
+
+
+@lru_cache(maxsize=2)
+def _read_again(path: str, *version: object) -> Pixels:
+    """A photo's boxes come one after another."""
+    return _read_file(path)
+
+
+def _read_file(path: str) -> Pixels:
     suffix = Path(path).suffix.lower()
     # A camera's raw file would open as a TIFF, and give its thumbnail.
     if suffix in UNREAD_SUFFIXES:

@@ -6,9 +6,11 @@ import json
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+
+import pandas as pd
 
 from sharedparts.features.names import as_on_disk, identity_of
 from sharedparts.features.photos import SUFFIXES
@@ -22,9 +24,18 @@ _HEADINGS = {
     "path": r"(image|img|photo|picture|file|full|relative|rel)(file)?(name|path)?s?|fname|paths",
     "label": r"(label|class|category|species|target|breed|tag)(name|s|es)?",
 }
-_BOX_HEADINGS = (
-    r"(b?box|boundingbox).*|x(min|max|[012]|cent(er|re)|topleft)|(min|c|cent(er|re))x|left"
-)
+_LEFT, _TOP = "x(min|[01]|topleft)?|minx|left", "y(min|[01]|topleft)?|miny|top"
+# Corners come first, since a width beside them is the photo's.
+_BOX_HEADINGS = {
+    "ltrb": (_LEFT, _TOP, "x(max|2)|maxx|right", "y(max|2)|maxy|bottom"),
+    "ltwh": (_LEFT, _TOP, "w(idth)?", "h(eight)?"),
+    "xywh": (
+        "xc(ent(er|re))?|c(ent(er|re))?x",
+        "yc(ent(er|re))?|c(ent(er|re))?y",
+        "w(idth)?",
+        "h(eight)?",
+    ),
+}
 
 Rows = Iterator[tuple[int, list[str]]]  # Each with the number of its first line.
 
@@ -34,47 +45,13 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
 
     Labels are required if `need_labels` is true, ignored if false, and optional if None.
     """
-    header, separator, rows = _header_and_rows(table)
-    columns = {"path": _column(table, header, "path")}
-    if need_labels is not False and _candidates(header, "label"):
-        columns["label"] = _column(table, header, "label")
-    if need_labels and "label" not in columns:
-        raise ValueError(f"{table} has the columns {header} but none called label. Add one.")
-    labelled, plain = "label" in columns, list(map(_plain, header))
-    if {"x", "y"} <= {*plain} or any(re.fullmatch(_BOX_HEADINGS, name) for name in plain):
-        warnings.warn(
-            f"{table} has columns of boxes, which are not used: each whole photo is. Crop the "
-            "photos to their boxes first.",
-            stacklevel=2,
-        )
-
+    columns = path_and_label_columns(table, header_of(table), need_labels)
+    labelled = "label" in columns
     found: dict[object, tuple[str, str]] = {}
-    for line, cells in rows:
-        if list(map(_plain, cells)) == plain:  # Tables pasted together.
-            continue
-        where = f"{table}, line {line}"
-        if any(_holds_rows(cell, separator, table.parent) for cell in cells):
-            raise ValueError(
-                f"{where} has a cell that swallows other rows. Look for a missing quotation mark."
-            )
-        if len(cells) > len(header):
-            raise ValueError(
-                f"{where} has {len(cells)} cells under {len(header)} headings: {cells}. "
-                "Put quotes around a path or label that contains the separator."
-            )
-        row = {name: cells[place] for name, place in columns.items() if place < len(cells)}
-        if not row.get("path"):
-            raise ValueError(f"{where} has no path. Fill it in, or remove the row.")
-        if labelled and not row.get("label"):
+    for where, row in records(table, columns):
+        if labelled and not row["label"]:
             raise ValueError(f"{where} has no label for {row['path']}. Add one, or remove the row.")
-        for name in ("path", "label") if labelled else ("path",):
-            if min(row[name]) < " ":
-                raise ValueError(
-                    f"{where}: the {name} {row[name][:60]!r} holds a line break or control "
-                    "character. Look for a missing quotation mark."
-                )
-        path = str(_photo_path(table.parent, row["path"]))
-        label = unicodedata.normalize("NFC", row["label"]) if labelled else ""
+        path, label = str(photo_path(table.parent, row["path"])), row.get("label", "")
         if (earlier := found.setdefault(identity_of(path), (path, label))[1]) != label:
             raise ValueError(
                 f"{where} labels {row['path']} as {label!r}, but an earlier line says "
@@ -91,12 +68,88 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
     return list(label_of), list(label_of.values()) if labelled else None
 
 
+def records(table: Path, columns: dict[str, int]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Where each row is, and its cells in these columns, of which one is "path"."""
+    header, separator, rows = _header_and_rows(table)
+    for line, cells in rows:
+        if list(map(plain_heading, cells)) == list(map(plain_heading, header)):
+            continue  # Tables pasted together.
+        where = f"{table}, line {line}"
+        if any(_holds_rows(cell, separator, table.parent) for cell in cells):
+            raise ValueError(
+                f"{where} has a cell that swallows other rows. Look for a missing quotation mark."
+            )
+        if len(cells) > len(header):
+            raise ValueError(
+                f"{where} has {len(cells)} cells under {len(header)} headings: {cells}. "
+                "Put quotes around a path or label that contains the separator."
+            )
+        row = {name: "".join(cells[place : place + 1]) for name, place in columns.items()}
+        if not row["path"]:
+            raise ValueError(f"{where} has no path. Fill it in, or remove the row.")
+        for name, cell in row.items():
+            if min(cell, default=" ") < " ":
+                raise ValueError(
+                    f"{where}: the {name} {cell[:60]!r} holds a line break or control "
+                    "character. Look for a missing quotation mark."
+                )
+        if "label" in row:
+            row["label"] = unicodedata.normalize("NFC", row["label"])
+        yield where, row
+
+
+def path_and_label_columns(
+    table: object, header: list[str], need_labels: bool | None
+) -> dict[str, int]:
+    columns = {"path": _column(table, header, "path")}
+    if need_labels is not False and _candidates(header, "label"):
+        columns["label"] = _column(table, header, "label")
+    if need_labels and "label" not in columns:
+        raise ValueError(f"{table} has the columns {header} but none called label. Add one.")
+    return columns
+
+
+def frame_columns(
+    frame: pd.DataFrame, need_labels: bool | None
+) -> tuple[list[Any], list[Any] | None]:
+    """A DataFrame's photos and labels, under the headings that a CSV may have."""
+    header = ["path"] if frame.shape[1] == 1 else list(map(str, frame.columns))
+    if not _candidates(header, "path"):
+        raise ValueError(f"The frame has the columns {header} but none called path. Add one.")
+    if need_labels is not False and box_columns("The frame", header):
+        raise ValueError("The frame has columns of boxes. Save it as a CSV, and pass that.")
+    columns = path_and_label_columns("The frame", header, need_labels)
+    found = {name: frame.iloc[:, place].tolist() for name, place in columns.items()}
+    return found["path"], found.get("label")
+
+
+def box_columns(table: object, header: list[str]) -> tuple[str, list[int]] | None:
+    """The form of the table's boxes and their four columns, if it has any."""
+    names = [re.sub("^(b?box|boundingbox)", "", plain_heading(x) or "?") for x in header]
+    for form, patterns in _BOX_HEADINGS.items():
+        places = [[n for n, x in enumerate(names) if re.fullmatch(each, x)] for each in patterns]
+        if all(len(found) == 1 for found in places):
+            return form, [found[0] for found in places]
+    if odd := [
+        x for x, name in zip(header, names, strict=True) if re.fullmatch("|es|x(min|max)", name)
+    ]:
+        raise ValueError(
+            f"{table} has the column {odd[0]!r}, but its boxes cannot be read. Give them as the "
+            "four columns xmin, ymin, xmax and ymax."
+        )
+    return None
+
+
+def header_of(table: Path) -> list[str]:
+    return _header_and_rows(table)[0]
+
+
 def has_one_column(table: Path) -> bool:
     """With more, a column of labels under an unknown name must not be passed over."""
-    return len(_header_and_rows(table)[0]) == 1
+    return len(header_of(table)) == 1
 
 
-def _photo_path(folder: Path, cell: str) -> Path:
+def photo_path(folder: Path, cell: str) -> Path:
     return as_on_disk(folder / os.path.expanduser(cell.replace("\\", "/")))
 
 
@@ -104,27 +157,27 @@ def _holds_rows(cell: str, separator: str, folder: Path) -> bool:
     """A stray quotation mark swallows rows. Unlike the lines of a note, those name photos."""
     lines = [line for line in cell.split("\n") if separator in line] if "\n" in cell else []
     pieces = [piece.strip(' "') for line in lines for piece in line.split(separator)]
-    paths = (_photo_path(folder, piece) for piece in pieces if piece)
+    paths = (photo_path(folder, piece) for piece in pieces if piece)
     return any(
         os.path.isfile(path) or (path.suffix.lower() in SUFFIXES and " " not in path.name)
         for path in paths
     )
 
 
-def _plain(heading: str) -> str:
+def plain_heading(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.lower())
 
 
 def _candidates(header: list[str], role: str) -> list[int]:
     """The columns whose headings suit the role."""
-    names = list(map(_plain, header))
+    names = list(map(plain_heading, header))
     exact = [place for place, name in enumerate(names) if name == role]
     found = [place for place, name in enumerate(names) if re.fullmatch(_HEADINGS[role], name)]
     # Beside a file's name, its path is the one to follow.
     return exact or [place for place in found if role in names[place]] or found
 
 
-def _column(table: Path, header: list[str], role: str) -> int:
+def _column(table: object, header: list[str], role: str) -> int:
     first, *others = _candidates(header, role)
     if others:
         raise ValueError(
@@ -134,17 +187,21 @@ def _column(table: Path, header: list[str], role: str) -> int:
     return first
 
 
+def text_of(file: Path) -> str:
+    content = file.read_bytes()
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError:
+        raise ValueError(f'{file} is not UTF-8 text. Save it as UTF-8, or "CSV UTF-8".') from None
+
+
 def _header_and_rows(table: Path) -> tuple[list[str], str, Rows]:
     """The header is the first row with the most required names, under whichever separator."""
-    content = table.read_bytes()
-    try:
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        raise ValueError(f'{table} is not UTF-8 text. Save it as "CSV UTF-8".') from None
+    text = text_of(table)
     # A title such as "Photos" must not be taken for the header of a table that has a plainer one.
     tests: list[Callable[[list[str]], object]] = [
         lambda cells: _candidates(cells, "path") and _candidates(cells, "label"),
-        lambda cells: "path" in map(_plain, cells),
+        lambda cells: "path" in map(plain_heading, cells),
         lambda cells: _candidates(cells, "path"),
     ]
     for is_header in tests:

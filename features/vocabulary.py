@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from threadpoolctl import threadpool_limits
 
 from sharedparts.features import extraction, projection, quantisation
+from sharedparts.features.annotations.annotated import annotated_photos
 from sharedparts.features.arrays import Described, Descriptors, Pixels, Points, check_settings
 from sharedparts.features.descriptors import kinds
 from sharedparts.features.descriptors.dinov2 import Dinov2
@@ -30,14 +31,14 @@ Coded = tuple[Size, list[tuple[NDArray[Any], Points]]]  # Each view's words or v
 class Vocabulary:
     """Visual words learned by k-means from the descriptors of training photos.
 
-    `data` is a folder with one subfolder a category, a CSV of paths and labels, or, without
-    labels, a flat folder or a list of paths. Fitted vocabularies are equal if their centres and
-    feature settings are.
+    `data` is a folder with one subfolder a category, a table of paths and labels, annotations, or,
+    without labels, a flat folder or a list of paths, arrays and Pillow images. Fitted vocabularies
+    are equal if their centres and feature settings are.
 
     Args:
         num_words: The number F of words.
-        features: "dense-sift", "keypoint-sift", "affine-sift", "dinov2", or a `FeatureType`.
-            None takes dense SIFT for words, and DINOv2 for descriptors.
+        features: "dense-sift", "keypoint-sift", "affine-sift", "colour", "dinov2", or a
+            `FeatureType`. None takes dense SIFT for words, and DINOv2 for descriptors.
         random_state: The seed. None takes a fresh one.
         strict: Whether an unusable photo is an error, rather than skipped with a warning.
         progress: Whether to show progress bars on standard error.
@@ -75,7 +76,7 @@ class Vocabulary:
     def transform(self, data: PhotoData, *, mirror: bool = False) -> Corpus:
         """The photos as a corpus. With `mirror`, each is followed by its left-right reflection."""
         task = partial(_coded_photo, self._fitted_features(), self._coder(), mirror)
-        photos = photo_list(data, strict=self.strict)
+        photos = self._listed(data)
         return self._corpus_of(photos, self._for_each(task, photos, "Describing photos"))
 
     def fit_transform(self, data: PhotoData, *, mirror: bool = False) -> Corpus:
@@ -167,7 +168,7 @@ class Vocabulary:
         features = kinds.feature_type("dense-sift" if self.features is None else self.features)
         if self.descriptors and self.features in (None, "dinov2"):
             features = Dinov2(context=0)
-        photos = photo_list(data, strict=self.strict)
+        photos = self._listed(data)
         usable, kept = [], []
 
         def batches(room: int) -> Iterator[Descriptors]:
@@ -186,6 +187,9 @@ class Vocabulary:
             sample = quantisation.sample_descriptors(batches(room), size, seed)
             self._set_words(features, quantisation.learn_centres(sample, self.num_words, seed))
         return _chosen(photos, usable), kept
+
+    def _listed(self, data: PhotoData) -> PhotoList:
+        return annotated_photos(data, strict=self.strict) or photo_list(data, strict=self.strict)
 
     def _coder(self) -> Callable[[Descriptors], NDArray[Any]]:
         """From one photo's descriptors to what its corpus holds."""

@@ -114,7 +114,8 @@ class Corpus:
             raise ValueError("A corpus needs words, descriptors or both.")
         words = [np.zeros(np.shape(x)[:1]) for x in positions] if words is None else list(words)
         labels = None if labels is None else list(labels)
-        names = [str(name) for name in (range(len(words)) if names is None else names)]
+        names = range(len(words)) if names is None else names
+        names = [x if isinstance(x, str) and not isinstance(x, np.str_) else str(x) for x in names]
         for what, entries in {"positions": positions, "labels": labels, "names": names}.items():
             if entries is not None and len(entries) != len(words):
                 raise ValueError(

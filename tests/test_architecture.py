@@ -30,9 +30,11 @@ LAYERS = {
         "registry snapshots chains",
     ],
     "features": [
-        "arrays names decoding",
+        "arrays names decoding pictures progress",
         "descriptors",
-        "photos tables listing caltech quantisation projection extraction vocabulary",
+        "photos tables listing caltech quantisation projection extraction",
+        "annotations",
+        "vocabulary",
     ],
     "workbench": [
         "files settings results",

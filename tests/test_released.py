@@ -20,6 +20,8 @@ NEW_DEFAULTS = {
     # None means the same for every released model.
     ("sharedparts:SharedParts.__init__", "features"): None,
     ("sharedparts.features:Vocabulary.__init__", "features"): None,
+    ("sharedparts:SharedParts.detect", "scales"): None,
+    ("detect", "--scales VALUE VALUE"): None,
     ("fit", "--inference VALUE"): "auto",
 }
 REQUIRED = Parameter.empty

@@ -11,6 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
+from sharedparts.features.annotations.coco import coco_ids
 from sharedparts.features.arrays import resized
 from sharedparts.features.photos import read_photo
 from sharedparts.files import PathName, replacing
@@ -60,18 +61,23 @@ def save_drawings(table: pd.DataFrame, folder: PathName) -> list[Path]:
     return paths
 
 
-def write_coco(table: pd.DataFrame, classes: Iterable[Any], path: PathName) -> None:
+def write_coco(
+    table: pd.DataFrame, classes: Iterable[Any], path: PathName, *, truth: PathName | None = None
+) -> None:
     """Write the boxes in COCO's results format: a list, with one object a box.
 
-    `category_id` counts through `classes` from 1. If every photo is named by a number of its own,
-    as COCO's are, that is its `image_id`, and otherwise the photos count from 1 in the order
-    searched. `file_name` and `category_name` are added, so that other ids can be put in.
+    The ids are those of `truth`, a COCO file of annotations, so that the results can be scored
+    against it. Without it, `category_id` counts through `classes` from 1. If every photo is named
+    by a number of its own, that is its `image_id`, and otherwise the photos count from 1 in the
+    order searched. `file_name` and `category_name` are added.
     """
     images = _images(table)
     image_ids = dict(zip(images, _image_ids(images), strict=True))
     category_ids = {label: number for number, label in enumerate(classes, 1)}
     if unknown := set(table["label"]) - category_ids.keys():
         raise ValueError(f"The label {unknown.pop()!r} is not one of the classes.")
+    if truth is not None:
+        image_ids, category_ids = coco_ids(Path(truth).expanduser(), images, category_ids)
     results = [
         {
             "image_id": image_ids[box["image"]],

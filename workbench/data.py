@@ -3,17 +3,23 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
 
 from sharedparts.features import FeatureType
-from sharedparts.features.listing import PhotoList, find_photos, labelled_photos, training_photos
+from sharedparts.features.annotations.annotated import annotated_photos, scenes_in
+from sharedparts.features.listing import PhotoData, PhotoList, labelled_photos, training_photos
+from sharedparts.features.pictures import is_one_picture
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
+from sharedparts.model.validation import distinct_labels, label_indices
 from sharedparts.storage.corpusfile import load_corpus
 from sharedparts.storage.netcdf import is_netcdf
 
-Data = Corpus | PathName | Iterable[PathName] | PhotoList
+Data: TypeAlias = Corpus | PhotoData
 Source = Corpus | PhotoList
 
 
@@ -25,11 +31,18 @@ class Reader:
     progress: bool
     features: FeatureType | None = None
 
-    def open(self, data: Any, *, labelled: bool | None) -> Source:
-        """A corpus, or photos not yet described. With `labelled` None, labels are optional."""
+    def open(self, data: Any, *, labelled: bool | None, images: PathName | None = None) -> Source:
+        """A corpus, or photos not yet described. With `labelled` None, labels are optional.
+
+        Where labels count, annotations give their boxes. Otherwise they give their whole photos.
+        """
+        if labelled is not False and (boxes := annotated_photos(data, images, strict=self.strict)):
+            return boxes
         is_path = isinstance(data, str | os.PathLike)
         if is_path and is_netcdf(data):
             data = load_corpus(data, features=self.features)
+        if isinstance(data, list) and data and all(isinstance(x, Corpus) for x in data):
+            data = concatenated(data)  # As scikit-learn splits a corpus.
         if isinstance(data, Corpus):
             if data.positions is None:
                 raise ValueError("This corpus has no observations.")
@@ -38,13 +51,31 @@ class Reader:
             return data
         if isinstance(data, PhotoList):
             return data
-        if not is_path and (labelled or not isinstance(data, Iterable)):
+        is_listed = not labelled and (isinstance(data, Iterable) or is_one_picture(data))
+        if not (is_path or is_listed or isinstance(data, pd.DataFrame)):
             raise ValueError(
-                "Expected a folder with one subfolder a category, a CSV of paths and labels, or a "
-                f"corpus, not {data!r:.60}."
+                "Expected a folder with one subfolder a category, a table of paths and labels, "
+                f"annotations or a corpus, not {data!r:.60}."
             )
-        lister = {True: labelled_photos, False: find_photos, None: training_photos}[labelled]
-        return lister(data, strict=self.strict)
+        if labelled is False:
+            return scenes_in(data, images, strict=self.strict)
+        return (labelled_photos if labelled else training_photos)(data, strict=self.strict)
+
+    def open_with(self, data: Any, y: Iterable[Hashable] | None, images: PathName | None) -> Source:
+        """Data with the labels `y` if they are given, and otherwise with any of its own."""
+        if y is None:
+            return self.open(data, labelled=None, images=images)
+        source = self.open(data, labelled=False, images=images)
+        if isinstance(y, str | os.PathLike) or not isinstance(y, Iterable):
+            raise ValueError(f"y must hold a label for each image, not {y!r:.60}.")
+        labels = np.asarray(y if hasattr(y, "shape") else [*y], object).ravel().tolist()
+        if len(labels) != len(source):
+            raise ValueError(f"There are {len(source)} images but {len(labels)} labels in y.")
+        known = distinct_labels(names_of(source), labels, None)
+        if isinstance(source, PhotoList):
+            return PhotoList(source.paths, labels)
+        indices = label_indices(source.names, labels, known)
+        return dataclasses.replace(source, category_index=indices, categories=known)
 
     def in_words_of(self, train: Corpus, source: Source, mirror: bool = False) -> Corpus:
         """Other images in the training corpus's vocabulary. `mirror` applies to photos."""
@@ -91,3 +122,40 @@ def check_known_labels(source: Source, categories: tuple[object, ...]) -> None:
 
 def names_of(source: Source) -> list[str]:
     return list(source.names if isinstance(source, Corpus) else source.paths)
+
+
+def concatenated(corpora: Sequence[Corpus]) -> Corpus:
+    """One after another, with the first one's vocabulary and covariates."""
+    first, folder = corpora[0], next((each.folder for each in corpora if each.folder), "")
+    if any(each.vocabulary not in (None, first.vocabulary) for each in corpora[1:]):
+        raise ValueError("These corpora have different vocabularies.")
+    if missing := {name for x in corpora for name in first.covariates if name not in x.covariates}:
+        raise ValueError(f"The new images lack the covariate {min(missing)!r}.")
+    ends = np.concatenate([each.lengths for each in corpora]).cumsum()[:-1]
+
+    def stacked(field: str) -> np.ndarray | None:
+        arrays = [getattr(each, field) for each in corpora]
+        return None if any(x is None for x in arrays) else np.concatenate(arrays)
+
+    def by_image(field: str) -> Any:
+        return None if (flat := stacked(field)) is None else np.split(flat, ends)
+
+    labelled = all(each.categories for each in corpora)
+    joined = Corpus.from_arrays(
+        by_image("words"),
+        by_image("positions"),
+        [label for each in corpora for label in each.labels.tolist()] if labelled else None,
+        first.num_words,
+        names=[
+            name if each.folder in ("", folder) else os.path.join(each.folder, name)
+            for each in corpora
+            for name in each.names
+        ],
+        image_sizes=stacked("image_sizes"),
+        vocabulary=first.vocabulary,
+        covariates={
+            x: np.concatenate([c.covariates[x] for c in corpora]) for x in first.covariates
+        },
+        descriptors=by_image("descriptors"),
+    )
+    return dataclasses.replace(joined, folder=folder)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
+from collections.abc import Hashable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
+from scipy.special import logsumexp
+from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.exceptions import NotFittedError
 
 from sharedparts import settings
 from sharedparts.data import Data, Reader, Source, names_of
 from sharedparts.features import FeatureType, Vocabulary
+from sharedparts.features.annotations.annotated import AnnotatedPhotos
 from sharedparts.features.arrays import check_settings
 from sharedparts.features.listing import PhotoData
 from sharedparts.files import PathName, check_writable, reserved
@@ -27,11 +31,12 @@ from sharedparts.inference.posterior.export import with_groups
 from sharedparts.inference.reading.summary import with_deterministic
 from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import NAMED_MODELS, Draw, Model
+from sharedparts.model.corpus import UNLABELLED
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import Method
 from sharedparts.recognition.abstention import familiarity, known_familiarities, limit_for
 from sharedparts.recognition.agreement import agreement_of, diagnosis_of
-from sharedparts.recognition.explanation import explained, explanation_frame
+from sharedparts.recognition.explanation import explained, explanation_frame, part_shares
 from sharedparts.recognition.scores import (
     Scores,
     best_references,
@@ -43,12 +48,13 @@ from sharedparts.results import Background, Results
 from sharedparts.storage.runfile import as_sampled, read_run, write_run
 
 
-class SharedParts(settings.Settings):
+class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEstimator):
     """The shared-parts model, fitted to photos or to a corpus.
 
-    Data is a folder with one subfolder a category, a CSV of paths and labels, or a corpus (object
-    or file). To be scored, it may also be a list of photos and folders. Results then have a row for
-    each photo in that order, and a photo that cannot be used gets None or NaN.
+    It is a scikit-learn classifier and transformer. Data is a folder with one subfolder a category,
+    a CSV or DataFrame of paths and labels, annotations, a corpus (object or file), or a list of
+    photos: paths, arrays or Pillow images. Results have a row for each photo in that order, and a
+    photo that cannot be used gets None or NaN.
 
     Args:
         num_parts: The number P of parts. None takes one for every 200 features, up to 256, and
@@ -80,7 +86,9 @@ class SharedParts(settings.Settings):
     def fit(
         self,
         data: Data,
+        y: Iterable[Hashable] | None = None,
         *,
+        images: PathName | None = None,
         background: Data | None = None,
         checkpoint: PathName | None = None,
         resume: bool = False,
@@ -89,7 +97,10 @@ class SharedParts(settings.Settings):
 
         Args:
             data: Photos or a corpus. Without labels, parts are learned for all of them together.
-            background: Photos or a corpus with no object, from which to learn a background model.
+            y: A label for each image, in place of any that the data has.
+            images: The folder of the photos, if the data is annotations that do not lead to them.
+            background: Photos or a corpus with no object. For annotations, None takes what lies
+                outside all boxes.
             checkpoint: A file in which to save unfinished chains, now and then and on Ctrl-C.
                 Without `resume`, an earlier file of that name is kept under a numbered one.
             resume: Whether to go on from the checkpoint.
@@ -97,27 +108,18 @@ class SharedParts(settings.Settings):
         settings.check(self)
         if resume and checkpoint is None:
             raise ValueError("resume needs the path of a checkpoint.")
-        if checkpoint is None:
-            return self._fit(data, background, None, resume)
-        with reserved(path := check_writable(checkpoint)):
-            return self._fit(data, background, path, resume)
-
-    def _fit(
-        self, data: Data, background: Data | None, path: Path | None, resume: bool
-    ) -> SharedParts:
-        source = self._open(data, labelled=None)
-        clutter = None if background is None else self._open(background, labelled=False)
-        task = sampling.task_for(self, sampling.training_corpus(self, source))
-        if clutter is not None:
-            alone = sampling.background_task(
-                task, reader_of(self).in_words_of(task.corpus, clutter)
-            )
-            alone.structure()  # If it cannot take one category, fail before the long fit.
-        saver = None if path is None else Checkpoint(path, task)
-        history = None if saver is None else saver.earlier_history(resume)
-        self._fitted = sampling.sample(task, self.progress, history, saver)
-        if clutter is not None:
-            sampling.add_background(self._fitted, alone)
+        path, reader = None if checkpoint is None else check_writable(checkpoint), reader_of(self)
+        with nullcontext() if path is None else reserved(path):
+            source = reader.open_with(data, y, images)
+            if background is None and isinstance(source, AnnotatedPhotos):
+                background = source.background()
+            others = None if background is None else reader.open(background, labelled=False)
+            task = sampling.task_for(self, sampling.training_corpus(self, source))
+            clutter = None if others is None else sampling.clutter_for(task, reader, others)
+            saver = None if path is None else Checkpoint(path, task)
+            history = None if saver is None else saver.earlier_history(resume)
+            self._fitted = sampling.sample(task, self.progress, history, saver)
+        self._fitted.clutter = clutter
         return self
 
     def extend(self, num_samples: int) -> SharedParts:
@@ -181,6 +183,39 @@ class SharedParts(settings.Settings):
         corpus = self._corpus(source)
         return _rows(source, corpus, category_scores(self._results, corpus, method))
 
+    def score(
+        self,
+        data: Data,
+        y: Iterable[Hashable] | None = None,
+        sample_weight: Scores | None = None,
+    ) -> float:
+        """The share of right labels. For a run without labels, the mean of `score_samples`."""
+        if self.corpus_.categories == (UNLABELLED,):
+            values = self.score_samples(data)
+        else:
+            source = (
+                self._open(data, True) if y is None else reader_of(self).open_with(data, y, None)
+            )
+            pairs = zip(self.predict(source), np.asarray(source.labels, object), strict=True)
+            values = np.array([float(found == label) for found, label in pairs])
+        return float(np.ma.average(np.ma.masked_invalid(values), weights=sample_weight))
+
+    def score_samples(self, data: Data) -> Scores:
+        """Each image's log likelihood a feature, with all categories equally likely."""
+        source = self._open(data, labelled=False)
+        corpus = self._corpus(source)
+        totals = logsumexp(category_scores(self._results, corpus), 1, 1 / len(self.classes_))
+        return _rows(source, corpus, totals / np.maximum(corpus.lengths, 1))
+
+    def transform(self, data: Data) -> Scores:
+        """Each image's shares of the parts, by `explain`'s parts, without clutter: image × part.
+
+        If each category has its own parts, their columns follow one another.
+        """
+        source = self._open(data, labelled=False)
+        corpus = self._corpus(source)
+        return _rows(source, corpus, part_shares(self._results, corpus))
+
     def explain(self, data: Data) -> pd.DataFrame:
         """Why each image gets its label, with a row for each of its features.
 
@@ -204,7 +239,7 @@ class SharedParts(settings.Settings):
         self,
         photos: PhotoData,
         *,
-        scales: tuple[float, float] = (1, 1),
+        scales: tuple[float, float] | None = None,
         threshold: float | None = None,
     ) -> pd.DataFrame:
         """Boxes around the objects in cluttered photos: image, label, score, x, y, width, height.
@@ -212,6 +247,7 @@ class SharedParts(settings.Settings):
         Args:
             photos: A photo or folder, or a list of them.
             scales: The smallest and largest size to look for. 1 is the training size in pixels.
+                None takes the sizes that training boxes had, and for crops 1.
             threshold: The lowest score to report. None takes one for each category from the
                 training data, and `-inf` lists every candidate.
         """
@@ -250,6 +286,8 @@ class SharedParts(settings.Settings):
         check_writable(path, is_run=True)
         results = self._results
         try:
+            if results.task.model and results.task.recipe["model"] not in NAMED_MODELS:
+                sampling.background_of(results)
             # These need the model's function, which a loaded run may lack, and are slow to compile.
             is_named = results.task.recipe["model"] in NAMED_MODELS
             if results.task.model and (is_named or results.structure.scoring in ("stock", "lda")):
@@ -258,6 +296,9 @@ class SharedParts(settings.Settings):
                 agreement_of(results)
         finally:  # They can be found again, and the draws cannot.
             write_run(results, path)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._fitted is not None
 
     @property
     def classes_(self) -> NDArray[Any]:
@@ -304,8 +345,8 @@ class SharedParts(settings.Settings):
 
     @property
     def background_(self) -> Background | None:
-        """The background model's `corpus` and `estimates`, if one was learned."""
-        return self._results.background
+        """The background model's `corpus` and `estimates`. It is fitted when first asked for."""
+        return sampling.background_of(self._results)
 
     @property
     def diagnosis_(self) -> Diagnosis:

@@ -1,6 +1,7 @@
 """How well a run recognises and detects labelled images."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,13 @@ from numpy.typing import NDArray
 from sklearn import metrics
 
 from sharedparts.data import Data, check_known_labels
+from sharedparts.detection.precision_recall import Curve, curves
+from sharedparts.detection.targets import why_not_searchable
 from sharedparts.estimator import SharedParts, reader_of, results_of
+from sharedparts.features.annotations.annotated import AnnotatedPhotos
+from sharedparts.features.listing import PhotoList
 from sharedparts.features.names import printable
+from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.recognition.abstention import familiarity, limit_for
 from sharedparts.recognition.background import likelihood_ratios
@@ -35,6 +41,8 @@ class Evaluation:
         num_skipped: How many photos, negatives included, could not be used.
         abstained: With `abstain`, the share of the images that `predict` would leave unlabelled.
         negatives_caught: The same for the negatives.
+        average_precision: On annotations, that of `detect` for each category, at an IoU of 0.5.
+        precision_recall: Likewise, the recall and the precision after each box, best first.
     """
 
     balanced_accuracy: float
@@ -47,6 +55,8 @@ class Evaluation:
     num_skipped: int
     abstained: float | None = None
     negatives_caught: float | None = None
+    average_precision: dict[Any, float] = field(default_factory=dict)
+    precision_recall: dict[Any, Curve] = field(default_factory=dict)
 
     def __str__(self) -> str:
         counts = self.confusion.to_numpy()
@@ -65,6 +75,9 @@ class Evaluation:
         if self.detection_auc:
             table["detection AUC"] = pd.Series(self.detection_auc)
             lines.append(f"Mean detection AUC {table['detection AUC'].mean():.3f}")
+        if self.average_precision:
+            table["average precision"] = pd.Series(self.average_precision)
+            lines.append(f"Mean AP at IoU 0.5 {table['average precision'].mean():.3f}")
         table.index = table.index.map(printable)
         table["most often taken for"] = [
             f"{table.index[row.argmax()]} ({row.max()})" if row.any() else "" for row in mistakes
@@ -74,17 +87,27 @@ class Evaluation:
 
 
 def evaluate(
-    run: SharedParts, data: Data, negatives: Data | None = None, *, abstain: float = 0
+    run: SharedParts,
+    data: Data,
+    negatives: Data | None = None,
+    *,
+    abstain: float = 0,
+    images: PathName | None = None,
 ) -> Evaluation:
     """Score labelled images. With `negatives`, which show no object, also test detection.
 
-    `abstain` is as in `SharedParts.predict`. The other figures still count every image.
+    Of annotations, each box is labelled, and each whole photo is searched. `images` is as in `fit`.
+    `abstain` is as in `predict`, and the other figures still count every image.
     """
-    return evaluated(run, data, negatives, abstain)[0]
+    return evaluated(run, data, negatives, images, abstain)[0]
 
 
 def evaluated(
-    run: SharedParts, data: Data, negatives: Data | None, abstain: float = 0
+    run: SharedParts,
+    data: Data,
+    negatives: Data | None,
+    images: PathName | None,
+    abstain: float = 0,
 ) -> tuple[Evaluation, Corpus]:
     """The figures, and the images that were labelled wrongly, the most confidently first."""
     results, reader, categories = results_of(run), reader_of(run), run.corpus_.categories
@@ -94,7 +117,7 @@ def evaluated(
     def unfamiliar(corpus: Corpus, scores: Scores) -> float | None:
         return float(np.mean(familiarity(results, corpus, scores) < limit)) if abstain else None
 
-    source = reader.open(data, labelled=True)
+    source = reader.open(data, labelled=True, images=images)
     check_known_labels(source, categories)
     clutter = None if negatives is None else reader.open(negatives, labelled=False)
     corpus = reader.in_words_of(run.corpus_, source).with_categories(categories)
@@ -116,6 +139,7 @@ def evaluated(
             roc[categories[index]] = metrics.roc_curve(is_object, ratios)[:2]
     confidence = probabilities(results, corpus, scores, calibrated=True).max(axis=1)
     surest = np.argsort(-confidence, kind="stable")
+    searched = _searched(run, source) if isinstance(source, AnnotatedPhotos) else {}
     figures = Evaluation(
         balanced_accuracy=balanced_accuracy(truth, predicted),
         accuracy=float(np.mean(predicted == truth)),
@@ -129,8 +153,17 @@ def evaluated(
         num_skipped=num_skipped,
         abstained=unfamiliar(corpus, scores),
         negatives_caught=caught,
+        average_precision={label: curve.average_precision() for label, curve in searched.items()},
+        precision_recall=searched,
     )
     return figures, corpus[surest[(predicted != truth)[surest]]]
+
+
+def _searched(run: SharedParts, photos: AnnotatedPhotos) -> dict[Any, Curve]:
+    if reason := why_not_searchable(results_of(run)):
+        warnings.warn(f"There is no average precision. {reason}", stacklevel=2)
+        return {}
+    return curves(run.detect(PhotoList(list(photos.sizes)), threshold=-np.inf), photos.boxes)
 
 
 def balanced_accuracy(truth: NDArray[Any], predicted: NDArray[Any]) -> float:

@@ -91,6 +91,7 @@ class Results:
     Attributes:
         parameters: The estimates as the paper's parameters. They need no model function.
         history: None once categories have been added.
+        clutter: Images with no object. The `background` model is fitted to them when it is needed.
     """
 
     task: Task
@@ -101,6 +102,7 @@ class Results:
     assignments: NDArray[np.int32] | None
     float64: bool
     history: History | None
+    clutter: Corpus | None = None
     background: Background | None = None
     background_parameters: Parameters | None = None
     temperature: float | None = None

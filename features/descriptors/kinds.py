@@ -8,14 +8,16 @@ import numpy as np
 
 from sharedparts.features.arrays import Described, Pixels, Tiling
 from sharedparts.features.descriptors.affine import AffineSift
+from sharedparts.features.descriptors.colour import Colour
 from sharedparts.features.descriptors.dense import DenseSift
 from sharedparts.features.descriptors.dinov2 import Dinov2
 from sharedparts.features.descriptors.keypoints import KeypointSift
 
-BUILT_IN: dict[str, type[DenseSift | KeypointSift | AffineSift | Dinov2]] = {
+BUILT_IN: dict[str, type[DenseSift | KeypointSift | AffineSift | Colour | Dinov2]] = {
     "dense-sift": DenseSift,
     "keypoint-sift": KeypointSift,
     "affine-sift": AffineSift,
+    "colour": Colour,
     "dinov2": Dinov2,
 }
 
@@ -66,7 +68,7 @@ class Custom:
 
 
 # A feature type that states how photos are resized for it.
-Describer = DenseSift | KeypointSift | AffineSift | Dinov2 | Custom
+Describer = DenseSift | KeypointSift | AffineSift | Colour | Dinov2 | Custom
 
 
 def feature_type(features: str | FeatureType) -> Describer:

@@ -38,7 +38,7 @@ def demo(
 
 @app.command()
 def extract(
-    data: Annotated[Path, Argument(help="A folder of photos, or a CSV of paths and labels.")],
+    data: Annotated[Path, Argument(help="A folder of photos, a CSV, or annotations.")],
     output: Annotated[Path, Option("--output", "-o", help="The corpus file to write.")],
     vocabulary: Annotated[
         Path | None, Option(help="Use the words of this earlier corpus or run.")
@@ -51,9 +51,11 @@ def extract(
     descriptors: Annotated[
         bool, Option("--descriptors", help="Keep descriptors, not words, for descriptor-parts.")
     ] = False,
+    images: options.Images = None,
 ) -> None:
     """Turn photos into a corpus file, to fit many times."""
     from sharedparts.features import Vocabulary
+    from sharedparts.features.annotations.annotated import annotated_photos
 
     options.check_output(output, data, vocabulary)
     if vocabulary is None:
@@ -68,7 +70,7 @@ def extract(
             raise ValueError(f"{vocabulary} was made with words. Leave --descriptors out.")
         earlier.vocabulary.strict = strict
         describe = earlier.vocabulary.transform
-    corpus = describe(data, mirror=mirror)
+    corpus = describe(annotated_photos(data, images, strict=strict) or data, mirror=mirror)
     sharedparts.save_corpus(corpus, output)
     say(f"Wrote {output}: {corpus}")
 
@@ -97,6 +99,7 @@ def fit(
     mirror: options.Mirror = False,
     resume: Annotated[bool, Option("--resume", help="Go on from OUTPUT.checkpoint.")] = False,
     strict: options.Strict = False,
+    images: options.Images = None,
 ) -> None:
     """Fit the model, save the run, and say whether it converged. Labels are optional."""
     options.check_output(output, data, background, is_run=True)
@@ -105,7 +108,7 @@ def fit(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
     run.inference, run.mirror = inference, mirror
-    source = options.opened(run, data, labelled=None)
+    source = options.opened(run, data, images, labelled=None)
     options.check_vocabulary(source, words, features)
     with reserved(output.expanduser()):
         try:
@@ -129,22 +132,32 @@ def predict(
     explain: Annotated[
         Path | None, Option(metavar="DIR", help="Draw here why each photo gets its label.")
     ] = None,
+    top: Annotated[int | None, Option(min=1, help="Give this many labels, best first.")] = None,
+    csv: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a table here, or with -, print it.")
+    ] = None,
     json: options.Json = False,
+    quiet: options.Quiet = False,
     strict: options.Strict = False,
 ) -> None:
     """Label each photo."""
-    from sharedparts.cli.labelling import labelled_rows
+    from sharedparts.cli import labelling
 
     options.check_folder(explain)
-    fitted = options.loaded(run, strict)
-    corpus, rows = labelled_rows(fitted, paths[0] if len(paths) == 1 else paths, abstain)
+    if csv is not None and csv != Path("-"):
+        options.check_output(csv, run, *paths)
+    fitted = options.loaded(run, strict, quiet)
+    corpus, rows = labelling.labelled_rows(
+        fitted, paths[0] if len(paths) == 1 else paths, abstain, top
+    )
+    if csv is not None:
+        labelling.write_csv(rows, top or 1, csv)
     if json:
         print_json(rows)
-    else:
+    elif csv is None:
         for row in rows:
-            label = "(none of these)" if row["label"] is None else row["label"]
-            say(row["image"], label, f"{max(row['probabilities'].values()):.2f}")
-    if abstain:
+            say(*labelling.cells(row, top or 1, "(none of these)", "{:.2f}"))
+    if abstain and not quiet:
         note(f"Abstained on {sum(row['label'] is None for row in rows)} of {len(rows)} photos.")
     if explain is not None:
         from sharedparts.plots.evidence import save_explanations
@@ -160,16 +173,24 @@ def evaluate(
     abstain: options.Abstain = 0,
     json: options.Json = False,
     strict: options.Strict = False,
+    images: options.Images = None,
 ) -> None:
-    """Measure accuracy, confusion and calibration, and with negatives, detection."""
-    result = sharedparts.evaluate(options.loaded(run, strict), data, negatives, abstain=abstain)
+    """Measure accuracy and calibration, and with negatives or annotations, detection."""
+    result = sharedparts.evaluate(
+        options.loaded(run, strict), data, negatives, abstain=abstain, images=images
+    )
     if not json:
         return print(result)
     curves = {
         label: {"false_positive_rate": false.tolist(), "true_positive_rate": true.tolist()}
         for label, (false, true) in result.roc.items()
     }
-    print_json(vars(result) | {"confusion": result.confusion.to_dict("index"), "roc": curves})
+    searched = {
+        label: {name: values.tolist() for name, values in curve._asdict().items()}
+        for label, curve in result.precision_recall.items()
+    }
+    tables = {"confusion": result.confusion.to_dict("index"), "precision_recall": searched}
+    print_json(vars(result) | tables | {"roc": curves})
 
 
 @app.command()
@@ -198,6 +219,7 @@ def compare(
     seed: options.Seed = 0,
     json: options.Json = False,
     strict: options.Strict = False,
+    images: options.Images = None,
 ) -> None:
     """Run inference algorithms side by side."""
     from dataclasses import replace
@@ -207,11 +229,12 @@ def compare(
     base = options.estimator(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
-    source = options.opened(base, data, labelled=True)
+    source = options.opened(base, data, images, labelled=True)
     options.check_vocabulary(source, words, features)
     names = ",".join(inference or sharedparts.inference.algorithms()).split(",")
     estimators = {name: replace(base, inference=name) for name in names}
-    table = sharedparts.compare(estimators, source, test, time_budget=time_budget, folds=folds)
+    held_out = None if test is None else options.opened(base, test, images, labelled=True)
+    table = sharedparts.compare(estimators, source, held_out, time_budget=time_budget, folds=folds)
     if json:
         print_json(table.rename_axis("algorithm").reset_index().to_dict("records"))
     else:
@@ -225,9 +248,13 @@ def detect(
     run: options.Run,
     paths: options.Paths,
     scales: Annotated[
-        tuple[float, float],
-        Option(metavar="MIN MAX", help="Sizes to look for. 1 is the training size in pixels."),
-    ] = (1.0, 1.0),
+        tuple[float, float] | None,
+        Option(
+            metavar="MIN MAX",
+            help="Sizes to look for. 1 is the training size in pixels.",
+            show_default="the training boxes', or 1 for crops",
+        ),
+    ] = None,
     threshold: Annotated[
         float | None,
         Option(help="The lowest score to report; -inf for all.", show_default="from training"),
@@ -236,15 +263,30 @@ def detect(
     coco: Annotated[Path | None, Option(help="Write COCO results to this file.")] = None,
     json: options.Json = False,
     strict: options.Strict = False,
+    truth: Annotated[
+        Path | None,
+        Option(
+            help="COCO annotations, whose ids --coco then uses.", show_default="PATHS, if it is one"
+        ),
+    ] = None,
+    images: options.Images = None,
 ) -> None:
-    """Find objects in cluttered photos."""
+    """Find objects in cluttered photos. PATHS may also be a file of annotations."""
     from sharedparts import boxes
+    from sharedparts.features.annotations.annotated import scenes_in
+    from sharedparts.features.annotations.coco import coco_ids
 
+    if coco is None and truth is not None:
+        raise ValueError("--truth gives its ids to --coco. Add --coco FILE.")
     if coco is not None:
-        options.check_output(coco, run, *paths)
+        options.check_output(coco, run, truth, *paths)
+        truth = truth or (paths[0] if paths[0].suffix == ".json" else None)
     options.check_folder(draw)
     fitted = options.loaded(run, strict)
-    table = fitted.detect(paths, scales=scales, threshold=threshold)
+    scenes = scenes_in(paths, images)
+    if truth is not None:  # A mismatch is better found before the search.
+        coco_ids(truth.expanduser(), scenes.paths, fitted.classes_.tolist())
+    table = fitted.detect(scenes, scales=scales, threshold=threshold)
     rows = table.to_dict("records")
     for row in rows:
         row["box"] = [row.pop(side) for side in ("x", "y", "width", "height")]
@@ -258,7 +300,7 @@ def detect(
     if draw is not None:
         boxes.save_drawings(table, draw)
     if coco is not None:
-        boxes.write_coco(table, fitted.classes_, coco)
+        boxes.write_coco(table, fitted.classes_, coco, truth=truth)
 
 
 @app.command()
@@ -267,10 +309,13 @@ def report(
     output: Annotated[Path, Option("--output", "-o", help="The HTML file to write.")],
     test: Annotated[Path | None, Option(help="Labelled data to evaluate on.")] = None,
     negatives: options.Negatives = None,
+    images: options.Images = None,
 ) -> None:
     """Write one self-contained page about a run."""
     options.check_output(output, run, test, negatives)
-    sharedparts.write_report(sharedparts.load(run), output, test=test, negatives=negatives)
+    sharedparts.write_report(
+        sharedparts.load(run), output, test=test, negatives=negatives, images=images
+    )
     say(f"Wrote {output}")
 
 

@@ -1,9 +1,16 @@
 """The rows that `predict` prints."""
 
+import csv
+import io
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from sharedparts.data import Data
 from sharedparts.estimator import SharedParts, reader_of, results_of
+from sharedparts.features.names import printable
+from sharedparts.files import replacing
 from sharedparts.model import Corpus
 from sharedparts.recognition.abstention import familiarity, limit_for
 from sharedparts.recognition.scores import category_scores, check_tells_categories_apart
@@ -12,7 +19,9 @@ from sharedparts.recognition.temperature import probabilities
 Row = dict[str, Any]
 
 
-def labelled_rows(run: SharedParts, data: Data, abstain: float) -> tuple[Corpus, list[Row]]:
+def labelled_rows(
+    run: SharedParts, data: Data, abstain: float, top: int | None
+) -> tuple[Corpus, list[Row]]:
     """Photos are described and scored once, for their labels and their probabilities."""
     results, reader, categories = results_of(run), reader_of(run), run.corpus_.categories
     check_tells_categories_apart(results)
@@ -25,7 +34,38 @@ def labelled_rows(run: SharedParts, data: Data, abstain: float) -> tuple[Corpus,
         {
             "image": name,
             "label": categories[row.argmax()] if is_known else None,
-            "probabilities": dict(zip(categories, row.tolist(), strict=True)),
+            "probabilities": {categories[o]: float(row[o]) for o in _shown(row, top)},
         }
         for name, row, is_known in zip(corpus.names, table, known, strict=True)
     ]
+
+
+def cells(row: Row, top: int, no_label: str, form: str) -> list[object]:
+    """The image, and its best labels, each followed by its probability."""
+    ranked = sorted(row["probabilities"].items(), key=lambda pair: -pair[1])[:top]
+    found = [cell for label, probability in ranked for cell in (label, form.format(probability))]
+    return [row["image"], no_label if row["label"] is None else found[0], *found[1:]]
+
+
+def write_csv(rows: list[Row], top: int, path: Path) -> None:
+    count, text = min(top, len(rows[0]["probabilities"])), io.StringIO()
+    ranks = ["", *(f"_{rank}" for rank in range(2, count + 1))]
+    header = ["image", *(name + rank for rank in ranks for name in ("label", "probability"))]
+    lines = [map(_as_text, cells(row, top, "", "{:.6g}")) for row in rows]
+    csv.writer(text, lineterminator="\n").writerows([header, *lines])
+    if path == Path("-"):
+        return print(text.getvalue(), end="")
+    with replacing(path) as temporary:
+        temporary.write_text(text.getvalue(), "utf-8")
+
+
+def _as_text(cell: object) -> str:
+    """A spreadsheet would run a name that starts like a formula."""
+    is_risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" * is_risky + printable(cell)
+
+
+def _shown(probabilities: np.ndarray, top: int | None) -> list[int]:
+    if top is None:
+        return list(range(len(probabilities)))
+    return np.argsort(-probabilities, kind="stable")[:top].tolist()

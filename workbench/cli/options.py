@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 
 Data = Annotated[
     Path,
-    Argument(
-        help="A folder with one subfolder a category, a CSV of paths and labels, or a corpus."
-    ),
+    Argument(help="A folder with one subfolder a category, a CSV, annotations, or a corpus."),
 ]
 Run = Annotated[Path, Argument(help="A run file, from fit.")]
 Paths = Annotated[list[Path], Argument(help="Photos, or folders to search recursively.")]
@@ -33,7 +31,7 @@ Words = Annotated[int | None, Option(help="The number of visual words.", show_de
 Features = Annotated[
     str | None,
     Option(
-        help="dense-sift, keypoint-sift, affine-sift or dinov2.",
+        help="dense-sift, keypoint-sift, affine-sift, colour or dinov2.",
         show_default="dense-sift, or dinov2 for descriptors",
     ),
 ]
@@ -59,6 +57,10 @@ Abstain = Annotated[
     float,
     Option(metavar="RATE", help="Give no label to unfamiliar photos, at this rate for known ones."),
 ]
+Images = Annotated[
+    Path | None, Option(metavar="DIR", help="The photos, if the annotations do not lead to them.")
+]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress, and no counts.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Negatives = Annotated[Path | None, Option(help="Photos with no object, to test detection on.")]
 
@@ -109,15 +111,15 @@ def _parsed_prior(text: str) -> tuple[str, object]:
     )
 
 
-def opened(run: "SharedParts", data: object, labelled: bool | None) -> "Source":
+def opened(run: "SharedParts", data: Path, images: Path | None, labelled: bool | None) -> "Source":
     from sharedparts.estimator import reader_of
 
-    return reader_of(run).open(data, labelled=labelled)
+    return reader_of(run).open(data, labelled=labelled, images=images)
 
 
-def loaded(path: Path, strict: bool) -> "SharedParts":
+def loaded(path: Path, strict: bool, quiet: bool = False) -> "SharedParts":
     run = sharedparts.load(path)
-    run.strict = strict
+    run.strict, run.progress = strict, not quiet
     return run
 
 

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
-from tqdm import tqdm
 
 from sharedparts.evaluation import balanced_accuracy
+from sharedparts.features.progress import progress_bar
 from sharedparts.fitting import sampling
 from sharedparts.fitting.assembly import assemble
 from sharedparts.inference import Diagnosis
@@ -85,7 +85,7 @@ def _sampled(
         return chains.sampling_seconds, states
 
     moments, due, total = [moment()] if traced else [], 1, chains.plan.num_iterations
-    with tqdm(desc=title, total=total, unit="sweep", disable=title is None) as bar:
+    with progress_bar(title, total, "sweep") as bar:
         for iteration in chains.rounds():
             bar.update(iteration - bar.n)
             if traced and iteration >= due:

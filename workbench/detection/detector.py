@@ -10,13 +10,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from sharedparts.detection.habits import Habits, habits_of
 from sharedparts.detection.scanning import Candidates, search
 from sharedparts.detection.suppression import suppress
 from sharedparts.detection.targets import Target, targets_of
 from sharedparts.detection.thresholds import default_thresholds
 from sharedparts.features import Vocabulary
+from sharedparts.features.annotations.annotated import scenes_in
 from sharedparts.features.extraction import for_each_photo
-from sharedparts.features.listing import PhotoData, PhotoList, find_photos
+from sharedparts.features.listing import PhotoData, PhotoList
 from sharedparts.features.photos import read_photo
 from sharedparts.model import Corpus
 from sharedparts.results import Results
@@ -28,7 +30,7 @@ _LARGEST_SCALE = 10_000
 def detect(
     results: Results,
     photos: PhotoData,
-    scales: tuple[float, float] = (1, 1),
+    scales: tuple[float, float] | None = None,
     threshold: float | None = None,
     strict: bool = False,
     progress: bool = False,
@@ -37,21 +39,22 @@ def detect(
 
     Returns:
         One row a box, best first within each photo: `image`, `label`, `score`, and `x`, `y`,
-        `width`, `height` in the pixels of the upright photo. A box may reach past the photo's
-        edge. `attrs["images"]` lists the photos searched, and `attrs["thresholds"]` maps each
-        label to the threshold that was used.
+        `width`, `height` in the pixels of the upright photo. After a fit to crops, a box may
+        reach past the photo's edge. `attrs["images"]` lists the photos searched, and
+        `attrs["thresholds"]` maps each label to the threshold that was used.
     """
     if threshold is not None and (not isinstance(threshold, Real) or math.isnan(threshold)):
         raise ValueError(f"threshold must be a number or None, not {threshold!r}.")
     targets = targets_of(results)
-    scales = _checked_scales(scales, targets)
-    listed = _listed(photos)
+    habits, listed = habits_of(results.task.corpus), _listed(photos)
+    if scales is not None:
+        habits = habits._replace(scales=np.array(_checked_scales(scales, targets)))
     thresholds = (
         default_thresholds(results) if threshold is None else np.full(len(targets), threshold)
     )
 
     vocabulary, classes = results.task.corpus.vocabulary, np.asarray(results.task.corpus.categories)
-    task = partial(_boxes_in, vocabulary, targets, scales, thresholds)
+    task = partial(_boxes_in, vocabulary, targets, habits, thresholds)
     title = "Searching photos" if progress else None
     indices, found = zip(*for_each_photo(task, listed, strict=strict, progress=title), strict=True)
     images = [listed.paths[index] for index in indices]
@@ -69,18 +72,24 @@ def detect(
 def _boxes_in(
     vocabulary: Vocabulary,
     targets: Sequence[Target],
-    scales: tuple[float, float],
+    habits: Habits,
     thresholds: NDArray[np.float64],
     path: str,
 ) -> Candidates:
-    boxes = suppress(search(read_photo(path), vocabulary, targets, scales), thresholds.min())
+    photo = read_photo(path)
+    peaks = search(photo, vocabulary, targets, habits.scales)
+    boxes = suppress(peaks, thresholds.min(), habits.most_overlap, habits.size_power)
+    if habits.annotated:
+        ends = [boxes.centres + side * boxes.sizes / 2 for side in (-1, 1)]
+        low, high = np.clip(ends, 0, photo.shape[1::-1])
+        boxes = boxes._replace(centres=(low + high) / 2, sizes=high - low)
     return boxes.take(boxes.scores >= thresholds[boxes.categories])
 
 
 def _listed(photos: PhotoData) -> PhotoList:
-    if isinstance(photos, Corpus) or getattr(photos, "ndim", 0) > 1:
-        raise ValueError("Detection takes the paths of photos or folders, not pixels or a corpus.")
-    paths = (photos if isinstance(photos, PhotoList) else find_photos(photos)).paths
+    if isinstance(photos, Corpus):
+        raise ValueError("Detection takes photos, not a corpus.")
+    paths = (photos if isinstance(photos, PhotoList) else scenes_in(photos)).paths
     return PhotoList(list(dict.fromkeys(paths)))
 
 

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import ndimage
 
 from sharedparts.detection.targets import Target
@@ -32,10 +32,11 @@ class Candidates(NamedTuple):
 
 
 def search(
-    photo: Pixels, vocabulary: Vocabulary, targets: Sequence[Target], scales: tuple[float, float]
+    photo: Pixels, vocabulary: Vocabulary, targets: Sequence[Target], scales: ArrayLike
 ) -> Candidates:
     """Every peak, at every scale, whose box has its centre in the photo.
 
+    `scales` has the smallest and the largest, for all targets or for each.
     The photo is resized and the templates are not, so scores at all scales sum equally many terms.
     """
     found = [Candidates(np.empty(0, np.intp), np.empty(0), np.empty((0, 2)), np.empty((0, 2)))]
@@ -76,21 +77,23 @@ def peaks(score_map: ScoreMap) -> tuple[NDArray[np.float64], NDArray[np.float64]
 
 
 def _levels(
-    targets: Sequence[Target], scales: tuple[float, float]
+    targets: Sequence[Target], scales: ArrayLike
 ) -> Iterator[tuple[float, dict[int, float]]]:
     """Resize factors, each with the scale that it stands for in the categories that need it.
 
     Categories whose training photos differ in size share one ladder, and so share the features.
     """
     factors = np.array([target.factor for target in targets])
-    low, high = factors.min() / scales[1], factors.max() / scales[0]
+    smallest, largest = np.broadcast_to(scales, (len(targets), 2)).T
+    low, high = (factors / largest).min(), (factors / smallest).max()
     ladder = np.geomspace(low, high, 1 + math.ceil(math.log(high / low, SCALE_STEP) - 1e-9))
     last, first = (
-        np.abs(np.log(ladder[:, None] * scale / factors)).argmin(axis=0) for scale in scales
+        np.abs(np.log(ladder[:, None] * scale / factors)).argmin(axis=0)
+        for scale in (smallest, largest)
     )
     for rung, factor in enumerate(ladder):
         if len(needed := np.flatnonzero((first <= rung) & (rung <= last))):
-            seen_at = np.clip(factors[needed] / factor, *scales)
+            seen_at = np.clip(factors[needed] / factor, smallest[needed], largest[needed])
             yield factor, dict(zip(needed.tolist(), seen_at.tolist(), strict=True))
 
 

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sharedparts.features import DenseSift
+from sharedparts.features import Colour, DenseSift
 from sharedparts.model import Corpus
 from sharedparts.model.parameters import Parameters
-from sharedparts.model.scoring.windows import Template, make_template
+from sharedparts.model.scoring.windows import CLUTTER_SHARE, Template, make_template
 from sharedparts.results import Results
 
+_COLOUR_CLUTTER_SHARE = 0.2  # Its patches hardly overlap, so they do not fail together.
 # Lengths in cells of the template.
 _BLUR = 0.5  # Parts can be thinner than the grid that they were fitted on.
 _WANDERING, _PLAIN_MARGINS = 1.5, 8
@@ -34,7 +35,8 @@ class Target(NamedTuple):
 def targets_of(results: Results) -> list[Target]:
     """One target for each of the run's categories, made once for each fit."""
     if "targets" not in results.cache:
-        _check(results)
+        if reason := why_not_searchable(results):
+            raise ValueError(reason)
         background = background_words(results)
         results.cache["targets"] = [
             make_target(results.task.corpus, results.parameters, category, background)
@@ -49,9 +51,7 @@ def background_words(results: Results) -> NDArray[np.float64]:
     Scenes hold pieces of objects too. Against pure background, any window full of an object's
     words scores well, however they are arranged.
     """
-    corpora = [results.task.corpus] + (
-        [] if results.background is None else [results.background.corpus]
-    )
+    corpora = [x for x in (results.task.corpus, results.clutter) if x is not None]
     counts = np.array([np.bincount(one.words, minlength=one.num_words) + 1 for one in corpora])
     return np.mean(counts / counts.sum(axis=1, keepdims=True), axis=0)
 
@@ -63,14 +63,16 @@ def make_target(
     size = np.median(photos.image_sizes, axis=0)
     factor = corpus.vocabulary.resize_factor(*size)
     unit = factor * np.sqrt(size.prod())  # Of the corpus's positions.
-    spacing = _spacing(corpus.vocabulary.features_)
+    spacing = _spacing(features := corpus.vocabulary.features_)
 
     # Features keep away from a photo's edges, so the window is smaller than the box.
     centres, extents = _feature_rectangles(photos) * unit
     centre, extent = centres.mean(axis=0), np.median(extents, axis=0)
     window = np.array([centre - extent / 2, centre + extent / 2])
+    share = _COLOUR_CLUTTER_SHARE if isinstance(features, Colour) else CLUTTER_SHARE
+    lattice, blur = (window / unit, spacing / unit), _BLUR * spacing / unit
     template = make_template(
-        estimates, category, background, window / unit, spacing / unit, blur=_BLUR * spacing / unit
+        estimates, category, background, *lattice, clutter_share=share, blur=blur
     )
 
     # An object that wanders over a plain ground was not cropped, so the frame is not its box.
@@ -90,24 +92,25 @@ def _feature_rectangles(photos: Corpus) -> NDArray[np.float64]:
 
 def _spacing(features: Any) -> float:
     """The side of a cell: the features' own grid, or one as fine as the default grid."""
-    if isinstance(features, DenseSift):
+    if isinstance(features, DenseSift | Colour):
         return features.step
     return DenseSift.step * np.sqrt(features.area / DenseSift.area)
 
 
-def _check(results: Results) -> None:
+def why_not_searchable(results: Results) -> str | None:
     if results.structure.scoring not in ("stock", "lda"):
-        raise ValueError(
+        return (
             "detect searches with the paper's likelihood, eq. (14), which is not this edited "
             "model's. It can still label whole images."
         )
     if not results.structure.has_positions:
-        raise ValueError(
+        return (
             "This run's model has no positions, so it cannot place objects. "
             "Fit the shared or the unshared model."
         )
     if results.task.corpus.vocabulary is None or results.task.corpus.image_sizes is None:
-        raise ValueError(
+        return (
             "This run was fitted to a corpus that was not made from photos, so it cannot search "
             "photos. Fit it to photos cropped to the objects."
         )
+    return None

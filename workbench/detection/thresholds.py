@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from numpyro.distributions import Distribution
 from scipy.stats import gumbel_r
 
+from sharedparts.detection.habits import habits_of
 from sharedparts.detection.targets import Target, background_words, make_target, targets_of
 from sharedparts.model import Corpus, Priors
 from sharedparts.model.numerics.plane import take
@@ -24,17 +25,19 @@ _NUM_FOLDS, _PHOTOS_A_FOLD, _MOST_CLUTTER_PHOTOS = 4, 8, 50
 def default_thresholds(results: Results) -> NDArray[np.float64]:
     """The higher of a share of a typical object's score and a score that clutter seldom gets."""
     if "thresholds" not in results.cache:
-        results.cache["thresholds"] = np.maximum(
-            _SHARE_OF_TYPICAL * typical_scores(results), clutter_scores(results)
-        )
+        thresholds = _SHARE_OF_TYPICAL * typical_scores(results)
+        # Outside an annotator's boxes there may be objects that were passed over.
+        if not habits_of(results.task.corpus).annotated:
+            thresholds = np.maximum(thresholds, clutter_scores(results))
+        results.cache["thresholds"] = thresholds
     return results.cache["thresholds"]
 
 
 def clutter_scores(results: Results) -> NDArray[np.float64]:
     """A high quantile of the best score in a photo of clutter, by a Gumbel fit to the moments."""
-    corpus = results.task.corpus if results.background is None else results.background.corpus
+    corpus = results.task.corpus if results.clutter is None else results.clutter
     photos = corpus[np.random.default_rng(0).permutation(len(corpus))[:_MOST_CLUTTER_PHOTOS]]
-    if results.background is None:  # The objects' own words, in the wrong places, stand in.
+    if results.clutter is None:  # The objects' own words, in the wrong places, stand in.
         photos = dataclasses.replace(photos, positions=-photos.positions)
     scores = np.array([_best_scores(target, photos) for target in targets_of(results)])
     rarely = gumbel_r.isf(_FALSE_ALARMS / len(scores))

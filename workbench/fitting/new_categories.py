@@ -4,13 +4,13 @@ That is the blocked sampler on the new images, with the parts held at each store
 """
 
 import dataclasses
-import os
 
 import jax
 import joblib
 import numpy as np
 from jaxtyping import Array
 
+from sharedparts.data import concatenated
 from sharedparts.inference import BlockedGibbs
 from sharedparts.inference.gibbs.estimates import estimate
 from sharedparts.inference.gibbs.kernel import GibbsState
@@ -115,7 +115,7 @@ def _with_sites(
         parameters = parameters_of(call, structure, estimates)
     tree["posterior"] = named_dataset(draws, structure.dims, task.corpus, draw_numbers(tree))
     fitted = with_overview(tree), estimates, parameters, assignments
-    backgrounds = results.background, results.background_parameters
+    backgrounds = results.clutter, results.background, results.background_parameters
     return Results(task, results.structure, *fitted, results.float64, None, *backgrounds)
 
 
@@ -125,23 +125,4 @@ _step = jax.jit(BlockedGibbs.step, static_argnums=0)
 def _joined(old: Corpus, new: Corpus) -> Corpus:
     if known := [label for label in new.categories if label in old.categories]:
         raise ValueError(f"The run already has the category {known[0]!r}. Give only new ones.")
-    if missing := old.covariates.keys() - new.covariates.keys():
-        raise ValueError(f"The new images lack the covariate {min(missing)!r}.")
-    ends = np.concatenate([old.lengths, new.lengths]).cumsum()[:-1]
-    sized = old.image_sizes is not None and new.image_sizes is not None
-    folder = old.folder or new.folder
-    names = [name if new.folder == folder else os.path.join(new.folder, name) for name in new.names]
-    joined = Corpus.from_arrays(
-        np.split(np.concatenate([old.words, new.words]), ends),
-        np.split(np.concatenate([old.positions, new.positions]), ends),
-        old.labels.tolist() + new.labels.tolist(),
-        old.num_words,
-        categories=old.categories + new.categories,
-        names=[*old.names, *names],
-        image_sizes=np.concatenate([old.image_sizes, new.image_sizes]) if sized else None,
-        vocabulary=old.vocabulary,
-        covariates={
-            name: np.concatenate([x, new.covariates[name]]) for name, x in old.covariates.items()
-        },
-    )
-    return dataclasses.replace(joined, folder=folder)
+    return concatenated([old, new]).with_categories(old.categories + new.categories)

@@ -6,11 +6,11 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
-from sharedparts.data import Source
+from sharedparts.data import Reader, Source
 from sharedparts.features import Vocabulary
 from sharedparts.features.listing import PhotoList
+from sharedparts.features.progress import progress_bar
 from sharedparts.fitting.assembly import assemble
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.limits import check_memory, check_scales
@@ -18,6 +18,7 @@ from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History, Plan
 from sharedparts.inference.registry import resolved
 from sharedparts.model import Corpus
+from sharedparts.model.call import NAMED_MODELS
 from sharedparts.model.corpus import UNLABELLED
 from sharedparts.results import Background, Results, Task
 from sharedparts.settings import (
@@ -41,7 +42,7 @@ def training_corpus(settings: Settings, source: Source) -> Corpus:
 def _described(settings: Settings, source: PhotoList) -> Corpus:
     labels = set(source.labels or ())
     for label in labels:
-        if label != label.encode(errors="replace").decode():
+        if isinstance(label, str) and label != label.encode(errors="replace").decode():
             raise ValueError(f"The category {label!r} is not named in UTF-8. Rename its folder.")
     check_memory(settings, len(source), 0, len(labels) or 1, settings.num_words)
     vocabulary = Vocabulary(
@@ -67,17 +68,28 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
     return task
 
 
-def background_task(task: Task, corpus: Corpus) -> Task:
+def clutter_for(task: Task, reader: Reader, source: Source) -> Corpus:
+    """The background images. A model that cannot take them fails now, before the long fit."""
+    clutter = reader.in_words_of(task.corpus, source).as_one_category("background")
+    if task.recipe["model"] not in NAMED_MODELS:
+        background_task(task, clutter).structure()
+    return clutter
+
+
+def background_task(task: Task, clutter: Corpus) -> Task:
     """The same model, for the background images as its only category."""
-    alone = task.on(corpus.as_one_category("background"))
+    alone = task.on(clutter)
     alone.recipe = task.recipe | {"num_samples": 1, "num_chains": 1}
     return alone
 
 
-def add_background(results: Results, task: Task) -> None:
-    fitted = sample(task, progress=False)
-    results.background = Background(task.corpus, fitted.estimates)
-    results.background_parameters = fitted.parameters
+def background_of(results: Results) -> Background | None:
+    """Detection needs only the clutter's words, so its model is fitted when first asked for."""
+    if results.background is None and results.clutter is not None:
+        fitted = sample(background_task(results.task, results.clutter), progress=False)
+        results.background = Background(results.clutter, fitted.estimates)
+        results.background_parameters = fitted.parameters
+    return results.background
 
 
 def start(
@@ -104,7 +116,7 @@ def sample(
     done, total = chains.history.iteration, chains.plan.num_iterations
     title, saved = f"Sampling by {task.recipe['inference']}", done
     try:
-        with tqdm(desc=title, initial=done, total=total, unit="sweep", disable=not progress) as bar:
+        with progress_bar(title if progress else None, total, "sweep", done) as bar:
             for iteration in chains.rounds():
                 bar.update(iteration - bar.n)
                 if checkpoint:
@@ -133,5 +145,7 @@ def extended(results: Results, num_samples: int, progress: bool) -> Results:
     stated = results.task.recipe
     longer = stated | {"num_samples": stated["num_samples"] + int(num_samples)}
     task = dataclasses.replace(results.task, recipe=longer)
-    kept = {name: getattr(results, name) for name in ("background", "background_parameters")}
+    kept = {
+        name: getattr(results, name) for name in ("clutter", "background", "background_parameters")
+    }
     return dataclasses.replace(sample(task, progress, results.history), **kept)

@@ -6,7 +6,12 @@ None changes Matplotlib's settings or backend. See docs/plots.md.
 from sharedparts.plots.chain_traces import traces
 from sharedparts.plots.checks import position_check, word_check
 from sharedparts.plots.evidence import explanation
-from sharedparts.plots.held_out import confusion_matrix, held_out_against_time, roc_curves
+from sharedparts.plots.held_out import (
+    confusion_matrix,
+    held_out_against_time,
+    precision_recall_curves,
+    roc_curves,
+)
 from sharedparts.plots.one_image import photo_parts
 from sharedparts.plots.parts import category_parts
 from sharedparts.plots.patches import part_patches
@@ -23,6 +28,7 @@ __all__ = [
     "parts_in_use",
     "photo_parts",
     "position_check",
+    "precision_recall_curves",
     "roc_curves",
     "sharing_matrix",
     "traces",

@@ -115,7 +115,7 @@ def _drawn(state: ChainView, image: Corpus, why: Explanation, axes: GivenAxes) -
     sizes, against = dot_areas(why.evidence) * min(4e4 / max(len(points), 1), 200), why.evidence < 0
     fills = np.reshape([colours.get(part, (0.35,) * 3) for part in why.parts.tolist()], (-1, 3))
     ax.scatter(*points[~against].T, sizes[~against], fills[~against], linewidths=0, gid="for")
-    ax.scatter(*points[against].T, sizes[against], fills[against], "x", lw=1, gid="against")
+    ax.scatter(*points[against].T, sizes[against], fills[against], marker="x", lw=1, gid="against")
     names = [shortened(state.corpus.categories[o], 24) for o in why.rivals[0]]
     rival = names[1] if names[1:] else "the average image"
     literal(ax.set_title(f"{names[0]}\nover {rival}, by {why.margins[0]:.1f} nats", size="medium"))

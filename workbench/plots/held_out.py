@@ -1,8 +1,9 @@
-"""Plots of held-out results: ROC curves, the confusion matrix, and likelihood against time."""
+"""Held-out results: curves of detection, the confusion matrix, and likelihood against time."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -29,19 +30,36 @@ def roc_curves(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
         )
     ax = single_axes(ax, 7, 4.4)
     ax.plot([0, 1], [0, 1], ":", color="0.6", linewidth=1)
-    worst_first = sorted(evaluation.roc, key=lambda label: evaluation.detection_auc[label])
+    _ranked_curves(ax, evaluation.roc, evaluation.detection_auc, "AUC")
+    ax.set(xlabel="False positive rate", ylabel="True positive rate")
+    return ax
+
+
+def precision_recall_curves(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
+    """`detect` against annotations, worst first in the legend, with the average precision."""
+    if not evaluation.precision_recall:
+        raise NothingToDrawError("Precision and recall need an evaluation on annotated photos.")
+    ax = _ranked_curves(ax, evaluation.precision_recall, evaluation.average_precision, "AP")
+    ax.set(xlabel="Recall", ylabel="Precision")
+    return ax
+
+
+def _ranked_curves(
+    ax: Axes | None, curves: Mapping[Any, Sequence[np.ndarray]], areas: dict[Any, float], name: str
+) -> Axes:
+    ax, worst_first = single_axes(ax, 7, 4.4), sorted(curves, key=areas.__getitem__)
     named, others = worst_first[:_LEGEND_ROWS], worst_first[_LEGEND_ROWS:]
     for label in others:
-        ax.plot(*evaluation.roc[label], color="0.85", linewidth=0.8)
+        ax.plot(*curves[label], color="0.85", linewidth=0.8)
     lines = [
-        ax.plot(*evaluation.roc[label], color=colour_of(number), linewidth=1.4)[0]
+        ax.plot(*curves[label], color=colour_of(number), linewidth=1.4)[0]
         for number, label in enumerate(named)
     ]
     name_legend(
         ax,
         lines,
-        [f"{evaluation.detection_auc[label]:.3f}  {shortened(label)}" for label in named],
-        title=f"AUC, worst {len(named)} of {len(worst_first)}" if others else "AUC",
+        [f"{areas[label]:.3f}  {shortened(label)}" for label in named],
+        title=f"{name}, worst {len(named)} of {len(worst_first)}" if others else name,
         alignment="left",
         loc="upper left",
         bbox_to_anchor=(1, 1),
@@ -49,7 +67,6 @@ def roc_curves(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
         labelspacing=0.25,
     )
     ax.set(xlim=(-0.02, 1), ylim=(0, 1.02), aspect="equal")
-    ax.set(xlabel="False positive rate", ylabel="True positive rate")
     open_frame(ax)
     return ax
 

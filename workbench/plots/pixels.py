@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from sharedparts.features.arrays import Pixels, resized
 from sharedparts.features.photos import UnusablePhotoError, read_photo
+from sharedparts.features.pictures import InMemory, path_and_box
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.plots.canvas import NothingToDrawError
@@ -58,12 +59,12 @@ def require_photos(corpus: Corpus) -> None:
 
 def photo_of(corpus: Corpus, image: int) -> Photo:
     """That image's photo, reflected if the image is the mirrored twin of the one before."""
-    path = Path(corpus.folder, corpus.names[image])
-    size = np.asarray(corpus.image_sizes[image], float)
-    if not path.is_file():
+    name, size = corpus.names[image], np.asarray(corpus.image_sizes[image], float)
+    path = name if isinstance(name, InMemory) else os.path.join(corpus.folder, name)
+    if not isinstance(name, InMemory) and not os.path.isfile(path_and_box(path)[0]):
         raise MissingPhotoError(
-            f"The photo {corpus.names[image]} has moved or been deleted. A run keeps only its "
-            "photos' paths. Put the photos back."
+            f"The photo {corpus.names[image]} has moved, or was never a file. A run keeps only "
+            "its photos' paths. Put the photos back."
         )
     try:
         pixels = read_photo(path)
@@ -100,7 +101,9 @@ def picture_paths(photos: list[str], folder: PathName, kind: str) -> list[Path]:
     taken, paths = set(map(identity, photos)), []
     numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(1))
     for photo in photos:
-        stem = os.fsencode(Path(photo).stem)[:200].decode(errors="ignore")  # Names have a limit.
+        stem = os.fsencode(Path(photo).stem.strip("<>"))[:200].decode(
+            errors="ignore"
+        )  # Names have a limit.
         names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.{kind}.png" for n in numbers[stem])
         paths.append(next(path for path in names if identity(path) not in taken))
         taken.add(identity(paths[-1]))

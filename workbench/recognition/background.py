@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.stats import multivariate_normal, norm
 
+from sharedparts.fitting.sampling import background_of
 from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.model import Corpus
 from sharedparts.model.numerics.precision import precision
@@ -13,9 +14,9 @@ from sharedparts.results import Results
 def likelihood_ratios(results: Results, corpus: Corpus, scores: Scores | None = None) -> Scores:
     """log p(image | category) − log p(image | background). `scores` is the first term, if known."""
     scores = category_scores(results, corpus) if scores is None else scores
-    if results.background is None or results.background_parameters is None:
+    if (background := background_of(results)) is None or results.background_parameters is None:
         return scores - per_image(corpus, under_the_average_image(results, corpus))[:, None]
-    train, estimates = results.background
+    train, estimates = background
     call = results.task.on(train).call
     with precision(results.float64):
         scorer = Scorer(results.structure, train, estimates, results.background_parameters, call)

@@ -41,9 +41,23 @@ class Explanation(NamedTuple):
 
 def explained(results: Results, corpus: Corpus, chain: int = 0) -> Explanation:
     """Parts are the chain's. Evidence weighs each state as eq. (13) does, so that it adds up."""
-    scorer, count = results.scorer(), results.task.corpus.num_categories
-    if count > 1:
+    if results.task.corpus.num_categories > 1:
         check_tells_categories_apart(results)
+    return _explained(results, corpus, chain)
+
+
+def part_shares(results: Results, corpus: Corpus) -> Float[np.ndarray, "image part"]:
+    """Rows add up to 1, unless all of an image is clutter."""
+    structure, why = results.structure, _explained(results, corpus, 0)
+    banks = results.task.corpus.num_categories if structure.unshared else 1
+    counts = np.zeros((len(corpus), banks, structure.num_parts + 1))
+    np.add.at(counts, (corpus.image_index, why.rivals[corpus.image_index, 0] % banks, why.parts), 1)
+    kept = counts[..., :-1].reshape(len(corpus), -1)
+    return kept / np.maximum(kept.sum(axis=1, keepdims=True), 1)
+
+
+def _explained(results: Results, corpus: Corpus, chain: int) -> Explanation:
+    scorer, count = results.scorer(), results.task.corpus.num_categories
     with precision(results.float64):
         scores, own = scorer.with_own_sites(corpus, every_category(corpus, count))
         pooled, shares = averaged(scores), softmax(scores, axis=1)

@@ -37,7 +37,12 @@ class Picture(NamedTuple):
 
 
 def write_report(
-    run: SharedParts, path: PathName, *, test: Data | None = None, negatives: Data | None = None
+    run: SharedParts,
+    path: PathName,
+    *,
+    test: Data | None = None,
+    negatives: Data | None = None,
+    images: PathName | None = None,
 ) -> None:
     """Write one HTML file in which to explore the parts, the categories and the mistakes.
 
@@ -49,11 +54,12 @@ def write_report(
         path: The file to write.
         test: Labelled data, for the confusion matrix and the mistakes.
         negatives: Data that shows no object, for ROC curves. It needs `test`.
+        images: The folder of the photos, if `test` is annotations that do not lead to them.
     """
     check_writable(path)
     if negatives is not None and test is None:
         raise ValueError("ROC curves need test data as well as negatives. Give both.")
-    evaluation, mistakes = (None, None) if test is None else evaluated(run, test, negatives)
+    evaluation, mistakes = (None, None) if test is None else evaluated(run, test, negatives, images)
     explorer, moved, unexplored = _explorer(run, mistakes)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("sharedparts.report", "."),
@@ -91,6 +97,8 @@ def _pictures(run: SharedParts, evaluation: Evaluation | None, photos: bool) -> 
     }
     if evaluation is not None:
         drawings["confusion"] = partial(plots.confusion_matrix, evaluation)
+        if evaluation.precision_recall:
+            drawings["precision"] = partial(plots.precision_recall_curves, evaluation)
         if evaluation.roc:
             drawings["roc"] = partial(plots.roc_curves, evaluation)
     return {name: _picture(draw) for name, draw in drawings.items()}

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from sharedparts.features import FeatureType, Vocabulary
+from sharedparts.features.pictures import path_and_box
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.storage.netcdf import Groups, opened, write_groups
@@ -101,7 +102,8 @@ def read_corpus(
         return corpus
     stated = json.loads(group.attrs.get("folders", "[]"))
     folders = [os.path.normpath(_beside(path) / each) for each in (*stated, Path.cwd(), ".")]
-    found = (folder for folder in folders if os.path.isfile(os.path.join(folder, relative[0])))
+    first = path_and_box(relative[0])[0]
+    found = (folder for folder in folders if os.path.isfile(os.path.join(folder, first)))
     return dataclasses.replace(corpus, folder=next(found, folders[0]))
 
 

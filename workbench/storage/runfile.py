@@ -38,9 +38,10 @@ def write_run(results: Results, path: PathName) -> None:
     groups["parameters"] = parameters_dataset(results.parameters)
     if results.assignments is not None:
         groups["assignments"] = xr.Dataset({"part": (("chain", "feature"), results.assignments)})
+    if results.clutter is not None:
+        groups["background_corpus"] = corpus_dataset(results.clutter, path)
     if results.background is not None and results.background_parameters is not None:
         groups["background_parameters"] = parameters_dataset(results.background_parameters)
-        groups["background_corpus"] = corpus_dataset(results.background.corpus, path)
         groups["background_estimates"] = as_dataset(results.background.estimates)
     if (history := results.history) is not None:
         # Relabelling can be undone exactly, but fixing the frame and what follows from it cannot.
@@ -99,7 +100,8 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
             familiarities=facts["familiarities"],
         )
         if "background_corpus" in tree:
-            corpus = read_corpus(tree["background_corpus"], vocabulary, path)
+            results.clutter = corpus = read_corpus(tree["background_corpus"], vocabulary, path)
+        if "background_estimates" in tree:
             results.background = Background(corpus, as_arrays(tree["background_estimates"]))
             results.background_parameters = Parameters(**as_arrays(tree["background_parameters"]))
     if model is not None and recipe["model"] not in NAMED_MODELS:

@@ -2,9 +2,13 @@ import json
 import shutil
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
+from altered_runs import altered
 
 from sharedparts import cli, load, load_corpus, save_corpus
+from sharedparts.features.progress import progress_bar
 from sharedparts.plots.pixels import photo_of
 
 QUICK = "--parts", 4, "--warmup", 40, "--draws", 40
@@ -198,3 +202,20 @@ def test_predict_explains_and_abstains(command, run_file, toys, tmp_path):
     assert "Abstained on 1 of 2" in errors
     drawn = {path.name for path in (tmp_path / "why").iterdir()}
     assert drawn == {f"{photo.stem}.explained.png" for photo in photos}
+
+
+def test_predict_writes_its_top_labels_as_text_in_a_table(command, toy_run, toys, tmp_path):
+    altered(toy_run, categories=tuple(f"={label}" for label in toy_run.classes_)).save("a.nc")
+    assert command("predict", "a.nc", toys / "test", "--csv=a.csv", "--top=2", "-q") == (0, "", "")
+    table, expected = pd.read_csv("a.csv"), np.sort(toy_run.predict_proba(toys / "test"))
+    assert list(table) == ["image", "label", "probability", "label_2", "probability_2"]
+    assert table["label"].tolist() == [f"'={label}" for label in toy_run.predict(toys / "test")]
+    assert table["probability_2"].to_numpy() == pytest.approx(expected[:, -2], rel=1e-4)
+
+
+def test_a_log_gets_only_the_ends_of_a_progress_bar(capsys):
+    with progress_bar("Working", 3, "step") as bar:
+        for _ in range(3):
+            bar.last_print_t -= 1  # As if each step took a second.
+            bar.update()
+    assert capsys.readouterr().err.count("Working") == 2

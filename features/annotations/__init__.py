@@ -1,0 +1,1 @@
+"""Photos with boxes, in Pascal VOC, COCO, YOLO or CSV form."""

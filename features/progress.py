@@ -1,0 +1,15 @@
+"""Progress bars on standard error."""
+
+import sys
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LOG_LINES = 60
+
+
+def progress_bar(title: str | None, total: int, unit: str, done: int = 0) -> tqdm:
+    """Without a title there is none. A log file cannot redraw a bar, so it seldom gets one."""
+    redraws = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+    pause = 0.1 if redraws else _SECONDS_BETWEEN_LOG_LINES
+    pauses = {"mininterval": pause, "maxinterval": max(pause, 10)}
+    return tqdm(desc=title, total=total, initial=done, unit=unit, disable=title is None, **pauses)

@@ -1,0 +1,105 @@
+import pickle
+
+import matplotlib.image
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from scipy.special import logsumexp
+from sklearn.base import clone, is_classifier
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from sharedparts import SharedParts
+from sharedparts.data import Reader
+from sharedparts.features.listing import find_photos
+from sharedparts.features.photos import read_photo
+from sharedparts.model import Priors
+
+
+def test_settings_are_parameters(fitted):
+    run = clone(SharedParts(priors=Priors(alpha=0.5), model_kwargs={"a": 1})).set_params(
+        num_parts=3
+    )
+    assert (run.get_params()["num_parts"], run.priors.alpha, is_classifier(run)) == (3, 0.5, True)
+    check_is_fitted(fitted)
+    with pytest.raises(NotFittedError):
+        check_is_fitted(clone(fitted))
+
+
+def test_a_pickled_run_scores_alike(toy_run, toys):
+    again = pickle.loads(pickle.dumps(toy_run))
+    assert np.array_equal(
+        again.log_likelihood(toys / "test"), toy_run.log_likelihood(toys / "test")
+    )
+
+
+def test_arrays_images_and_frames_give_what_their_files_do(toy_run, toys):
+    paths = sorted((toys / "test").glob("*/*"))[::6]
+    labels, expected = [path.parent.name for path in paths], toy_run.log_likelihood(paths)
+    arrays = [read_photo(path) for path in paths]
+    frame = pd.DataFrame({"file name": paths, "class": labels}, index=range(9, 9 + len(paths)))
+    for data in [
+        arrays,
+        np.stack(arrays),
+        [*map(Image.fromarray, arrays)],
+        [*map(matplotlib.image.imread, paths)],
+        [paths[0], *arrays[1:]],
+        np.array(paths, str)[:, None],
+        frame,
+        frame["file name"],
+    ]:
+        assert np.array_equal(toy_run.log_likelihood(data), expected)
+    assert np.array_equal(toy_run.log_likelihood(arrays[0]), expected[:1])
+    accuracy = np.mean(toy_run.predict(paths) == labels)
+    assert toy_run.score(frame) == toy_run.score(arrays, labels) == accuracy
+    assert toy_run.score(arrays, labels[::-1]) < accuracy
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((9, 7), "u1"), ((9, 7, 4), "u1"), ((9, 7), "u2")])
+def test_grey_deep_and_transparent_arrays_are_read_as_files_are(tmp_path, shape, dtype):
+    array = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=shape, dtype=dtype)
+    Image.fromarray(array).save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as image:
+        for name in find_photos([array, image, image]).paths:
+            assert np.array_equal(read_photo(name), read_photo(tmp_path / "a.png"))
+
+
+@pytest.mark.parametrize(
+    ("data", "y", "message"),
+    [
+        ([np.zeros((3, 20, 20))], [0], "<photo 0> cannot be used: its shape is"),
+        ([np.full((9, 9), np.nan)], [0], "NaN"),
+        ([np.zeros((9, 9))], [0, 1], "1 images but 2 labels"),
+        ([np.zeros((9, 9))], "labels.csv", "a label for each image"),
+        ([np.zeros((9, 9))], [None], "text or a number"),
+        (pd.DataFrame({"path": ["a"], "animal": ["cat"]}), None, "none called label"),
+    ],
+)
+def test_bad_data_is_named(data, y, message):
+    with pytest.raises(ValueError, match=message):
+        Reader(False, False).open_with(data, y, None)
+
+
+def test_shares_and_scores_of_each_image(fitted, planted):
+    test, shares = planted[1], fitted.transform(planted[1])
+    table = fitted.explain(test)
+    expected = pd.crosstab(table["image"], table["part"], normalize="index").loc[[*test.names]]
+    assert shares == pytest.approx(expected.to_numpy())
+    mean = logsumexp(fitted.log_likelihood(test), axis=1) - np.log(3)
+    assert fitted.score_samples(test) == pytest.approx(mean / test.lengths)
+
+
+def test_a_corpus_goes_through_cross_validation_and_a_pipeline(quick, fitted, planted):
+    train, test = planted
+    both = Reader(False, False).open([train, test], labelled=True)
+    numbers = 10 - both.category_index
+    halves = [(np.arange(24), np.arange(24, 48))]
+    assert cross_val_score(quick(), both, numbers, cv=halves) == pytest.approx(
+        fitted.score(test), abs=0.15
+    )
+    pipeline = make_pipeline(quick(), LogisticRegression(C=100)).fit(train, train.labels)
+    assert pipeline.score(test, test.labels) > 0.6

@@ -1,0 +1,63 @@
+"""What a run's training boxes say about scenes: how large objects are, and how far they overlap."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from sharedparts.detection.suppression import MOST_OVERLAP, overlaps
+from sharedparts.features.pictures import path_and_box
+from sharedparts.model import Corpus
+
+_RARE = 0.03  # The share of training boxes that may be smaller, larger or more hidden.
+_MOST_LEARNED_OVERLAP = 0.7  # With more, one object would be found several times.
+_SIZE_POWER = 0.3
+
+
+class Habits(NamedTuple):
+    """How to search scenes.
+
+    Attributes:
+        most_overlap: As a share of the smaller box.
+        annotated: Whether the run learned from boxes in scenes, which end at their photo's edge.
+    """
+
+    scales: Float[np.ndarray, "category 2"]
+    most_overlap: Float[np.ndarray, "category category"]
+    annotated: bool
+
+    @property
+    def size_power(self) -> float:
+        """Scores sum equally many terms, so small boxes within a large object would outbid it."""
+        return _SIZE_POWER * self.annotated
+
+
+def habits_of(corpus: Corpus) -> Habits:
+    """Crops say nothing of scenes, so they are sought at their own size, and must lie apart."""
+    count, scenes = corpus.num_categories, defaultdict(list)
+    scales, most_overlap = np.ones((count, 2)), np.full((count, count), MOST_OVERLAP)
+    for name, category in dict.fromkeys(zip(corpus.names, corpus.category_index, strict=True)):
+        path, box = path_and_box(name)
+        if box is not None:
+            scenes[path].append((category, *box))
+    if not scenes:
+        return Habits(scales, most_overlap, False)
+
+    categories, sizes, worst = [], [], []
+    for boxes in map(np.array, scenes.values()):
+        centres, sides = boxes[:, 1:3] + boxes[:, 3:] / 2, boxes[:, 3:]
+        shares = overlaps(centres[:, None], sides[:, None], centres, sides) * (
+            1 - np.eye(len(boxes))
+        )
+        worst += [*(shares[..., None] * np.eye(count)[boxes[:, 0]]).max(axis=1)]
+        categories += [*boxes[:, 0]]
+        sizes += [*sides]
+    for category in set(categories):
+        own = np.equal(categories, category)
+        typical = np.median(corpus.image_sizes[corpus.category_index == category], axis=0).prod()
+        areas = np.quantile(np.prod(sizes, axis=1)[own], [_RARE, 1 - _RARE])
+        scales[category] = np.sqrt(areas / typical)
+        most_overlap[category] = np.quantile(np.array(worst)[own], 1 - _RARE, axis=0)
+    most_overlap = np.maximum(most_overlap, most_overlap.T)
+    return Habits(scales, most_overlap.clip(MOST_OVERLAP, _MOST_LEARNED_OVERLAP), True)
