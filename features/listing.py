@@ -79,7 +79,7 @@ def find_photos(paths: Photos, *, strict: bool = False) -> PhotoList:
     if isinstance(paths, pd.DataFrame):
         return _of_frame(paths, need_labels=False)
     for entry in _entries_of(paths):
-        if is_one_picture(entry) or _needs_no_file(entry):
+        if isinstance(entry, Picture) or _needs_no_file(entry):
             found.append(_name_of(entry, len(found)))
         elif (source := existing(entry)).is_dir():
             if not (inside := list(photos_under(source, strict).values())):
@@ -124,7 +124,7 @@ def _needs_no_file(entry: object) -> bool:
 
 
 def _name_of(entry: Any, number: int) -> str:
-    if is_one_picture(entry):
+    if isinstance(entry, Picture):
         return InMemory.of(entry, number)
     if not isinstance(entry, str | os.PathLike):
         raise ValueError(f"Row {number} has {entry!r:.60} in place of a path or a picture.")

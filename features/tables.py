@@ -6,6 +6,7 @@ import json
 import os
 import re
 import unicodedata
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ _HEADINGS = {
     "label": r"(label|class|category|species|target|breed|tag)(name|s|es)?",
 }
 _LEFT, _TOP = "x(min|[01]|topleft)?|minx|left", "y(min|[01]|topleft)?|miny|top"
+_LIKE_A_BOX = f"(b?box|boundingbox).*|{_LEFT}"
 # Corners come first, since a width beside them is the photo's.
 _BOX_HEADINGS = {
     "ltrb": (_LEFT, _TOP, "x(max|2)|maxx|right", "y(max|2)|maxy|bottom"),
@@ -45,7 +47,14 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
 
     Labels are required if `need_labels` is true, ignored if false, and optional if None.
     """
-    columns = path_and_label_columns(table, header_of(table), need_labels)
+    columns = path_and_label_columns(table, header := header_of(table), need_labels)
+    names = list(map(plain_heading, header))
+    if need_labels is not False and any(re.fullmatch(_LIKE_A_BOX, name) for name in names):
+        warnings.warn(
+            f"{table} seems to have boxes, which are not used: each whole photo is. Give them as "
+            "the four columns xmin, ymin, xmax and ymax.",
+            stacklevel=2,
+        )
     labelled = "label" in columns
     found: dict[object, tuple[str, str]] = {}
     for where, row in records(table, columns):
@@ -116,27 +125,20 @@ def frame_columns(
     header = ["path"] if frame.shape[1] == 1 else list(map(str, frame.columns))
     if not _candidates(header, "path"):
         raise ValueError(f"The frame has the columns {header} but none called path. Add one.")
-    if need_labels is not False and box_columns("The frame", header):
+    if need_labels is not False and box_columns(header):
         raise ValueError("The frame has columns of boxes. Save it as a CSV, and pass that.")
     columns = path_and_label_columns("The frame", header, need_labels)
     found = {name: frame.iloc[:, place].tolist() for name, place in columns.items()}
     return found["path"], found.get("label")
 
 
-def box_columns(table: object, header: list[str]) -> tuple[str, list[int]] | None:
+def box_columns(header: list[str]) -> tuple[str, list[int]] | None:
     """The form of the table's boxes and their four columns, if it has any."""
     names = [re.sub("^(b?box|boundingbox)", "", plain_heading(x) or "?") for x in header]
     for form, patterns in _BOX_HEADINGS.items():
         places = [[n for n, x in enumerate(names) if re.fullmatch(each, x)] for each in patterns]
         if all(len(found) == 1 for found in places):
             return form, [found[0] for found in places]
-    if odd := [
-        x for x, name in zip(header, names, strict=True) if re.fullmatch("|es|x(min|max)", name)
-    ]:
-        raise ValueError(
-            f"{table} has the column {odd[0]!r}, but its boxes cannot be read. Give them as the "
-            "four columns xmin, ymin, xmax and ymax."
-        )
     return None
 
 

@@ -91,7 +91,7 @@ def table(boxes, root):
             row["y"] + row["height"],
         )
         if row
-        else (path.name, *size)
+        else (path.name, *size, *[None] * 5)
         for path, size, own in _scenes(boxes, root)
         for row in own or [None]
     ]

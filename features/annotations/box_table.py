@@ -17,7 +17,7 @@ def read_box_table(table: Path, images: Path | None) -> list[Sheet] | None:
     if table.is_dir() or table.suffix.lower() not in tables.TABLE_SUFFIXES:
         return None
     header = tables.header_of(table)
-    if (found := tables.box_columns(table, header)) is None:
+    if (found := tables.box_columns(header)) is None:
         return None
     form, sides = BoxFormat[found[0].upper()], {f"number {n}": x for n, x in enumerate(found[1], 1)}
     columns = tables.path_and_label_columns(table, header, need_labels=True) | sides

@@ -116,16 +116,9 @@ def test_usual_columns_of_boxes(scenes, tmp_path, text):
     ]
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('path,label,bbox\nscene.0.png,no,"[1,2,3,4]"', "xmin, ymin, xmax and ymax"),
-        ("path,label,x,y,w,h\nscene.0.png,no,1,2,3,", "line 2 has a box that is not"),
-    ],
-)
-def test_boxes_that_cannot_be_read_are_refused(scenes, tmp_path, text, message):
-    (tmp_path / "a.csv").write_text(text)
-    with pytest.raises(ValueError, match=message):
+def test_a_box_that_cannot_be_read_is_named_by_its_line(scenes, tmp_path):
+    (tmp_path / "a.csv").write_text("path,label,x,y,w,h\nscene.0.png,no,1,2,3,")
+    with pytest.raises(ValueError, match="line 2 has a box that is not"):
         annotated_photos(tmp_path / "a.csv")
 
 

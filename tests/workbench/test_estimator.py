@@ -191,7 +191,7 @@ def test_mistaken_data_is_refused(fitted, planted, toys):
     with pytest.raises(ValueError, match="Image 0: unknown label 'yak'"):
         evaluate(fitted, Corpus.from_arrays([[0]], [[(0, 0)]], ["yak"]))
     with pytest.raises(ValueError, match="no labels"):
-        SharedParts().fit(Corpus.from_arrays([[0]], [[(0, 0)]]))
+        fitted.score(Corpus.from_arrays([[0]], [[(0, 0)]]))
 
 
 def test_a_skipped_photo_keeps_its_row_and_gets_no_label(toy_run, toys, tmp_path):

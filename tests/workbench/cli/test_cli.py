@@ -216,6 +216,7 @@ def test_predict_writes_its_top_labels_as_text_in_a_table(command, toy_run, toys
 def test_a_log_gets_only_the_ends_of_a_progress_bar(capsys):
     with progress_bar("Working", 3, "step") as bar:
         for _ in range(3):
-            bar.last_print_t -= 1  # As if each step took a second.
+            bar.start_t -= 1  # As if each step took a second.
+            bar.last_print_t -= 1
             bar.update()
     assert capsys.readouterr().err.count("Working") == 2

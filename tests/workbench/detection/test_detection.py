@@ -46,7 +46,7 @@ def counted_run(corpus, side=8):
         structure=Structure({}, side**2, unshared=True),
         parameters=Parameters(**{name: site[None] for name, site in estimates.items()}),
         assignments=parts[None],
-        background=None,
+        clutter=None,
         cache={},
     )
 
@@ -199,8 +199,8 @@ def test_training_photos_are_scored_as_if_new(run):
 def test_the_background_photos_themselves_get_no_boxes(run, crops):
     """The threshold is over 3 sd above their mean score, which none of ten values can be."""
     for shown, other in (("car", "robot"), ("robot", "car")):
-        background = SimpleNamespace(corpus=run.task.corpus[run.task.corpus.labels == shown])
-        table = detect(changed(run, background=background), [crops / shown, crops / other])
+        clutter = run.task.corpus[run.task.corpus.labels == shown]
+        table = detect(changed(run, clutter=clutter), [crops / shown, crops / other])
         assert table["label"].tolist() == [other] * 10
 
 
@@ -220,7 +220,7 @@ def test_features_need_not_lie_on_a_grid(crops, tmp_path):
         ({"scales": (0.01, 1)}, "under 4 pixels"),
         ({"threshold": np.nan}, "threshold must be"),
         ({"threshold": "high"}, "threshold must be"),
-        ({"photos": np.zeros((9, 9, 3), np.uint8)}, "not pixels"),
+        ({"photos": np.zeros((3, 9, 9, 9), np.uint8)}, "its shape is"),
     ],
 )
 def test_bad_arguments_are_explained(run, crops, options, message):
