@@ -1,6 +1,6 @@
 """Time a sweep of each kernel under `MCMC`, beside tomotopy's LDA and NUTS, on one core.
 
-SHAREDPARTS_DATA=FOLDER python benchmarks/speed.py [--parts 32] [--scaling] [--first-draw]
+SHAREDPARTS_DATA=FOLDER python benchmarks/speed.py [--parts 32 256] [--simulated] [...]
 
 Contenders take turns, and CPU time is measured, so that a busy machine slows them all alike.
 """
@@ -19,7 +19,7 @@ from numpyro.infer import MCMC
 from sharedparts.inference import algorithms
 from sharedparts.inference.gradient import coordinates
 from sharedparts.inference.reading import read_structure
-from sharedparts.model import Corpus, shared_parts
+from sharedparts.model import Corpus, shared_parts, simulate
 from sharedparts.model.call import ModelCall, latent_values
 
 GIBBS = ("blocked", "gibbs-em", "collapsed")
@@ -81,10 +81,15 @@ def race(contenders, num_turns):
     return {name: np.median(values[1:]) for name, values in times.items()}
 
 
-def against_tomotopy(corpus, num_parts):
-    num_sweeps = max(2, 256 // num_parts)
+def simulated_corpus():
+    sizes = {"num_categories": 16, "images_per_category": 30, "features_per_image": 400}
+    return simulate(num_parts=32, num_words=600, **sizes)[0]
+
+
+def against_tomotopy(corpus, num_parts, names):
+    num_sweeps = max(2, 512 // num_parts)
     contenders = {"tomotopy": tomotopy_lda(corpus, num_parts, num_sweeps)}
-    contenders |= {name: under_mcmc(name, corpus, num_parts, num_sweeps) for name in GIBBS}
+    contenders |= {name: under_mcmc(name, corpus, num_parts, num_sweeps) for name in names}
     if num_parts <= 64:  # The gradient holds several features × parts arrays.
         contenders["nuts, one gradient"] = leapfrog(corpus, num_parts)
     times = race(contenders, num_turns=5)
@@ -126,8 +131,10 @@ if __name__ == "__main__":
         "--scaling", nargs="*", choices=GIBBS, help="these kernels at 10 × the size"
     )
     parser.add_argument("--first-draw", choices=GIBBS, help="only time this one's first draw")
+    parser.add_argument("--simulated", action="store_true", help="in place of caltech16")
+    parser.add_argument("--samplers", nargs="*", choices=GIBBS, default=GIBBS)
     options = parser.parse_args()
-    corpus = keypoint_corpus()
+    corpus = simulated_corpus() if options.simulated else keypoint_corpus()
     print(corpus, "JAX", jax.__version__)
     if options.first_draw:
         first_draw(corpus, options.first_draw, options.parts[0])
@@ -135,6 +142,6 @@ if __name__ == "__main__":
     # JAX has not started its threads yet, so they inherit this.
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     for num_parts in options.parts:
-        against_tomotopy(corpus, num_parts)
+        against_tomotopy(corpus, num_parts, options.samplers)
     if options.scaling is not None:
         scaling(corpus, options.scaling or GIBBS)

@@ -17,7 +17,7 @@ import joblib
 import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
-from sharedparts.inference.history import History, Plan
+from sharedparts.inference.history import History, Plan, coarsened
 from sharedparts.inference.posterior.alignment import with_origin_fixed
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.registry import Algorithm, algorithms
@@ -150,7 +150,10 @@ class Chains:
     def _advance(self, state: Any, count: int) -> tuple[Any, Draw, Draw]:
         with precision(self.float64):  # The setting belongs to the thread.
             state, made = _chunk(self.kernel, self._capacity, self._problem.call, state, count)
-            return state, *jax.tree.map(lambda values: np.asarray(values)[:count], made)
+        draws, stats = jax.tree.map(lambda values: np.asarray(values)[:count], made)
+        if (words := self._problem.structure.roles.get("word_probs")) in draws:
+            draws[words] = coarsened(draws[words])
+        return state, draws, stats
 
     def _snapshot(self, states: Any) -> tuple[np.ndarray | None, Draw]:
         with precision(self.float64):

@@ -6,6 +6,7 @@ includes all that a longer one would keep of those draws, and extending equals r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from sharedparts.model.call import Draw
 from sharedparts.model.numerics.plane import stacked
 
 _FEWEST_KEPT = 4  # However large a draw is.
+_LARGE_TABLE = 100_000
 
 
 class Plan(NamedTuple):
@@ -106,6 +108,21 @@ class History(NamedTuple):
     def _stride(self, plan: Plan) -> int:
         sites = self.blocks[0].values()
         return plan.draw_stride(sum(x.itemsize * int(np.prod(x.shape[2:])) for x in sites))
+
+
+def coarsened(probabilities: NDArray[np.floating]) -> NDArray[np.floating]:
+    """A large table with eight bits of each entry, which a file holds in a third of the space.
+
+    That is within 0.4%, far inside the posterior's spread. A row's largest entry keeps the sum 1.
+    """
+    if math.prod(probabilities.shape[1:]) < _LARGE_TABLE:
+        return probabilities
+    fractions, powers = np.frexp(probabilities)
+    rounded = np.ldexp(np.round(256 * fractions), powers - 8)
+    largest = probabilities.argmax(-1)[..., None]
+    np.put_along_axis(rounded, largest, 0, axis=-1)
+    np.put_along_axis(rounded, largest, 1 - rounded.sum(-1, float, keepdims=True), axis=-1)
+    return rounded
 
 
 def _joined(blocks: Sequence[Draw]) -> Draw:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from sharedparts.model.appearances import WordTable
 from sharedparts.model.mixture import Mixture
+from sharedparts.model.numerics.loops import as_one_kernel, increment, read
 from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Vector
 from sharedparts.model.rows import Rows, joined, row_of
@@ -45,17 +48,22 @@ class Statistics(NamedTuple):
         """A feature whose image is out of range counts for nothing, as padding must."""
         shape = len(mixture.categories), mixture.num_parts, positions.shape[1]
         anchors = mixture.locations() if mixture.places else jnp.zeros(shape)
-        offsets = [
-            positions[:, axis] - anchors[..., axis][images, assignments] for axis in range(shape[2])
-        ]
-        terms = powers(offsets)
-        sums = jnp.zeros((*shape[:2], terms.shape[1])).at[images, assignments].add(terms)
         rows = row_of(mixture.appearance.owner, images, mixture.categories[images])
-        rows = jnp.where(images < shape[0], rows, jnp.iinfo(jnp.int32).max)
+        rows = jnp.broadcast_to(rows, images.shape)
+        cells, present = images * shape[1] + assignments, images < shape[0]
+        centres = anchors.reshape(-1, shape[2])
+
+        def of_place(feature: Array) -> Array:
+            anchor = read(centres, read(cells, feature))
+            return powers(jnp.unstack(read(positions, feature) - anchor))
+
+        sums = _tally(shape[0] * shape[1], cells, present, of_place).reshape(*shape[:2], -1)
         if isinstance(table := mixture.appearance, WordTable):
-            counts = jnp.zeros_like(table.probs.values.mT).at[rows, seen, assignments].add(1)
-            return cls(counts, sums, anchors)
-        means = _look_anchors(mixture)
+            size = table.probs.values.mT.shape
+            places = (rows * size[1] + seen) * size[2] + assignments
+            counts = _tally(math.prod(size), places, present, lambda _: jnp.ones(()))
+            return cls(counts.reshape(size), sums, anchors)
+        means, rows = _look_anchors(mixture), jnp.where(present, rows, jnp.iinfo(jnp.int32).max)
         return cls(jnp.zeros(0), sums, anchors, _look_sums(means, seen, rows, assignments), means)
 
     @property
@@ -67,6 +75,22 @@ class Statistics(NamedTuple):
     def image_parts(self) -> Moments:
         """The moments of each image's positions in each part, in the plane."""
         return Moments.of_sums(self.sums, Vector.of(self.anchors))
+
+
+def _tally(size: int, bins: Array, present: Array, terms: Callable[[Array], Array]) -> Array:
+    """Each bin's sum of its features' terms. On a CPU, a loop is four times as fast as a scatter."""
+    zeros = jnp.zeros((size, *jax.eval_shape(terms, 0).shape))
+
+    def term(feature: Array) -> Array:
+        return jnp.where(read(present, feature), terms(feature), 0)
+
+    def add(feature: Array, sums: Array) -> Array:
+        return increment(sums, read(bins, feature), term(feature))
+
+    return jax.lax.platform_dependent(
+        cpu=lambda: as_one_kernel(lambda: jax.lax.fori_loop(0, len(bins), add, zeros)),
+        default=lambda: zeros.at[bins].add(jax.vmap(term)(jnp.arange(len(bins)))),
+    )
 
 
 def _look_anchors(mixture: Mixture) -> Float[Array, "row part entry"]:

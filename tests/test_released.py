@@ -22,6 +22,7 @@ NEW_DEFAULTS = {
     ("sharedparts.features:Vocabulary.__init__", "features"): None,
     ("sharedparts:SharedParts.detect", "scales"): None,
     ("detect", "--scales VALUE VALUE"): None,
+    ("sharedparts:SharedParts.__init__", "max_draws_mb"): 64,
     ("fit", "--inference VALUE"): "auto",
 }
 REQUIRED = Parameter.empty

@@ -42,7 +42,7 @@ class Settings:
     _: KW_ONLY
     mirror: bool = False
     average_estimates: bool = False
-    max_draws_mb: float = 256
+    max_draws_mb: float = 64
     strict: bool = False
     progress: bool = True
     model_kwargs: Mapping[str, Any] | None = None

@@ -9,9 +9,8 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.optimize import linear_sum_assignment
-from scipy.spatial.distance import cdist
 
 from sharedparts.inference.symmetries import mirrored, reordered, shifted
 from sharedparts.model import Corpus
@@ -78,14 +77,14 @@ class Profiles(NamedTuple):
         words = roots(self.words) @ roots(other.words).T
         users = roots(self.users) @ roots(other.users).T
         places = np.exp(volumes - matrices.quadratic(precision, list(gaps)) / 8)
-        looks = np.exp(-cdist(self.look, other.look, "sqeuclidean") / 8)
+        looks = np.exp(-scipy.spatial.distance.cdist(self.look, other.look, "sqeuclidean") / 8)
         return np.nan_to_num(
             words * looks * users * places, posinf=0
         )  # A chain may have broken down.
 
     def match(self, other: Profiles) -> NDArray[np.intp]:
         """For each of these parts, its partner among the others."""
-        return linear_sum_assignment(self.overlaps(other), maximize=True)[1]
+        return scipy.optimize.linear_sum_assignment(self.overlaps(other), maximize=True)[1]
 
 
 def match_parts(draws: Parameters, unshared: bool) -> tuple[NDArray[np.intp], NDArray[np.float64]]:

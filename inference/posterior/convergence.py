@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from arviz_stats.base import array_stats
 from jaxtyping import Float
 
 from sharedparts.inference.posterior.datatree import sites_in
@@ -102,6 +101,8 @@ def _columns(
 
 def _figures(columns: Columns) -> tuple[float, ...]:
     """ArviZ's R-hat, bulk ESS and tail ESS. Entries that vary only by rounding have none."""
+    from arviz_stats.base import array_stats  # Slow to import, and predictions do without it.
+
     columns = columns[..., np.isfinite(columns).all(axis=(0, 1))]
     columns = columns[..., np.ptp(columns, axis=(0, 1)) > 3e-7 * np.abs(columns).max(axis=(0, 1))]
     if not columns.size:

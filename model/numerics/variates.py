@@ -11,12 +11,18 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
 
 from sharedparts.model.numerics import streams
-from sharedparts.model.numerics.loops import read
+from sharedparts.model.numerics.loops import as_one_kernel, read
 from sharedparts.model.numerics.plane import Tree
+
+MOST_UNROLLED_PARTS = 256
+_MANY_GAMMAS, _GROUP = 50_000, 16
 
 # The polynomial that matches 2^x at Chebyshev's points of [−½, ½], highest power first.
 _NODES = np.polynomial.chebyshev.chebpts1(6) / 2
 _POWER_OF_TWO = np.polyfit(_NODES, 2**_NODES, 5).tolist()
+# Likewise for log(1 + x) / x on [−¼, ½].
+_GAPS = 1 / 8 + 3 / 8 * np.polynomial.chebyshev.chebpts1(8)
+_LOG_RATIO = np.polyfit(_GAPS, np.log1p(_GAPS) / _GAPS, 7).tolist()
 
 
 def pick(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
@@ -42,6 +48,14 @@ def pick(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array
     return column + width * sum((total < level).astype(jnp.int32) for total in totals[:-1])
 
 
+def pick_in_batch(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
+    """`pick` under `vmap`, where writing out a long grid would take minutes to compile."""
+    if len(weights) <= MOST_UNROLLED_PARTS:
+        return pick(weights, uniform)
+    totals = weights.cumsum()
+    return jnp.sum(totals[:-1] < (1 - uniform) * totals[-1], dtype=jnp.int32)
+
+
 def relative_weights(log_weights: Float[Array, " part"], current: Float[Array, ""]) -> Array:
     """Weights relative to that of a feature's current part, which saves finding their maximum.
 
@@ -64,6 +78,16 @@ def _exp(x: Float32[Array, "*batch"]) -> Array:
     return jax.lax.bitcast_convert_type(bits(power) + (whole << 23), jnp.float32)
 
 
+def log1p(x: Float[Array, "*batch"]) -> Array:
+    """log(1 + x) for x ≥ 0, in float32 to a part in a million, without XLA's divisions."""
+    if x.dtype != jnp.float32:
+        return jnp.log1p(x)
+    bits = jax.lax.bitcast_convert_type(1 + x, jnp.int32)
+    whole = (bits - np.float32(0.75).view(np.int32)) >> 23
+    rest = jnp.where(whole == 0, x, jax.lax.bitcast_convert_type(bits - (whole << 23), x.dtype) - 1)
+    return whole * math.log(2) + rest * reduce(lambda total, term: total * rest + term, _LOG_RATIO)
+
+
 def log_gammas(key: PRNGKeyArray, shapes: Tree) -> Tree:
     """Logs of gamma variates for a pytree of shapes, by Marsaglia and Tsang's rejection method.
 
@@ -72,25 +96,46 @@ def log_gammas(key: PRNGKeyArray, shapes: Tree) -> Tree:
     flat, unravel = ravel_pytree(shapes)
     # Gamma(a) = Gamma(a + 1) U^(1/a), which in logs does not underflow however small a is.
     d = flat + 2 / 3
-    width = jax.lax.rsqrt(9 * d)
-
-    def propose(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        key, values = state
+    key, boost_key = streams.split(key)
+    if len(d) < _MANY_GAMMAS:
+        log_cubes = _until_accepted(key, d[None], jnp.full((1, len(d)), jnp.inf))
+    else:
         key, subkey = streams.split(key)
-        uniforms = streams.uniform(subkey, (2, len(d)))
+        grids = (jnp.pad(x, (0, -len(d) % _GROUP)) for x in (d, _propose(subkey, d)))
+        log_cubes = _until_accepted(key, *(x.reshape(_GROUP, -1) for x in grids))
+    boost = jnp.log(streams.uniform(boost_key, d.shape)) / flat
+    return unravel(jnp.log(d) + log_cubes.ravel()[: len(d)] + boost)
+
+
+def _propose(key: PRNGKeyArray, d: Array) -> Array:
+    """The log of a gamma variate over its shape less a third, or ∞ if it is rejected."""
+    uniforms = streams.uniform(key, (2, len(d)))
+
+    def tested() -> Array:
         normal = jnp.sqrt(2) * jax.lax.erf_inv(2 * uniforms[0] - 1)
-        step = normal * width
+        step = normal * jax.lax.rsqrt(9 * d)
         log_cube = 3 * jnp.log1p(step)
         excess = log_cube - step * (3 + step * (3 + step))
         # Asked this way round, a NaN shape gives NaN instead of an endless loop.
         rejected = (step <= -1) | (jnp.log(uniforms[1]) >= normal**2 / 2 + d * excess)
-        return key, jnp.where(jnp.isinf(values) & ~rejected, log_cube, values)
+        return jnp.where(rejected, jnp.inf, log_cube)
 
-    key, boost_key = streams.split(key)
-    pending = jnp.full_like(d, jnp.inf)
-    _, log_cubes = jax.lax.while_loop(lambda s: jnp.isinf(s[1]).any(), propose, (key, pending))
-    boost = jnp.log(streams.uniform(boost_key, d.shape)) / flat
-    return unravel(jnp.log(d) + log_cubes + boost)
+    return as_one_kernel(tested)
+
+
+def _until_accepted(key: PRNGKeyArray, d: Float[Array, "row column"], values: Array) -> Array:
+    """Few proposals are rejected, so each round proposes for only one entry of each column."""
+
+    def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        key, values = state
+        key, subkey = streams.split(key)
+        last, shapes = jnp.full(d.shape[1], -1), d[0]
+        for row, pending in enumerate(jnp.isinf(values)):
+            last, shapes = jnp.where(pending, row, last), jnp.where(pending, d[row], shapes)
+        proposals = _propose(subkey, shapes)
+        return key, jnp.where(jnp.arange(len(d))[:, None] == last, proposals, values)
+
+    return jax.lax.while_loop(lambda state: jnp.isinf(state[1]).any(), retry, (key, values))[1]
 
 
 def dirichlet(key: PRNGKeyArray, concentration: Float[Array, "*batch entry"]) -> Array:

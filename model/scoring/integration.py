@@ -14,10 +14,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy  # Its submodules load on first use, which a short command may never make.
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 from numpyro import handlers
-from scipy import stats
 
 from sharedparts.model.call import (
     Draw,
@@ -156,7 +156,9 @@ class _Integrand:
         points = jnp.vstack([homes.point + steps, starts[:_FROM_PRIOR]])
 
         def log_student(mode: _Mode, point: Point) -> Array:
-            log_peak = stats.multivariate_t(np.zeros(size), df=_TAIL_DOF).logpdf(np.zeros(size))
+            log_peak = scipy.stats.multivariate_t(np.zeros(size), df=_TAIL_DOF).logpdf(
+                np.zeros(size)
+            )
             tail = (_TAIL_DOF + size) / 2 * jnp.log1p(mode.distance(point) / _TAIL_DOF)
             return float(log_peak) - jnp.log(mode.scales).sum() - tail
 
@@ -272,7 +274,7 @@ def _finite(log_values: Array) -> Array:
 
 def _student_noise(size: int) -> Float[np.ndarray, "sample coordinate"]:
     """Evenly spread draws of the standard multivariate t, in opposite pairs."""
-    uniforms = stats.qmc.Sobol(size + 1, seed=0).random(_NUM_SAMPLES // 2)
-    radii = np.sqrt(_TAIL_DOF / stats.chi2(_TAIL_DOF).ppf(uniforms[:, :1]))
-    noise = stats.norm.ppf(uniforms[:, 1:]) * radii
+    uniforms = scipy.stats.qmc.Sobol(size + 1, seed=0).random(_NUM_SAMPLES // 2)
+    radii = np.sqrt(_TAIL_DOF / scipy.stats.chi2(_TAIL_DOF).ppf(uniforms[:, :1]))
+    noise = scipy.stats.norm.ppf(uniforms[:, 1:]) * radii
     return np.stack([noise, -noise], axis=1).reshape(_NUM_SAMPLES, size)

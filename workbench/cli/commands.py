@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
+import platformdirs
 import typer
 from typer import Argument, Option
 
@@ -142,13 +143,15 @@ def predict(
 ) -> None:
     """Label each photo."""
     from sharedparts.cli import labelling
+    from sharedparts.data import Reader
+    from sharedparts.storage.runfile import read_run
 
     options.check_folder(explain)
     if csv is not None and csv != Path("-"):
         options.check_output(csv, run, *paths)
-    fitted = options.loaded(run, strict, quiet)
+    results, reader = read_run(run, None, None, draws=False), Reader(strict, not quiet)
     corpus, rows = labelling.labelled_rows(
-        fitted, paths[0] if len(paths) == 1 else paths, abstain, top
+        results, reader, paths[0] if len(paths) == 1 else paths, abstain, top
     )
     if csv is not None:
         labelling.write_csv(rows, top or 1, csv)
@@ -162,7 +165,7 @@ def predict(
     if explain is not None:
         from sharedparts.plots.evidence import save_explanations
 
-        save_explanations(fitted, corpus, explain)
+        save_explanations(sharedparts.load(run), corpus, explain)
 
 
 @app.command()
@@ -319,6 +322,17 @@ def report(
     say(f"Wrote {output}")
 
 
+def _keep_compiled_code() -> None:
+    """Most of a short command is compiling. JAX reads these on import, and the user's own win."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        with suppress(OSError):  # The home folder may be read-only.
+            folder = platformdirs.user_cache_path("sharedparts") / "compiled"
+            folder.mkdir(parents=True, exist_ok=True)
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(check_writable(folder / "code").parent)
+            os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**29))
+            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
 def main() -> None:
     """Run a command. A user's mistake gives a short message and exit status 2."""
 
@@ -327,6 +341,7 @@ def main() -> None:
 
     with suppress(AttributeError):  # File names need not be valid in the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _keep_compiled_code()
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
         handler = signal.signal(signal.SIGINT, _interrupt)

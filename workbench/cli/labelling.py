@@ -7,26 +7,26 @@ from typing import Any
 
 import numpy as np
 
-from sharedparts.data import Data
-from sharedparts.estimator import SharedParts, reader_of, results_of
+from sharedparts.data import Data, Reader
 from sharedparts.features.names import printable
 from sharedparts.files import replacing
 from sharedparts.model import Corpus
 from sharedparts.recognition.abstention import familiarity, limit_for
 from sharedparts.recognition.scores import category_scores, check_tells_categories_apart
 from sharedparts.recognition.temperature import probabilities
+from sharedparts.results import Results
 
 Row = dict[str, Any]
 
 
 def labelled_rows(
-    run: SharedParts, data: Data, abstain: float, top: int | None
+    results: Results, reader: Reader, data: Data, abstain: float, top: int | None
 ) -> tuple[Corpus, list[Row]]:
     """Photos are described and scored once, for their labels and their probabilities."""
-    results, reader, categories = results_of(run), reader_of(run), run.corpus_.categories
+    categories = results.task.corpus.categories
     check_tells_categories_apart(results)
     limit = limit_for(results, abstain)
-    corpus = reader.in_words_of(run.corpus_, reader.open(data, labelled=False))
+    corpus = reader.in_words_of(results.task.corpus, reader.open(data, labelled=False))
     scores = category_scores(results, corpus)
     known = familiarity(results, corpus, scores) >= limit if abstain else [True] * len(corpus)
     table = probabilities(results, corpus, scores, calibrated=True)

@@ -117,9 +117,9 @@ def opened(run: "SharedParts", data: Path, images: Path | None, labelled: bool |
     return reader_of(run).open(data, labelled=labelled, images=images)
 
 
-def loaded(path: Path, strict: bool, quiet: bool = False) -> "SharedParts":
+def loaded(path: Path, strict: bool) -> "SharedParts":
     run = sharedparts.load(path)
-    run.strict, run.progress = strict, not quiet
+    run.strict = strict
     return run
 
 

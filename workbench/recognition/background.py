@@ -1,7 +1,7 @@
 """Telling a category from the background (sec. 3.3)."""
 
 import numpy as np
-from scipy.stats import multivariate_normal, norm
+import scipy
 
 from sharedparts.fitting.sampling import background_of
 from sharedparts.inference.posterior.scorer import Scorer
@@ -32,10 +32,12 @@ def under_the_average_image(results: Results, corpus: Corpus) -> Scores:
     else:
         mean, sd = train.descriptors.mean(axis=0), train.descriptors.std(axis=0)
         sd = np.maximum(sd, 1e-3 * train.descriptor_scale)
-        terms = norm.logpdf(corpus.descriptors, mean, sd).sum(axis=1)
+        terms = scipy.stats.norm.logpdf(corpus.descriptors, mean, sd).sum(axis=1)
     if results.structure.has_positions:
         cov = np.cov(train.positions.T, bias=True) + 1e-6 * train.spread**2 * np.eye(train.num_axes)
-        terms += multivariate_normal(train.positions.mean(axis=0), cov).logpdf(corpus.positions)
+        terms += scipy.stats.multivariate_normal(train.positions.mean(axis=0), cov).logpdf(
+            corpus.positions
+        )
     return terms
 
 

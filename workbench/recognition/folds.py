@@ -14,7 +14,8 @@ from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import every_category
 from sharedparts.results import Results
 
-_NUM_FOLDS, _MOST_IMAGES = 5, 250
+_NUM_FOLDS, _FEWEST_IMAGES, _MOST_IMAGES = 5, 100, 250
+_BUDGET = 3e8  # Of features × parts × categories: some seconds for each chain.
 
 
 def photo_folds(corpus: Corpus, num_folds: int) -> NDArray[np.intp]:
@@ -40,6 +41,8 @@ def as_if_new(
     corpus, scorer = results.task.corpus, results.scorer()
     folds, num_chains = photo_folds(corpus, _NUM_FOLDS), results.task.recipe["num_chains"]
     scores = np.full((len(corpus), num_chains, corpus.num_categories), np.nan)
+    cost = corpus.lengths.mean() * results.structure.num_parts * corpus.num_categories
+    count = int(np.clip(_BUDGET / max(cost, 1), _FEWEST_IMAGES, _MOST_IMAGES))
     with precision(results.float64):
         problem = results.task.problem()
         for fold in np.unique(folds[folds >= 0]) if problem.structure.has_estimates else ():
@@ -54,7 +57,7 @@ def as_if_new(
             if results.structure.scoring == "lda":  # An image must not be compared with its own θ.
                 parameters.part_weights[:, left_out] = 1 / problem.num_parts
             images = np.flatnonzero(left_out)
-            images = np.random.default_rng(fold).permutation(images)[: _MOST_IMAGES // _NUM_FOLDS]
+            images = np.random.default_rng(fold).permutation(images)[: count // _NUM_FOLDS]
             without = dataclasses.replace(scorer, states=states, parameters=parameters)
             choices = every_category(corpus[images], corpus.num_categories)
             scores[images] = without.by_state(corpus[images], choices)

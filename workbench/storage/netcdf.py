@@ -19,6 +19,8 @@ from sharedparts.storage.schema import FORMAT_VERSION
 
 Groups = dict[str, xr.Dataset]
 
+_COMPRESSED = {"zlib": True, "complevel": 1, "shuffle": True}
+
 
 def write_groups(
     path: PathName, kind: str, groups: Groups, attrs: Mapping[str, object] = {}
@@ -26,9 +28,9 @@ def write_groups(
     root = xr.Dataset(attrs={**attrs, "sharedparts_file": kind, "format_version": FORMAT_VERSION})
     sums = {name: _checksum(group) for name, group in ({"/": root} | groups).items()}
     root.attrs["checksums"] = json.dumps(sums)
-    checksums = {
+    encoding = {
         f"/{group}": {
-            name: {"fletcher32": True}
+            name: {"fletcher32": True} | (_COMPRESSED if values.nbytes > 2**18 else {})
             for name, values in dataset.data_vars.items()
             if values.ndim and values.size and values.dtype.kind not in "OU"
         }
@@ -37,7 +39,7 @@ def write_groups(
     # HDF5 does not survive a full disk, so it writes to memory and Python writes the file.
     content = io.BytesIO()
     tree = xr.DataTree.from_dict({"/": root} | groups)
-    tree.to_netcdf(content, engine="h5netcdf", encoding=checksums)  # type: ignore[call-overload]
+    tree.to_netcdf(content, engine="h5netcdf", encoding=encoding)  # type: ignore[call-overload]
     with replacing(path, is_run=kind == "run") as temporary:
         temporary.write_bytes(content.getvalue())
 

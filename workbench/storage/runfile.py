@@ -27,6 +27,8 @@ from sharedparts.storage.corpusfile import (
 from sharedparts.storage.netcdf import Groups, opened, write_groups
 from sharedparts.storage.schema import as_arrays, as_dataset, parameters_dataset
 
+_TO_SCORE = "corpus", "vocabulary", "estimates", "parameters", "assignments"
+
 
 def write_run(results: Results, path: PathName) -> None:
     task = results.task
@@ -62,8 +64,13 @@ def write_run(results: Results, path: PathName) -> None:
     write_groups(path, "run", groups, attrs | {"run": json.dumps(facts)})
 
 
-def read_run(path: PathName, model: Model | None, features: FeatureType | None) -> Results:
-    with opened(path, "run") as tree:
+def read_run(
+    path: PathName, model: Model | None, features: FeatureType | None, *, draws: bool = True
+) -> Results:
+    """Without `draws`, which are most of the file, the results can score and do little else."""
+    with opened(path, "run", only=None if draws else _TO_SCORE) as tree:
+        if not draws:
+            tree = tree.drop_nodes([name for name in tree.children if name not in _TO_SCORE])
         tree, facts = tree.load(), json.loads(tree.attrs["run"])
         recipe, vocabulary = facts["settings"], read_vocabulary(tree, features)
         if recipe["model"] in NAMED_MODELS and model not in (None, NAMED_MODELS[recipe["model"]]):
@@ -87,7 +94,7 @@ def read_run(path: PathName, model: Model | None, features: FeatureType | None) 
         results = Results(
             task,
             structure,
-            with_overview(posterior),
+            with_overview(posterior) if draws else posterior,
             as_arrays(tree["estimates"]),
             Parameters(**as_arrays(tree["parameters"])),
             as_arrays(tree["assignments"])["part"] if "assignments" in tree else None,

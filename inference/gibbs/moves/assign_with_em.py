@@ -19,6 +19,7 @@ from sharedparts.inference.gibbs.moves.collapsed_pass import (
     collapsed_pass,
     density_weights,
 )
+from sharedparts.inference.gibbs.moves.neighbours import Neighbours, Window
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
 from sharedparts.model.numerics import streams
@@ -41,11 +42,13 @@ def _update(
     if problem.priors.parts is None:
         return collapsed_pass(uniforms, problem, state, Tracker(), None)[0], 1.0
     assert state.belief is not None
-    image_parts = state.statistics.image_parts
+    near = Neighbours.of(key, problem, state) if schedule is PerImageEM else None
+    problem, inside = near.enter(problem, state) if near else (problem, state)
+    image_parts = inside.statistics.image_parts
     tracker = schedule(problem, image_parts, problem.image_bank)
     cache = Cache.build(problem, image_parts, state.belief)
-    state, cache = collapsed_pass(uniforms, problem, state, tracker, cache)
-    return state._replace(belief=cache.belief), 1.0
+    inside, cache = collapsed_pass(uniforms, problem, inside, tracker, cache, near and near.starts)
+    return (near.leave(inside, state) if near else inside)._replace(belief=cache.belief), 1.0
 
 
 class Cache(NamedTuple):
@@ -104,8 +107,8 @@ class PerImageEM(Tracker):
         estimate = others.part_posterior.given(belief.relative(image_parts)).point_estimate()
         return _Local(others, image_parts, belief, _densities(estimate, belief))
 
-    def weights(self, local: _Local, point: Vector, current: Array) -> Array:
-        return density_weights(local.densities, point, current)
+    def weights(self, local: _Local, point: Vector, current: Array, window: Window) -> Array:
+        return density_weights(local.densities, point, current, window)
 
     def close(self, shared: Cache, local: _Local, image: Array, image_parts: Moments) -> Cache:
         bank, category = read((self.image_bank, self.problem.corpus.category_index), image)

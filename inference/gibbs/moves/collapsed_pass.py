@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from sharedparts.inference.conditionals import weight_counts
+from sharedparts.inference.gibbs.moves.neighbours import Window
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.statistics import Statistics
 from sharedparts.inference.sweep import State
@@ -32,8 +33,8 @@ class Tracker:
     def remove(self, local: Any, point: Vector, part: Array) -> Any:
         return local
 
-    def weights(self, local: Any, point: Vector, current: Array) -> ArrayLike:
-        """p_j(x) for every part j, up to a factor."""
+    def weights(self, local: Any, point: Vector, current: Array, window: Window) -> ArrayLike:
+        """p_j(x) for every part j of the window, up to a factor."""
         return 1.0
 
     def add(self, local: Any, point: Vector, part: Array) -> Any:
@@ -44,10 +45,10 @@ class Tracker:
 
 
 def density_weights(
-    densities: Gaussian | StudentT, point: Vector, current: Array
+    densities: Gaussian | StudentT, point: Vector, current: Array, window: Window
 ) -> Float[Array, " part"]:
     own = read(densities, current).log_density(point)
-    return relative_weights(densities.log_density(point), own)
+    return relative_weights(window.cut(densities).log_density(point), own)
 
 
 def collapsed_pass(
@@ -56,10 +57,12 @@ def collapsed_pass(
     state: State,
     tracker: Tracker,
     shared: Any,
+    starts: Int[Array, " feature"] | None = None,
 ) -> tuple[State, Any]:
     """Resample each z in turn ∝ (n_oj + α) (n_jw + β) / (n_j + Fβ) p_j(x), eq. (7).
 
     Returns the state with new assignments and statistics, and the tracker's shared cache.
+    `starts` confines each feature to its window of `Neighbours`.
     """
     corpus, num_parts = problem.corpus, problem.num_parts
     assignments, statistics = state.assignments, state.statistics
@@ -74,9 +77,6 @@ def collapsed_pass(
     image_bank, image_group = problem.image_bank, problem.image_group
     small = num_parts <= _MOST_PARTS_IN_ONE_KERNEL
     loop: Any = kernel_loop if small else jax.lax.fori_loop
-
-    def for_word(table: Array, start: Array) -> Array:
-        return jax.lax.dynamic_slice_in_dim(table, start, num_parts, allow_negative_indices=False)
 
     def visit_image(image: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
         updated, word_counts, group_counts, bank_counts, all_sums, shared = state
@@ -94,12 +94,15 @@ def collapsed_pass(
 
             of_word, in_group, in_part = counts = counted(counts, old, -1)
             local = tracker.remove(local, point, old)
-            weights, beta = in_group + alpha if free_weights else alpha, for_word(flat_betas, row)
-            weights *= (
-                (for_word(of_word, row) + beta) / (in_part + beta_sum) if free_words else beta
-            )
-            weights *= tracker.weights(local, point, old)
-            updated = write(updated, feature, pick(weights, read(uniforms, feature)))
+            window = Window.at(None if starts is None else read(starts, feature), num_parts)
+            cut = window.cut
+            weights = cut(in_group) + cut(alpha) if free_weights else cut(alpha)
+            of_look = cut(flat_betas, row)
+            if free_words:
+                of_look = (cut(of_word, row) + of_look) / (cut(in_part) + cut(beta_sum))
+            weights = weights * of_look * tracker.weights(local, point, old, window)
+            choice = pick(jnp.where(window.allowed, weights, 0), read(uniforms, feature))
+            updated = write(updated, feature, choice + window.first)
             # Read back, or XLA repeats the choice in every operation that uses it.
             new = read(updated, feature)
             sums = increment(sums, new, powers(point - read(anchor, new)))

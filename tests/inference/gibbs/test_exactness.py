@@ -11,8 +11,11 @@ from numpyro.handlers import condition
 from scipy import special, stats
 
 from sharedparts.inference import BlockedGibbs, CollapsedGibbs
+from sharedparts.inference.gibbs.given_assignments import exact_moves
+from sharedparts.inference.gibbs.moves import neighbours
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading import read_structure
+from sharedparts.inference.sweep import State, run_sweep
 from sharedparts.model import Corpus, author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.call import ModelCall
 from sharedparts.model.numerics.plane import take
@@ -24,26 +27,29 @@ CORPUS = Corpus.from_arrays(
 PRIORS = joint.FIXED
 
 
-def log_joint(model, parts):
+def log_joint(model, parts, corpus=CORPUS, priors=PRIORS):
     """log p(z, w, x) by the chain rule, one feature at a time, with SciPy's Student-t."""
-    images = CORPUS.image_index
-    categories = CORPUS.category_index[images]
+    images = corpus.image_index
+    categories = corpus.category_index[images]
     groups = images if model is lda else categories
     owners = parts + 2 * categories * (model is unshared_parts)
     total = 0.0
-    for i, (part, word) in enumerate(zip(parts, CORPUS.words, strict=True)):
-        counts = np.bincount(parts[:i][groups[:i] == groups[i]], minlength=2) + PRIORS.alpha
+    for i, (part, word) in enumerate(zip(parts, corpus.words, strict=True)):
+        counts = (
+            np.bincount(parts[:i][groups[:i] == groups[i]], minlength=len(priors.alpha))
+            + priors.alpha
+        )
         total += np.log(counts[part] / counts.sum())
         earlier = np.flatnonzero(owners[:i] == owners[i])
-        counts = np.bincount(CORPUS.words[earlier], minlength=3) + PRIORS.beta
+        counts = np.bincount(corpus.words[earlier], minlength=3) + priors.beta
         total += np.log(counts[word] / counts.sum())
         if model in (shared_parts, unshared_parts):
-            points = CORPUS.positions[earlier] - PRIORS.origin
-            strength, dof = PRIORS.part_mean_strength + len(points), PRIORS.part_cov_dof - 1
+            points = corpus.positions[earlier] - priors.origin
+            strength, dof = priors.part_mean_strength + len(points), priors.part_cov_dof - 1
             dof, mean = dof + len(points), points.sum(axis=0) / strength
-            scale = PRIORS.part_cov_scale + points.T @ points - strength * np.outer(mean, mean)
+            scale = priors.part_cov_scale + points.T @ points - strength * np.outer(mean, mean)
             student = stats.multivariate_t(mean, scale * (strength + 1) / (strength * dof), df=dof)
-            total += student.logpdf(CORPUS.positions[i] - PRIORS.origin)
+            total += student.logpdf(corpus.positions[i] - priors.origin)
     return total
 
 
@@ -144,3 +150,33 @@ def test_geweke_with_conditioned_sites(kernel, held, unoptimised):
     draw = joint.from_prior(rng, shared_parts, PRIORS, 20_000)
     direct = joint.quantities(draw, joint.features_given(rng, draw))
     assert max(abs(stats.ttest_ind(swept[n], direct[n], equal_var=False)[0]) for n in swept) < 4
+
+
+def test_windows_of_neighbours_keep_the_enumerated_posterior(monkeypatch, unoptimised):
+    """Three features and four parts, of which each feature sees two at a time."""
+    monkeypatch.setattr(neighbours, "WINDOW", 2)
+    corpus, priors = CORPUS[1:], dataclasses.replace(PRIORS, alpha=[0.7, 1.6, 0.4, 1.0])
+    everything = np.array(list(itertools.product(range(4), repeat=3)))
+    posterior = special.softmax([log_joint(shared_parts, z, corpus, priors) for z in everything])
+    call, kernel = (
+        ModelCall(shared_parts, (corpus, 4, priors, False), {}),
+        BlockedGibbs(shared_parts),
+    )
+    problem, rng = read_problem(call, read_structure(call)), np.random.default_rng(0)
+    state = kernel.start(jax.random.key(0), problem, {"assignments": everything[0]})
+    given_z = exact_moves(problem.structure)
+
+    def replicate(start):
+        """From an exact draw of z, and of the parameters given it."""
+        key, z = start
+        inner = State(state.draw, z, problem.statistics(state.draw, z), None, {}, False)
+        draw = run_sweep(given_z, jax.random.split(key, len(given_z)), problem, inner)[0].draw
+        exact = state._replace(draw=draw, assignments=z, rng_key=jax.random.fold_in(key, 9))
+        return jax.lax.fori_loop(0, 8, lambda _, s: kernel.step(problem, s), exact).assignments
+
+    first = everything[rng.choice(64, 8000, p=posterior)].astype(np.int32)
+    starts = jax.random.split(jax.random.key(1), 8000), first
+    last = np.asarray(jax.jit(lambda x: jax.lax.map(replicate, x), **unoptimised)(starts))
+    visits = np.bincount(last @ [16, 4, 1], minlength=64)
+    assert stats.chisquare(visits, 8000 * posterior).pvalue > 1e-3
+    assert (last != first).mean() > 0.1

@@ -41,7 +41,7 @@ def test_a_run_past_its_budget_is_marked(quick, planted):
 
 
 def test_different_vocabularies_are_not_compared(toys):
-    with pytest.raises(ValueError, match="different words cannot be compared"):
+    with pytest.raises(ValueError, match="different data cannot be compared"):
         compare({n: SharedParts(num_words=n) for n in (50, 60)}, toys / "train")
 
 

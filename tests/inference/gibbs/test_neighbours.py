@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import pytest
+
+from sharedparts.inference import BlockedGibbs, CollapsedGibbsEM
+from sharedparts.inference.conditionals import collapsed_log_joint
+from sharedparts.inference.history import coarsened
+from sharedparts.inference.problem import read_problem
+from sharedparts.model import Priors, shared_parts, simulate
+from sharedparts.model.call import ModelCall
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [BlockedGibbs, CollapsedGibbsEM])
+def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
+    corpus, truth = simulate(num_parts=120, num_words=120, part_sd=0.02, features_per_image=200)
+    alpha = np.where(np.arange(120) % 2, 1e-9, 1.0)  # Odd parts are all but forbidden.
+    args = corpus, 120, Priors(alpha=alpha, part_cov_scale=0.01)
+    sampler, even = kernel(shared_parts), truth["assignments"] // 2 * 2
+    given = {"assignments": even, "reference": truth["reference"]}
+    state = sampler.init(jax.random.PRNGKey(0), 0, given, args, {})
+    problem, step = (
+        read_problem(ModelCall(shared_parts, args, {}), state.structure),
+        jax.jit(sampler.step),
+    )
+    for _ in range(5):
+        state = step(problem, state)
+    assert not (state.assignments % 2).any()
+    assert 0.6 < (state.assignments == even).mean() < 1
+    recounted = problem.statistics(state.draw, state.assignments)
+    assert state.log_joint == pytest.approx(
+        collapsed_log_joint(problem, recounted, state.draw), rel=1e-4
+    )
+
+
+def test_a_large_table_of_probabilities_is_kept_to_eight_bits():
+    table = np.random.default_rng(0).dirichlet(np.full(600, 0.2), (2, 256)).astype(np.float32)
+    kept = coarsened(table)
+    assert np.abs(kept.sum(axis=-1, dtype=float) - 1).max() < 1e-7
+    assert np.quantile(np.abs(kept - table) / (table + 1e-37), 0.998) < 0.004
+    assert np.mean(kept.view(np.uint32) & 0xFFFF == 0) > 0.99
+    assert np.array_equal(coarsened(table[:, :100]), table[:, :100])
