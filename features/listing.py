@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from sharedparts.features.in_memory import InMemory, Picture, is_one_picture, path_and_box
 from sharedparts.features.names import identity_of, printable
 from sharedparts.features.photos import SkippedPhotoWarning, is_photo
-from sharedparts.features.pictures import InMemory, Picture, is_one_picture, path_and_box
 from sharedparts.features.tables import TABLE_SUFFIXES, frame_columns, has_one_column, read_table
 
 PathName = str | os.PathLike[str]

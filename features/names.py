@@ -14,7 +14,9 @@ def printable(name: object) -> str:
         reorders = unicodedata.bidirectional(character) in _REORDERING
         return reorders or unicodedata.category(character) in ("Cc", "Cs")
 
-    return "".join(ascii(each)[1:-1] if is_control(each) else each for each in str(name))
+    if (text := str(name)).isprintable():
+        return text
+    return "".join(ascii(each)[1:-1] if is_control(each) else each for each in text)
 
 
 def identity_of(path: str) -> object:

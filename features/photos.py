@@ -11,8 +11,8 @@ from PIL import Image, UnidentifiedImageError
 
 from sharedparts.features.arrays import Pixels
 from sharedparts.features.decoding import FORMATS, open_image, upright_rgb
+from sharedparts.features.in_memory import InMemory, path_and_box
 from sharedparts.features.names import identity_of
-from sharedparts.features.pictures import InMemory, path_and_box
 
 MAX_PIXELS = 80_000_000  # Just under the size at which Pillow starts to object.
 

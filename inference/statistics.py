@@ -78,7 +78,7 @@ class Statistics(NamedTuple):
 
 
 def _tally(size: int, bins: Array, present: Array, terms: Callable[[Array], Array]) -> Array:
-    """Each bin's sum of its features' terms. On a CPU, a loop is four times as fast as a scatter."""
+    """Each bin's sum of its features' terms. On a CPU, a loop is much faster than a scatter."""
     zeros = jnp.zeros((size, *jax.eval_shape(terms, 0).shape))
 
     def term(feature: Array) -> Array:

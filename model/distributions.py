@@ -29,14 +29,16 @@ class RowCategorical(dist.Distribution):
         return jnp.log(self.table)[self.rows, value]
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        cumulative = jnp.cumsum(self.table, axis=-1)
+        cumulative, last = jnp.cumsum(self.table, axis=-1), self.table.shape[-1] - 1
         levels = jax.random.uniform(key, sample_shape + self.batch_shape)
-        values = jax.lax.map(
-            lambda pair: jnp.sum(cumulative[pair[0], :-1] <= pair[1] * cumulative[pair[0], -1]),
-            (jnp.broadcast_to(self.rows, levels.shape).ravel(), levels.ravel()),
-            batch_size=1024,
-        )
-        return values.reshape(levels.shape)
+        levels *= cumulative[self.rows, last]
+
+        def bisect(values: Array, step: Array) -> tuple[Array, None]:
+            further = jnp.minimum(values + step, last)
+            return jnp.where(cumulative[self.rows, further - 1] <= levels, further, values), None
+
+        steps = 2 ** jnp.arange(last.bit_length())[::-1]
+        return jax.lax.scan(bisect, jnp.zeros(levels.shape, int), steps)[0]
 
 
 class PlanarNormal(dist.Distribution):

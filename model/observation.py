@@ -18,7 +18,9 @@ from sharedparts.model.appearances import Appearance, Look, Looks, WordTable, lo
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.distributions import RowCategorical
 from sharedparts.model.mixture import Mixture, spans
+from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.precision import safe_log
+from sharedparts.model.numerics.variates import pick_by_totals
 from sharedparts.model.places import Place, place_of, unexpanded
 from sharedparts.model.rows import Owner, Rows, joined
 
@@ -170,13 +172,22 @@ def _sampled(
     """A part for each feature, and a draw from its family. The last of `given` is the images."""
 
     def of_feature(feature: tuple[Array, ...]) -> Array:
-        (part_key, draw_key), image = jax.random.split(feature[0]), feature[-1]
-        part = jax.random.categorical(part_key, log_weights(*feature[1:]))
+        draw_key, image = feature[1], feature[-1]
+        part = pick_by_totals(jax.nn.softmax(log_weights(*feature[2:])), feature[0])
         owners, covered = (image, mixture.categories[image]), list(spans(families))
         draws = [family.sample(draw_key, *owners, part - span.start) for family, span in covered]
         return jnp.select([part < span.stop for _, span in covered], draws)
 
-    return jax.lax.map(of_feature, (jax.random.split(key, len(given[-1])), *given), batch_size=4096)
+    # The batches are all whole, or the last would be compiled apart.
+    count = len(given[-1])
+    size = min(count, 4096)
+    features = [jnp.pad(x, [(0, -count % max(size, 1))] + [(0, 0)] * (x.ndim - 1)) for x in given]
+    part_key, draw_key = streams.split(key)
+    chances = (
+        streams.uniform(part_key, features[-1].shape),
+        streams.split(draw_key, len(features[-1])),
+    )
+    return jax.lax.map(of_feature, (*chances, *features), batch_size=size or None)[:count]
 
 
 def _appearance_of(stated: Families, num_parts: int, corpus: Corpus) -> Appearance:

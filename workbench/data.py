@@ -11,8 +11,8 @@ import pandas as pd
 
 from sharedparts.features import FeatureType
 from sharedparts.features.annotations.annotated import annotated_photos, scenes_in
+from sharedparts.features.in_memory import is_one_picture
 from sharedparts.features.listing import PhotoData, PhotoList, labelled_photos, training_photos
-from sharedparts.features.pictures import is_one_picture
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.model.validation import distinct_labels, label_indices

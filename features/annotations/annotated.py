@@ -17,10 +17,10 @@ from sharedparts.features.annotations.sheets import Sheet
 from sharedparts.features.annotations.voc import read_voc
 from sharedparts.features.annotations.yolo import read_yolo
 from sharedparts.features.extraction import for_each_photo
+from sharedparts.features.in_memory import box_name
 from sharedparts.features.listing import PathName, PhotoList, existing, find_photos
 from sharedparts.features.names import printable
 from sharedparts.features.photos import SkippedPhotoWarning, UnusablePhotoError, read_photo
-from sharedparts.features.pictures import box_name
 
 CORNERS = ["left", "top", "right", "bottom"]
 

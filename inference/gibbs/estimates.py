@@ -28,7 +28,7 @@ from sharedparts.model.call import (
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.models import MODELS
-from sharedparts.model.numerics.variates import pick_in_batch
+from sharedparts.model.numerics.variates import pick_by_totals
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.new_images import call_for
 from sharedparts.model.structure import Structure
@@ -83,7 +83,7 @@ def draw_assignments(key: PRNGKeyArray, mixture: Mixture, corpus: Corpus) -> Int
     log_joints = mixture.log_joints()
 
     def assign(feature: tuple[Array, ...]) -> Array:
-        return pick_in_batch(jax.nn.softmax(log_joints(*feature[:3])), feature[3])
+        return pick_by_totals(jax.nn.softmax(log_joints(*feature[:3])), feature[3])
 
     uniforms = jax.random.uniform(key, corpus.image_index.shape)
     return jax.lax.map(assign, (*mixture.features(corpus), uniforms), batch_size=1024)

@@ -14,7 +14,6 @@ from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.loops import as_one_kernel, read
 from sharedparts.model.numerics.plane import Tree
 
-MOST_UNROLLED_PARTS = 256
 _MANY_GAMMAS, _GROUP = 50_000, 16
 
 # The polynomial that matches 2^x at Chebyshev's points of [−½, ½], highest power first.
@@ -48,10 +47,8 @@ def pick(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array
     return column + width * sum((total < level).astype(jnp.int32) for total in totals[:-1])
 
 
-def pick_in_batch(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
-    """`pick` under `vmap`, where writing out a long grid would take minutes to compile."""
-    if len(weights) <= MOST_UNROLLED_PARTS:
-        return pick(weights, uniform)
+def pick_by_totals(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
+    """As `pick`, but quick to compile under `vmap`, where a long grid would take minutes."""
     totals = weights.cumsum()
     return jnp.sum(totals[:-1] < (1 - uniform) * totals[-1], dtype=jnp.int32)
 

@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 from sharedparts.model.call import Model
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.models import MODELS
-from sharedparts.model.numerics.loops import read
+from sharedparts.model.numerics.loops import as_one_kernel, read, write
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
 from sharedparts.model.numerics.precision import (
     float64_is_on,
@@ -29,6 +29,8 @@ from sharedparts.model.scoring.new_images import call_for, check_scorable
 from sharedparts.model.scoring.placement import CategoryDensity, Tiles, for_each_image
 
 Method = Literal["integral", "plug-in"]
+
+_ROOM, _ROOM_ENTRIES = 64, 2**20
 
 
 def log_likelihood(
@@ -98,32 +100,52 @@ def score_states(
         width = np.sqrt(np.median(np.asarray(states.part_cov)[..., 0, 0]))
         float64 |= needs_float64(corpus.positions, 10 * width)
     with precision(float64):
-        tables = _in_logs(in_present_precision(states._replace(reference=None)))
-    tiles_of = Tiles.of_each(corpus, corpus.words, 256)
+        tables, sizes = _tables(states)
+    tiles_of, num_states = Tiles.of_each(corpus, corpus.words, 256), len(states.part_weights)
 
-    def score(image: int) -> tuple[Array, Array]:
+    def score(image: int) -> Float[np.ndarray, "state choice 3"]:
+        cases = np.dstack(np.meshgrid(range(num_states), categories[image], indexing="ij"))
+        given = tiles_of(image), _roomy(cases), num_states * categories.shape[1]
         with precision(float64):
-            return jax.device_get(_score_image(tables, tiles_of(image), categories[image], method))
+            found = np.asarray(_score_cases(tables, sizes, *given, method), float)
+        return found[: given[2]].reshape(*cases.shape[:2], 3)
 
-    scores, references = for_each_image(score, len(corpus))
-    return np.asarray(scores, float), np.asarray(references, float)
+    found = for_each_image(score, len(corpus))
+    return found[..., 0], found[..., 1:]
 
 
-@jax.jit
-def _in_logs(states: Parameters) -> Parameters:
-    """With log θ, and log φ as word × part."""
-    log_weights, log_words = safe_log(states.part_weights), safe_log(states.word_probs)
-    return states._replace(part_weights=log_weights, word_probs=log_words.mT)
+def _tables(states: Parameters) -> tuple[Parameters, Parameters]:
+    """With log θ, and log φ as word × part. And how many rows of each table a state has."""
+    states = in_present_precision(states._replace(reference=None, alpha=None, beta=None))
+    log_weights, log_words = (np.asarray(safe_log(x)) for x in states[:2])
+    states = states._replace(part_weights=log_weights, word_probs=log_words.mT)
+    return jax.device_put(jax.tree.map(_roomy, states)), jax.tree.map(lambda x: x.shape[1], states)
+
+
+def _roomy(values: np.ndarray) -> np.ndarray:
+    """Its first two axes as one, with spare rows, so that most counts share compiled code."""
+    rows = np.reshape(values, (-1, *values.shape[2:]))
+    spare = max(min(_ROOM, _ROOM_ENTRIES // rows[0].size) - len(rows), 0)
+    return np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), rows.dtype)])
 
 
 @partial(jax.jit, static_argnames="method")
-def _score_image(
-    tables: Parameters, tiles: Tiles, categories: Array, method: Method
-) -> tuple[Array, Array]:
-    def under_state(state: Parameters) -> tuple[Array, Array]:
-        return jax.lax.map(lambda one: _score(state.of_category(one), tiles, method), categories)
+def _score_cases(
+    tables: Parameters, sizes: Parameters, tiles: Tiles, cases: Array, count: int, method: Method
+) -> Float[Array, "case 3"]:
+    """The score and the best r under each pair of a state and a category."""
 
-    return jax.lax.map(under_state, tables)
+    def visit(index: Array, found: Array) -> Array:
+        state, category = read(cases, index)
+
+        def row(table: Array, size: int) -> Array:
+            return read(table, state * size + category % size)
+
+        # Left in the open, the slicing would be redone for every feature.
+        logs = as_one_kernel(lambda: jax.tree.map(row, tables, sizes))
+        return write(found, index, jnp.hstack(_score(logs, tiles, method)))
+
+    return jax.lax.fori_loop(0, count, visit, jnp.zeros((len(cases), 3)))
 
 
 def _score(logs: Parameters, tiles: Tiles, method: Method) -> tuple[Array, Array]:

@@ -8,8 +8,8 @@ from PIL import Image
 
 from sharedparts.features import Colour, SkippedPhotoWarning, Vocabulary
 from sharedparts.features.annotations.annotated import annotated_photos, scenes_in
+from sharedparts.features.in_memory import path_and_box
 from sharedparts.features.photos import read_photo
-from sharedparts.features.pictures import path_and_box
 
 ROWS = [(0, "café", 3, 5, 41, 30), (0, "no", 50, 20, 33, 47), (1, "no", 0, 0, 97, 35)]
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from sharedparts.detection.suppression import MOST_OVERLAP, overlaps
-from sharedparts.features.pictures import path_and_box
+from sharedparts.features.in_memory import path_and_box
 from sharedparts.model import Corpus
 
 _RARE = 0.03  # The share of training boxes that may be smaller, larger or more hidden.

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from sharedparts.features import FeatureType, Vocabulary
-from sharedparts.features.pictures import path_and_box
+from sharedparts.features.in_memory import path_and_box
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.storage.netcdf import Groups, opened, write_groups

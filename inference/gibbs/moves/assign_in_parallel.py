@@ -16,17 +16,12 @@ from sharedparts.inference.sweep import Move, State
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.loops import as_one_kernel, read, write
-from sharedparts.model.numerics.variates import (
-    MOST_UNROLLED_PARTS,
-    pick,
-    pick_in_batch,
-    relative_weights,
-)
+from sharedparts.model.numerics.variates import pick, pick_by_totals, relative_weights
 from sharedparts.model.places import Elliptical
 
 # An accelerator takes the features in tiles of at most this many feature × part entries.
 _TILE_ENTRIES, _CPU_TILE_ENTRIES = 2**25, 2**15
-_KERNEL_TILE = 32
+_KERNEL_TILE, _MOST_UNROLLED_PARTS = 32, 256
 
 
 class Chances(NamedTuple):
@@ -79,7 +74,7 @@ def _assign_and_count(current_is_likely: bool, mixture: Mixture, features: Chanc
         return found, jnp.int32(window.first)
 
     is_plain = all(isinstance(x, Elliptical) or x.is_elementwise for x in mixture.places)
-    is_short = features.start is not None or mixture.num_parts <= MOST_UNROLLED_PARTS
+    is_short = features.start is not None or mixture.num_parts <= _MOST_UNROLLED_PARTS
     on_cpu = partial(_in_one_kernel, weights)
     if mixture.looks or not (is_plain and is_short):
         on_cpu = partial(in_tiles, weights, _CPU_TILE_ENTRIES // mixture.width)
@@ -92,7 +87,8 @@ def _assign_and_count(current_is_likely: bool, mixture: Mixture, features: Chanc
 def in_tiles(weights: Weights, size: int, features: Chances) -> Int[Array, " feature"]:
     def choose(feature: Chances) -> Array:
         found, first = weights(feature)
-        return first + pick_in_batch(found, feature.uniform)
+        way = pick if len(found) <= _MOST_UNROLLED_PARTS else pick_by_totals
+        return first + way(found, feature.uniform)
 
     return jax.lax.map(choose, features, batch_size=max(size, 1))
 

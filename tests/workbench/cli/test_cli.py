@@ -171,7 +171,7 @@ def test_running_out_of_memory_is_a_short_message(command, run_file, toys, monke
     def exhausted(*_):
         raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
 
-    monkeypatch.setattr("sharedparts.load", exhausted, raising=False)
+    monkeypatch.setattr("sharedparts.cli.labelling.labelled_rows", exhausted)
     status, _, errors = command("predict", run_file, toys / "test")
     assert (status, errors.split(".")[0]) == (2, "Error: Out of memory")
 
