@@ -4,10 +4,14 @@ VENV ?= .venv
 UV := .tools/bin/uv
 RUN := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) run --frozen --compile-bytecode --python $(PYTHON)
 
-.PHONY: demo test test-slow test-lowest lint format benchmark lock
+.PHONY: demo docs test test-slow test-lowest lint format benchmark lock
 
 demo: $(UV)
 	$(RUN) --no-dev sharedparts demo -o demo
+
+# Writes site/docs/index.html. A broken link is an error.
+docs: $(UV)
+	$(RUN) --group docs sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . site
 
 test: $(UV)
 	$(RUN) pytest -n auto --dist loadfile -m "not slow"

@@ -2,10 +2,17 @@
 
 import numpy as np
 from scipy import sparse
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedGroupKFold, cross_val_score
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import MultinomialNB
 from sklearn.svm import SVC
+
+
+def mean_auc(truth, present, absent):
+    """Of each category's own photos against the background's, by image × category scores."""
+    pairs = [(present[truth == o, o], absent[:, o]) for o in set(truth)]
+    return np.mean([roc_auc_score([1] * len(a) + [0] * len(b), np.r_[a, b]) for a, b in pairs])
 
 
 def histograms(corpus, cells=1):

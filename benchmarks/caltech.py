@@ -50,10 +50,14 @@ def trimmed(corpus, features_per_image, seed):
     )
 
 
-def keypoint_corpus():
-    """The corpus of the kernel benchmarks: SIFT keypoints of the training photos."""
-    cache = Path(__file__).parents[1] / ".benchmark_cache" / "keypoints.nc"
+def keypoint_corpus(part="train"):
+    """The SIFT keypoints of one folder, in words that are learned from the training photos."""
+    cache = Path(__file__).parents[1] / ".benchmark_cache" / f"{part.replace('/', ' ')}.nc"
     if not cache.exists():
         cache.parent.mkdir(exist_ok=True)
-        save_corpus(Vocabulary(600, "keypoint-sift").fit_transform(folder() / "train"), cache)
+        if part == "train":
+            corpus = Vocabulary(600, "keypoint-sift").fit_transform(folder() / part)
+        else:
+            corpus = keypoint_corpus().vocabulary.transform(folder() / part)
+        save_corpus(corpus, cache)
     return load_corpus(cache)

@@ -9,12 +9,13 @@ import sys
 
 import baselines
 import caltech
+import constellation
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 from matplotlib.figure import Figure
-from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+from sklearn.metrics import balanced_accuracy_score
 
 from sharedparts import SharedParts
 from sharedparts.model import Corpus
@@ -22,6 +23,7 @@ from sharedparts.model.distributions import RowCategorical
 
 SIZES = 1, 3, 5, 15, 30
 FEATURES_PER_IMAGE = 640
+CONSTELLATION_PARTS = 6  # A category, as is usual for that model.
 
 
 def unshared_topics(corpus, num_parts, priors, reference):
@@ -44,10 +46,9 @@ def fitted(corpus, model, num_parts, seed):
     )
 
 
-def one_split(seed, num_parts):
-    pool, test, background, negatives = caltech.random_split(seed)
-    background = caltech.trimmed(background, FEATURES_PER_IMAGE, seed)
-    each = num_parts // pool.num_categories
+def mixtures(seed, num_parts, test, background, negatives):
+    """A function from training data to scores for labels, of objects and of the background."""
+    each = num_parts // test.num_categories
     # Shared and unshared parts meet the same background model, so only they differ.
     pairs = {
         "positions": [("shared", "shared_parts", num_parts), ("unshared", "unshared_parts", each)],
@@ -61,33 +62,56 @@ def one_split(seed, num_parts):
         run = fitted(background, model, num_parts, seed)
         clutter[kind] = run.log_likelihood(test), run.log_likelihood(negatives)
 
-    for size in SIZES:
-        train = pool.subsample(images_per_category=size, seed=seed)
-        train, scores = caltech.trimmed(train, FEATURES_PER_IMAGE, seed), {}
+    def scores(train):
         for kind, models in pairs.items():
             for name, model, parts in models:
                 run = fitted(train, model, parts, seed)
                 present, absent = run.log_likelihood(test), run.log_likelihood(negatives)
-                scores[f"{name}, {kind}"] = (
-                    present,
-                    present - clutter[kind][0],
-                    absent - clutter[kind][1],
-                )
+                ratios = present - clutter[kind][0], absent - clutter[kind][1]
+                yield f"{name}, {kind}", (present, *ratios)
 
+    return scores
+
+
+def classifiers(seed, num_parts, test, background, negatives):
+    def scores(train):
         both = joined(train, background)
         present, absent = baselines.naive_bayes(both, test, negatives)
-        scores["naive Bayes"] = present[:, :-1], present - present[:, -1:], absent - absent[:, -1:]
+        yield "naive Bayes", (present[:, :-1], present - present[:, -1:], absent - absent[:, -1:])
         [present] = baselines.pyramid_svm(train, test)
-        scores["pyramid SVM"] = present, *baselines.pyramid_detectors(both, test, negatives)
-        for method, (for_labels, present, absent) in scores.items():
-            truth = test.category_index
-            yield {
-                "split": seed,
-                "photos": size,
-                "method": method,
-                "accuracy": balanced_accuracy_score(truth, for_labels.argmax(axis=1)),
-                "AUC": np.mean([auc(present[truth == o, o], absent[:, o]) for o in set(truth)]),
-            }
+        yield "pyramid SVM", (present, *baselines.pyramid_detectors(both, test, negatives))
+
+    return scores
+
+
+def constellations(seed, num_parts, test, background, negatives):
+    def scores(train):
+        found = constellation.fit(train, background, CONSTELLATION_PARTS, seed=seed)
+        present, absent = (constellation.log_ratios(each, found) for each in (test, negatives))
+        yield "constellation", (present, present, absent)
+
+    return scores
+
+
+FAMILIES = {family.__name__: family for family in (mixtures, classifiers, constellations)}
+
+
+def one_split(seed, num_parts, families):
+    pool, test, background, negatives = caltech.random_split(seed)
+    background, truth = caltech.trimmed(background, FEATURES_PER_IMAGE, seed), test.category_index
+    scorers = [FAMILIES[name](seed, num_parts, test, background, negatives) for name in families]
+    for size in SIZES:
+        train = pool.subsample(images_per_category=size, seed=seed)
+        train = caltech.trimmed(train, FEATURES_PER_IMAGE, seed)
+        for scores in scorers:
+            for method, (for_labels, present, absent) in scores(train):
+                yield {
+                    "split": seed,
+                    "photos": size,
+                    "method": method,
+                    "accuracy": balanced_accuracy_score(truth, for_labels.argmax(axis=1)),
+                    "AUC": baselines.mean_auc(truth, present, absent),
+                }
         print(f"Split {seed}, {size} photos", file=sys.stderr)
 
 
@@ -104,10 +128,6 @@ def joined(train, background):
     )
 
 
-def auc(present, absent):
-    return roc_auc_score([1] * len(present) + [0] * len(absent), np.r_[present, absent])
-
-
 def report(table, picture):
     figure = Figure((10, 4), layout="constrained")
     for ax, measure in zip(figure.subplots(1, 2), ("accuracy", "AUC"), strict=True):
@@ -121,8 +141,9 @@ def report(table, picture):
         ax.set_ylabel("Recognition accuracy (%)" if measure == "accuracy" else "Detection AUC (%)")
         ax.set_xticks(SIZES, SIZES)
         ax.minorticks_off()
-        wide["gain from sharing"] = wide["shared, positions"] - wide["unshared, positions"]
-        wide["gain from positions"] = wide["shared, positions"] - wide["shared, no positions"]
+        if "shared, positions" in wide:
+            wide["gain from sharing"] = wide["shared, positions"] - wide["unshared, positions"]
+            wide["gain from positions"] = wide["shared, positions"] - wide["shared, no positions"]
         cells = wide.groupby("photos").agg(lambda x: f"{x.mean():.1f} ± {x.sem():.1f}")
         print(f"\n{measure}\n{cells.T.to_string()}")
     ax.legend()
@@ -134,6 +155,7 @@ if __name__ == "__main__":
     parser.add_argument("--splits", type=int, default=5)
     parser.add_argument("--parts", type=int, default=32, help="in all, shared or not")
     parser.add_argument("--picture", default="paper.png")
+    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     options = parser.parse_args()
-    rows = [row for seed in range(options.splits) for row in one_split(seed, options.parts)]
-    report(pd.DataFrame(rows), options.picture)
+    splits = (one_split(seed, options.parts, options.only) for seed in range(options.splits))
+    report(pd.DataFrame([row for split in splits for row in split]), options.picture)

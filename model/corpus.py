@@ -329,22 +329,6 @@ class Corpus:
             self, category_index=label_indices(self.names, labels, known), categories=known
         )
 
-    def seen(self, appearance: str) -> Any:
-        """The words or the descriptors, by the name of the site that observes them."""
-        return self.descriptors if appearance == "descriptor" else self.words
-
-    def check_has_words(self) -> None:
-        if self.num_entries and not self.num_words:
-            raise ValueError(
-                "This model observes words, and the corpus has only descriptors. Choose the model "
-                "descriptor_parts, or make a corpus of words."
-            )
-
-    def as_one_category(self, label: Hashable) -> Corpus:
-        """The same images, all with this label."""
-        zeros = np.zeros(self.num_images, np.int32)
-        return dataclasses.replace(self, category_index=zeros, categories=(label,))
-
     def _with_features(self, chosen: NDArray[Any], lengths: ArrayLike) -> Corpus:
         if self.positions is None:
             return dataclasses.replace(self, **_layout(lengths))
@@ -359,6 +343,25 @@ class Corpus:
             **_layout(lengths),
             **_described(descriptors),
         )
+
+
+def seen_at(corpus: Corpus, site: str) -> Any:
+    """The words or the descriptors, by the name of the site that observes them."""
+    return corpus.descriptors if site == "descriptor" else corpus.words
+
+
+def check_has_words(corpus: Corpus) -> None:
+    if corpus.num_entries and not corpus.num_words:
+        raise ValueError(
+            "This model observes words, and the corpus has only descriptors. Choose the model "
+            "descriptor_parts, or make a corpus of words."
+        )
+
+
+def as_one_category(corpus: Corpus, label: Hashable) -> Corpus:
+    """The same images, all with this label."""
+    zeros = np.zeros(corpus.num_images, np.int32)
+    return dataclasses.replace(corpus, category_index=zeros, categories=(label,))
 
 
 def _layout(lengths: Any) -> dict[str, Any]:

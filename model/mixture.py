@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sharedparts.model.appearances import Appearance, Look, Looks
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import Corpus, seen_at
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.places import Cut, Place
@@ -55,7 +55,7 @@ class Mixture:
         return self.num_parts * (1 + size // 8)
 
     def features(self, corpus: Corpus) -> Features:
-        return corpus.seen(self.appearance.site), corpus.positions, corpus.image_index
+        return seen_at(corpus, self.appearance.site), corpus.positions, corpus.image_index
 
     def owners(self) -> set[Owner]:
         """Whose rows its arrays have."""

@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 from numpyro.distributions import constraints
 
 from sharedparts.model.appearances import Appearance, Look, Looks, WordTable, look_of
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import Corpus, check_has_words
 from sharedparts.model.distributions import RowCategorical
 from sharedparts.model.mixture import Mixture, spans
 from sharedparts.model.numerics import streams
@@ -196,7 +196,7 @@ def _appearance_of(stated: Families, num_parts: int, corpus: Corpus) -> Appearan
     if getattr(first, "event_shape", ()):
         pieces = _pieces("appearance", stated, (corpus.descriptor_size,), num_parts, corpus)
         return Looks(tuple(look_of(*piece) for piece in pieces))
-    corpus.check_has_words()
+    check_has_words(corpus)
     tables = [
         Rows.of(_word_probs(family, corpus.num_words), rows, (count, corpus.num_words))
         for family, rows, count in _pieces("appearance", stated, (), num_parts, corpus)

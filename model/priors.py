@@ -13,7 +13,7 @@ import numpyro
 from jaxtyping import Array, ArrayLike
 from numpyro.distributions import Distribution
 
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import Corpus, check_has_words
 
 # An unstated scale matrix is this multiple of the variance of the corpus's positions.
 PART_SCALE = 0.36
@@ -82,7 +82,7 @@ class Priors:
         """α and β as vectors. Within a model, one that is a distribution becomes a site."""
         if not isinstance(corpus, Corpus) or not corpus.categories:
             raise ValueError("A model's first argument must be a Corpus with labels.")
-        corpus.check_has_words()
+        check_has_words(corpus)
         alpha = concentration("alpha", self.alpha, num_parts)
         return alpha, concentration("beta", self.beta, corpus.num_words)
 

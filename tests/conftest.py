@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,13 @@ def pytest_configure(config):
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.cache.mkdir("jax"))
         os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
+
+
+def pytest_runtest_teardown(item):
+    """Compiled code takes memory maps, of which Linux allows a process only 65,530."""
+    maps = Path("/proc/self/maps")
+    if item.get_closest_marker("slow") and maps.exists() and maps.read_text().count("\n") > 25_000:
+        sys.modules["jax"].clear_caches()
 
 
 @pytest.fixture(scope="session")

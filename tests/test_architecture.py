@@ -30,7 +30,7 @@ LAYERS = {
         "registry snapshots chains",
     ],
     "features": [
-        "arrays names decoding pictures progress",
+        "arrays names decoding in_memory progress",
         "descriptors",
         "photos tables listing caltech quantisation projection extraction",
         "annotations",

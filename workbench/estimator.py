@@ -312,10 +312,12 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
 
     @property
     def vocabulary_(self) -> Vocabulary | None:
+        """What turned the photos into words, or None if the corpus was made by hand."""
         return self.corpus_.vocabulary
 
     @property
     def num_parts_(self) -> int:
+        """The number of parts, without any of clutter."""
         return self._results.structure.num_parts or self._results.task.num_parts
 
     @property

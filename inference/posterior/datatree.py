@@ -15,6 +15,7 @@ from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall, latent_values
+from sharedparts.model.corpus import seen_at
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.structure import Structure
@@ -200,7 +201,7 @@ def _numbered(dataset: xr.Dataset) -> xr.Dataset:
 def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
     """The mean log likelihood of a fixed sample of features. Part numbers do not affect it."""
     sample = corpus.subsample(features_per_image=_PROBED_FEATURES // len(corpus) + 1)
-    features = sample.seen(problem.structure.appearance), sample.positions, sample.image_index
+    features = seen_at(sample, problem.structure.appearance), sample.positions, sample.image_index
     chains = len(next(iter(draws.values())))
     return np.stack(
         [_mean_log_likelihoods(problem, take(draws, c), features) for c in range(chains)]

@@ -24,6 +24,7 @@ from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.reading import read_structure
 from sharedparts.inference.reading.summary import at_each_draw, parameters_of
 from sharedparts.model.call import Draw, ModelCall, log_density, unscaled
+from sharedparts.model.corpus import seen_at
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.likelihood import score_states
 from sharedparts.model.structure import Structure
@@ -155,7 +156,7 @@ def with_groups(
         for group, axes in {"prior": structure.dims, "prior_predictive": dims}.items():
             tree[group] = named_dataset({n: made[n] for n in axes if n in made}, axes, corpus)
     if log_likelihood or posterior or prior:
-        arrays = [corpus.seen(structure.appearance)]
+        arrays = [seen_at(corpus, structure.appearance)]
         arrays += [corpus.positions] * (structure.has_positions or not posterior)
         data = {name: x[None, None] for name, x in zip(dims, arrays, strict=False)}
         tree["observed_data"] = named_dataset(data, dims, corpus).isel(chain=0, draw=0, drop=True)

@@ -77,9 +77,6 @@ class Scorer:
             self.by_state(corpus, every_category(corpus, self.train.num_categories), method)
         )
 
-    def of_own_category(self, corpus: Corpus) -> Float[np.ndarray, " image"]:
-        return averaged(self.by_state(corpus, corpus.category_index[:, None]))[:, 0]
-
     def mixture(self, image: Corpus, category: int, state: int, own: Draw) -> Mixture:
         """Eq. (2) for one new image, at these values of its own sites."""
         if self.structure.scoring == "model":

@@ -30,7 +30,7 @@ from sharedparts.model.call import (
     mixture_in,
     unscaled,
 )
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import Corpus, seen_at
 from sharedparts.model.numerics.loops import read, write
 from sharedparts.model.numerics.plane import Tree
 from sharedparts.model.numerics.precision import (
@@ -76,7 +76,7 @@ def integrate_states(
     with precision(float64):
         small = alone(call, 0, 0, {name: rows[0] for name, rows in train.covariates.items()})
         small, states = in_present_precision((small, states))
-        seen = corpus.seen(mixture_at.eval_shape(small, {}).appearance.site)
+        seen = seen_at(corpus, mixture_at.eval_shape(small, {}).appearance.site)
     tiles_of = Tiles.of_each(corpus, seen, 128)
 
     def score(image: int) -> tuple[Array, Draw]:

@@ -11,16 +11,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from scipy.special import logsumexp
 
 from sharedparts.model.call import Model
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import Corpus, check_has_words
 from sharedparts.model.models import MODELS
 from sharedparts.model.numerics.loops import as_one_kernel, read, write
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
 from sharedparts.model.numerics.precision import (
     float64_is_on,
-    in_present_precision,
     needs_float64,
     precision,
-    safe_log,
 )
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.integration import integrate_states
@@ -90,7 +88,7 @@ def score_states(
     """Eq. (14) and the best r, for each image and state, under that image's chosen categories."""
     if method not in ("integral", "plug-in"):
         raise ValueError(f"method must be 'integral' or 'plug-in', not {method!r}.")
-    corpus.check_has_words()
+    check_has_words(corpus)
     if (num_words := states.word_probs.shape[-1]) != corpus.num_words:
         raise ValueError(f"The corpus has {corpus.num_words} words, but the model has {num_words}.")
     float64 = float64_is_on()
@@ -116,8 +114,10 @@ def score_states(
 
 def _tables(states: Parameters) -> tuple[Parameters, Parameters]:
     """With log θ, and log φ as word × part. And how many rows of each table a state has."""
-    states = in_present_precision(states._replace(reference=None, alpha=None, beta=None))
-    log_weights, log_words = (np.asarray(safe_log(x)) for x in states[:2])
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    states = states._replace(reference=None, alpha=None, beta=None)
+    states = jax.tree.map(lambda x: np.asarray(x, dtype), states)
+    log_weights, log_words = (np.log(np.maximum(x, np.finfo(dtype).tiny)) for x in states[:2])
     states = states._replace(part_weights=log_weights, word_probs=log_words.mT)
     return jax.device_put(jax.tree.map(_roomy, states)), jax.tree.map(lambda x: x.shape[1], states)
 

@@ -1,6 +1,7 @@
 """The `sharedparts` command. Each command imports what it needs, so that --help is quick."""
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -342,8 +343,12 @@ def main() -> None:
     with suppress(AttributeError):  # File names need not be valid in the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _keep_compiled_code()
+    # Imports and tracing make millions of lasting objects, and looking them over takes seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
+        warnings.filterwarnings("ignore", "Error .* persistent compilation cache")  # Only slower.
         handler = signal.signal(signal.SIGINT, _interrupt)
         try:
             app(prog_name="sharedparts")

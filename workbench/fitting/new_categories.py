@@ -9,6 +9,7 @@ import jax
 import joblib
 import numpy as np
 from jaxtyping import Array
+from scipy.special import entr, softmax
 
 from sharedparts.data import concatenated
 from sharedparts.inference import BlockedGibbs
@@ -93,6 +94,8 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
         map(joblib.delayed(complete), range(num_chains))
     )
     own_draws, own_estimates, assignments = stacked(chains)
+    weights = old.roles["part_weights"]
+    own_estimates[weights] = as_narrow_as(estimates[weights], own_estimates[weights])
     draws |= {name: np.concatenate([draws[name], x], axis=2) for name, x in own_draws.items()}
     estimates = estimates | {
         name: np.concatenate([estimates[name], np.concatenate(x.swapaxes(0, 1))], axis=1)
@@ -102,6 +105,21 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
     return _with_sites(
         results, task, draws, estimates, np.hstack([results.assignments, assignments])
     )
+
+
+def as_narrow_as(fitted: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each row of `weights`, raised to the power that brings its entropy down to `fitted`'s mean.
+
+    Parts take the shape of the categories that they were fitted with, each of which then needs
+    few. A new category spreads over many, and so would outbid the old ones for any unusual image.
+    """
+    target, logs = entr(fitted).sum(axis=-1).mean(), np.log(weights)
+    narrowed = weights
+    for power in np.geomspace(1.02, 8, 100):
+        too_broad = entr(narrowed).sum(axis=-1, keepdims=True) > target
+        sharper = np.maximum(softmax(power * logs, axis=-1), weights.min(axis=-1, keepdims=True))
+        narrowed = np.where(too_broad, sharper / sharper.sum(axis=-1, keepdims=True), narrowed)
+    return narrowed.astype(weights.dtype)
 
 
 def _with_sites(

@@ -19,7 +19,7 @@ from sharedparts.inference.history import History, Plan
 from sharedparts.inference.registry import resolved
 from sharedparts.model import Corpus
 from sharedparts.model.call import NAMED_MODELS
-from sharedparts.model.corpus import UNLABELLED
+from sharedparts.model.corpus import UNLABELLED, as_one_category
 from sharedparts.results import Background, Results, Task
 from sharedparts.settings import (
     Settings,
@@ -36,7 +36,7 @@ def training_corpus(settings: Settings, source: Source) -> Corpus:
     if isinstance(source, Corpus) and settings.mirror:
         raise ValueError("mirror needs photos. For a corpus, mirror them when you extract it.")
     corpus = source if isinstance(source, Corpus) else _described(settings, source)
-    return corpus if corpus.categories else corpus.as_one_category(UNLABELLED)
+    return corpus if corpus.categories else as_one_category(corpus, UNLABELLED)
 
 
 def _described(settings: Settings, source: PhotoList) -> Corpus:
@@ -70,7 +70,7 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
 
 def clutter_for(task: Task, reader: Reader, source: Source) -> Corpus:
     """The background images. A model that cannot take them fails now, before the long fit."""
-    clutter = reader.in_words_of(task.corpus, source).as_one_category("background")
+    clutter = as_one_category(reader.in_words_of(task.corpus, source), "background")
     if task.recipe["model"] not in NAMED_MODELS:
         background_task(task, clutter).structure()
     return clutter

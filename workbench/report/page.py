@@ -115,7 +115,7 @@ def _picture(draw: Callable[[], Any]) -> Picture:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.image_inline": True}):  # noqa: SIM117
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
-            figure.savefig(svg, format="svg", dpi=100, bbox_inches="tight")
+            figure.savefig(svg, format="svg", dpi=100)
     return Picture("data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode())
 
 

@@ -28,9 +28,10 @@ def write_groups(
     root = xr.Dataset(attrs={**attrs, "sharedparts_file": kind, "format_version": FORMAT_VERSION})
     sums = {name: _checksum(group) for name, group in ({"/": root} | groups).items()}
     root.attrs["checksums"] = json.dumps(sums)
+    packing = {} if kind == "checkpoint" else _COMPRESSED
     encoding = {
         f"/{group}": {
-            name: {"fletcher32": True} | (_COMPRESSED if values.nbytes > 2**18 else {})
+            name: {"fletcher32": True} | (packing if values.nbytes > 2**18 else {})
             for name, values in dataset.data_vars.items()
             if values.ndim and values.size and values.dtype.kind not in "OU"
         }

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from scipy.stats import entropy
 
 from sharedparts import load
 from sharedparts.features.listing import PhotoList
+from sharedparts.fitting.new_categories import as_narrow_as
 from sharedparts.model import Corpus, simulate
 
 
@@ -52,6 +54,16 @@ def test_the_new_run_recognises_and_saves(grown, newcomer, tmp_path):
     assert run.assignments_.shape == (2, run.corpus_.num_features)
     with pytest.raises(ValueError, match="cannot be extended"):
         run.extend(5)
+
+
+def test_only_weights_broader_than_the_old_categories_are_narrowed():
+    old = np.array([[0.8, 0.1, 0.05, 0.05], [0.05, 0.3, 0.6, 0.05]])
+    new = np.array([[0.5, 0.3, 0.18, 0.02], [0.9, 0.05, 0.03, 0.02]])
+    broad, narrow = as_narrow_as(old, new)
+    assert entropy(broad) == pytest.approx(entropy(old, axis=1).mean(), abs=0.02)
+    assert broad.sum() == pytest.approx(1)
+    assert (np.diff(broad) < 0).all()
+    assert np.array_equal(narrow, new[1])
 
 
 def test_a_known_category_is_refused(fitted, planted):
