@@ -8,7 +8,11 @@ extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 default_role = "code"
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # The notebooks are stored with their outputs, and the tests run them.
-autodoc_default_options = {"members": True}
+# scikit-learn adds these methods, whose text links to its own manual.
+added = [
+    f"set_{name}_request" for name in ("fit", "predict", "predict_proba", "score", "transform")
+]
+autodoc_default_options = {"members": True, "exclude-members": ", ".join(added)}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True

@@ -85,6 +85,7 @@ def test_densities_with_and_without_the_assignments(name):
     assert given_z == pytest.approx(joint[np.arange(len(z)), z].sum(), rel=2e-5)
 
 
+@pytest.mark.slow
 def test_predictive_draws_pair_each_look_with_its_place():
     def model(corpus):
         looks = [normal(jnp.zeros((1, SIZE)), 0.1), normal(jnp.full((1, SIZE), 5.0), 0.2)]

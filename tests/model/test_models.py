@@ -87,6 +87,7 @@ def test_log_density_is_scipys(model, reference):
         np.testing.assert_allclose(density(sites), sum(expected), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_prior_predictive_has_the_priors_moments():
     predictive = Predictive(shared_parts, num_samples=3000)
     blank = CORPUS.without_observations()

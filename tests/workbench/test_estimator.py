@@ -28,6 +28,7 @@ def test_one_seed_gives_one_result(fitted, quick, planted):
     assert not quick(random_state=1).fit(planted[0]).posterior_.equals(fitted.posterior_)
 
 
+@pytest.mark.slow
 def test_the_estimator_and_mcmc_give_the_same_draws(fitted, planted):
     kernel = CollapsedGibbsEM(shared_parts)
     options = {"num_chains": 2, "chain_method": "sequential", "progress_bar": False}
@@ -96,6 +97,7 @@ def test_extending_with_changed_priors_is_refused(quick, planted):
 
 
 @pytest.mark.parametrize(("unit", "origin"), [(200.0, 120.0), (30.0, 5e6)])
+@pytest.mark.slow
 def test_units_and_origin_do_not_matter(fitted, quick, planted, unit, origin):
     train, test = (c.with_observations(c.words, c.positions * unit + origin) for c in planted)
     run, own = quick().fit(train), (np.arange(len(test)), test.category_index)

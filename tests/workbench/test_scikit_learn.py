@@ -93,6 +93,7 @@ def test_shares_and_scores_of_each_image(fitted, planted):
     assert fitted.score_samples(test) == pytest.approx(mean / test.lengths)
 
 
+@pytest.mark.slow
 def test_a_corpus_goes_through_cross_validation_and_a_pipeline(quick, fitted, planted):
     train, test = planted
     both = Reader(False, False).open([train, test], labelled=True)

@@ -106,6 +106,7 @@ def test_a_large_problem_is_not_searched(num_images, num_parts):
     assert mode_search.num_rounds(problem) == 0
 
 
+@pytest.mark.slow
 def test_mcmc_thins_reports_pickles_and_resumes_with_new_priors(planted, priors):
     corpus, kernel = planted[0], CollapsedGibbsEM(author_topic)
     mcmc = MCMC(kernel, num_warmup=2, num_samples=6, thinning=2, progress_bar=False)

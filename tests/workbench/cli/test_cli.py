@@ -72,6 +72,7 @@ def test_predict_skips_and_names_a_broken_photo(command, toy_run, run_file, toys
     assert command("predict", run_file, "photos", "--strict")[:2] == (2, "")
 
 
+@pytest.mark.slow
 def test_evaluate_prints_json_or_text(command, toy_run, run_file, toys):
     arguments = "evaluate", run_file, toys / "test", "--negatives", toys / "background" / "test"
     result = json.loads(command(*arguments, "--json")[1])
@@ -79,6 +80,7 @@ def test_evaluate_prints_json_or_text(command, toy_run, run_file, toys):
     assert f"Balanced accuracy  {result['balanced_accuracy']:.3f}" in command(*arguments)[1]
 
 
+@pytest.mark.slow
 def test_compare_prints_an_object_for_each_algorithm(command, planted, tmp_path):
     save_corpus(planted[0], "train.nc")
     save_corpus(planted[1], "test.nc")
@@ -88,6 +90,7 @@ def test_compare_prints_an_object_for_each_algorithm(command, planted, tmp_path)
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_compare_prints_a_column_for_each_algorithm(command, planted):
     save_corpus(planted[0], "train.nc")
     arguments = "compare", "train.nc", *QUICK, "--inference", "gibbs-em,blocked"

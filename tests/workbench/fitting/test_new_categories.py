@@ -47,6 +47,7 @@ def test_the_new_weights_follow_their_conjugate_posterior(grown, newcomer):
     assert float(weights[..., ours[0]].std()) == pytest.approx(spread, rel=0.3)
 
 
+@pytest.mark.slow
 def test_the_new_run_recognises_and_saves(grown, newcomer, tmp_path):
     grown.save(tmp_path / "run.nc")
     run = load(tmp_path / "run.nc")

@@ -43,6 +43,7 @@ def test_a_photos_rows_are_in_its_pixels_and_add_up_to_its_margin(toy_run, toys)
         assert rows[["y", "x"]].mean().to_numpy() == pytest.approx(ink, abs=12)
 
 
+@pytest.mark.slow
 def test_abstaining_keeps_its_rate_and_catches_foreign_images(quick, tmp_path):
     corpus = simulate(images_per_category=200, features_per_image=30)[0]
     train, test = corpus.split(0.6)
@@ -65,6 +66,7 @@ def test_an_impossible_rate_is_refused(fitted, planted, rate, message):
         fitted.predict(planted[1], abstain=rate)
 
 
+@pytest.mark.slow
 def test_images_without_labels_give_parts_but_no_labels(quick):
     corpus, truth = simulate(num_categories=1, images_per_category=24, features_per_image=30)
     bare = Corpus.from_arrays(corpus.words.reshape(24, 30), corpus.positions.reshape(24, 30, 2))

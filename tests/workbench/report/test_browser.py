@@ -18,7 +18,8 @@ def test_the_explorer_works_by_keyboard_on_a_narrow_screen(toy_run, tmp_path):
         pytest.skip("install chromium")
     run = altered(toy_run, categories=(*ODD_NAMES[:-1], "w" * 80))
     test = run.corpus_[::8]
-    wrong = dataclasses.replace(test, category_index=np.roll(test.category_index, 1))
+    predicted = run.log_likelihood(test).argmax(axis=1).astype(np.int32)
+    wrong = dataclasses.replace(test, category_index=(predicted + 1) % 6)
     write_report(run, tmp_path / "a.html", test=wrong)
 
     with api.sync_playwright() as playwright:

@@ -37,6 +37,7 @@ class Page(HTMLParser):
         return [text.text for text in self.pictures[figure].findall(".//{*}text")]
 
 
+@pytest.mark.slow
 def test_a_full_report_has_every_plot_and_keeps_names_as_text(toy_run, toys, tmp_path):
     run = altered(toy_run, categories=ODD_NAMES)
     test = run.corpus_[::4]

@@ -50,6 +50,7 @@ def test_a_version_1_run_extends():
 
 
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.slow
 def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name, tmp_path):
     expected, test = RUNS[name], load_corpus(VERSION_1 / "held_out.nc")
     load(VERSION_1 / f"{name}.nc").save(tmp_path / "again.nc")

@@ -50,6 +50,7 @@ def test_a_saved_run_extends_to_an_unbroken_one(quick, planted, tmp_path, first,
     np.testing.assert_array_equal(extended.predict_proba(test), whole.predict_proba(test))
 
 
+@pytest.mark.slow
 def test_averaged_estimates_are_the_mean_of_each_draws_and_survive_saving(quick, planted, tmp_path):
     noise = np.random.default_rng(0).normal(0, 0.6, planted[0].positions.shape)
     blurred = planted[0].with_observations(planted[0].words, planted[0].positions + noise)
@@ -185,6 +186,7 @@ def test_the_draws_are_saved_even_if_calibration_fails(quick, planted, tmp_path,
     assert load(tmp_path / "run.nc").posterior_.identical(run.posterior_)
 
 
+@pytest.mark.slow
 def test_scores_do_not_depend_on_the_precision_of_the_fit(fitted, planted):
     test, expected = planted[1], fitted.log_likelihood(planted[1])
     with jax.enable_x64():
