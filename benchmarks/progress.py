@@ -24,6 +24,5 @@ if __name__ == "__main__":
         seconds += time.process_time() - began
         own = run.log_likelihood(test)[np.arange(len(test)), test.category_index]
         joint = float(run.posterior_["sample_stats"]["log_joint"][0, -1]) / train.num_features
-        print(
-            f"{sweeps} sweeps, {seconds:.1f} s: held out {own.sum() / test.num_features:.3f}, log joint {joint:.3f}"
-        )
+        held_out = own.sum() / test.num_features
+        print(f"{sweeps} sweeps, {seconds:.1f} s: held out {held_out:.3f}, log joint {joint:.3f}")

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from sharedparts.estimator import SharedParts, reader_of
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import UNLABELLED
 from sharedparts.model.numerics.precision import precision
 from sharedparts.plots.canvas import distinct_colours, picture_frame, single_axes
 from sharedparts.plots.chain_view import ChainView, checked_number, require_plane
@@ -57,7 +58,8 @@ def photo_parts(
         number, category = 0, int(category_scores(state.results, one).argmax())
         with precision(state.results.float64):
             mixture, reference = state.results.scorer().placed(one, category, chain)
-        heading = f"predicted {shortened(state.corpus.categories[category], 24)}"
+        label = state.corpus.categories[category]
+        heading = "new photo" if label == UNLABELLED else f"predicted {shortened(label, 24)}"
         parts = state.assigned(mixture, one).parts
     points = one.positions
     photo = photo_of(corpus, number) if photos and has_photos(corpus) else None

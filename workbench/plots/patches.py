@@ -14,6 +14,7 @@ from matplotlib.patches import Rectangle
 from sharedparts.estimator import SharedParts
 from sharedparts.features.arrays import Pixels
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import UNLABELLED
 from sharedparts.plots.canvas import distinct_colours, single_axes
 from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, checked_number
 from sharedparts.plots.pixels import Photo, photo_of, require_photos
@@ -72,6 +73,7 @@ def part_patches(
     for row, part in enumerate(rows):
         ax.add_patch(Rectangle((-0.3, row - 0.5), 0.22, 0.94, facecolor=colours.get(part, "0.6")))
     names = [f"{_users(weights[:, part], labels)}  ·  {part}" for part in rows]
+    names = [name.removeprefix(f"{UNLABELLED}  ·  ") for name in names]
     name_ticks(ax.yaxis, names, longest=60, size="small")
     overlaps = state.stability(int(weights.sum(axis=1).argmax()))[rows]
     for row in np.flatnonzero(~np.isnan(overlaps)).tolist():

@@ -28,9 +28,8 @@ def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
     assert not (state.assignments % 2).any()
     assert 0.6 < (state.assignments == even).mean() < 1
     recounted = problem.statistics(state.draw, state.assignments)
-    assert state.log_joint == pytest.approx(
-        collapsed_log_joint(problem, recounted, state.draw), rel=1e-4
-    )
+    expected = float(collapsed_log_joint(problem, recounted, state.draw))
+    assert float(state.log_joint) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_large_table_of_probabilities_is_kept_to_eight_bits():
