@@ -4,7 +4,7 @@ VENV ?= .venv
 UV := .tools/bin/uv
 RUN := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) run --frozen --compile-bytecode --python $(PYTHON)
 
-.PHONY: demo docs test test-slow test-lowest lint format benchmark lock
+.PHONY: demo docs test test-slow test-exhaustive test-lowest lint format benchmark lock
 
 demo: $(UV)
 	$(RUN) --no-dev sharedparts demo -o demo
@@ -17,7 +17,10 @@ test: $(UV)
 	$(RUN) pytest -n auto --dist loadfile -m "not slow"
 
 test-slow: $(UV)
-	$(RUN) pytest -n auto --dist worksteal -m slow
+	$(RUN) pytest -n auto --dist worksteal -m "slow and not exhaustive"
+
+test-exhaustive: $(UV)
+	$(RUN) pytest -n auto --dist worksteal -m exhaustive
 
 test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest

@@ -7,8 +7,6 @@ from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
 
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-
 
 def code_cells(notebook):
     return [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -27,7 +25,7 @@ def check_outputs(notebook):
         assert not re.search(r"(?<![\w.])/(tmp|home|root|Users|var)/", text)
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_is_stored_small_and_with_clean_outputs(path):
     notebook = nbformat.read(path, as_version=4)
     counts = [cell.execution_count for cell in code_cells(notebook)]
@@ -38,7 +36,11 @@ def test_a_notebook_is_stored_small_and_with_clean_outputs(path):
 
 
 @pytest.mark.slow
-@each_notebook
+@pytest.mark.parametrize(
+    "path",  # The second and third compile many samplers.
+    [pytest.param(x, marks=[pytest.mark.exhaustive] * (x.name[0] in "23")) for x in NOTEBOOKS],
+    ids=lambda path: path.stem,
+)
 def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)

@@ -1,6 +1,7 @@
 """Patch tokens of the pretrained DINOv2 network (Oquab et al., 2023) as descriptors."""
 
 import functools
+import hashlib
 import json
 import os
 import threading
@@ -11,7 +12,6 @@ from typing import Any, NamedTuple
 import cv2
 import jax
 import numpy as np
-import pooch
 from numpy.typing import NDArray
 
 from sharedparts.features.arrays import Described, Descriptors, Pixels, Tiling, check_settings
@@ -144,7 +144,7 @@ def _load(source: str) -> _Network:
             for name in FILES
         )
         for file, expected in zip((config_file, weights_file), hashes, strict=False):
-            if pooch.file_hash(file) != expected:
+            if hashlib.sha256(file.read_bytes()).hexdigest() != expected:
                 raise ValueError(f"{file} is not the published file; delete it")
         config, weights = json.loads(config_file.read_bytes()), load_file(weights_file)
     except Exception as error:  # The hub client and safetensors each have errors of their own.

@@ -66,9 +66,11 @@ def opened(
     try:
         with h5netcdf.File(path, "r") as file:
             _check_header(path, dict(file.attrs), kinds)
-        with xr.open_datatree(path, engine="h5netcdf") as tree:
-            _verify(tree, only)
-            yield migrated(tree)
+            is_old = file.attrs["format_version"] < FORMAT_VERSION  # A migration may need them all.
+            names = [name for name in file.groups if only is None or is_old or name in only]
+        groups = {x: xr.load_dataset(path, engine="h5netcdf", group=x) for x in ("/", *names)}
+        _verify(tree := xr.DataTree.from_dict(groups), only)
+        yield migrated(tree)
     except PermissionError:
         raise
     except (OSError, KeyError, RuntimeError, UnicodeError, json.JSONDecodeError) as error:
@@ -93,7 +95,7 @@ def _verify(tree: xr.DataTree, only: Collection[str] | None) -> None:
         return
     for name, expected in json.loads(tree.attrs["checksums"]).items():
         if only is None or name in ("/", *only):
-            group = tree.to_dataset() if name == "/" else tree.children[name].load().to_dataset()
+            group = tree.to_dataset() if name == "/" else tree.children[name].to_dataset()
             if _checksum(group) != expected:
                 raise OSError(f"its group {name} is not as it was written")
 

@@ -69,9 +69,7 @@ def read_run(
 ) -> Results:
     """Without `draws`, which are most of the file, the results can score and do little else."""
     with opened(path, "run", only=None if draws else _TO_SCORE) as tree:
-        if not draws:
-            tree = tree.drop_nodes([name for name in tree.children if name not in _TO_SCORE])
-        tree, facts = tree.load(), json.loads(tree.attrs["run"])
+        facts = json.loads(tree.attrs["run"])
         recipe, vocabulary = facts["settings"], read_vocabulary(tree, features)
         if recipe["model"] in NAMED_MODELS and model not in (None, NAMED_MODELS[recipe["model"]]):
             raise ValueError(f"{path} was made with {recipe['model']}. Leave model out.")

@@ -112,6 +112,7 @@ def test_svi_lands_on_the_posterior_and_both_give_assignments(
 
 
 @pytest.mark.parametrize("model", [unshared_parts, author_topic, lda])
+@pytest.mark.exhaustive
 def test_related_models_agree_under_plain_nuts_and_gibbs(model, priors):
     """One part has no modes or labels to disagree on. Topics are compared through θφ."""
     num_parts, found = (1 if model is unshared_parts else 2), []
@@ -147,6 +148,7 @@ def test_coordinates_are_invertible_with_a_unit_jacobian(model):
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
 @pytest.mark.filterwarnings("ignore:The inplace keyword", "ignore:Dataset.to_array")  # In ArviZ.
+@pytest.mark.exhaustive
 def test_arviz_works_on_gibbs_and_on_plain_nuts(learning):
     plt.switch_backend("agg")
     start = starting_point(shared_parts, jax.random.key(0), CORPUS, 3, learning)

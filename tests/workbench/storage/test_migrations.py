@@ -69,6 +69,7 @@ def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(RUNS.keys() - {"added"}))
+@pytest.mark.exhaustive
 def test_each_goes_on_from_where_it_stopped(name):
     run = load(VERSION_1 / f"{name}.nc", model={"copied": copied, "tempered": tempered}.get(name))
     field = {"nuts": "lp", "svi": "loss", "tempered": "loss"}.get(name, "log_joint")
