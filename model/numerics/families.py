@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 from sharedparts.model.numerics.moments import Moments
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
-from sharedparts.model.numerics.variates import log1p
 
 
 class StudentT(NamedTuple):
@@ -24,7 +23,7 @@ class StudentT(NamedTuple):
 
     def log_density(self, point: Vector) -> Array:
         distance = jnp.abs(self.metric.quadratic(point - self.mean))
-        return self.log_peak - self.power / 2 * log1p(distance)
+        return self.log_peak - self.power / 2 * jnp.log1p(distance)
 
 
 class NormalInverseWishart(NamedTuple):

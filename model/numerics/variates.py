@@ -19,9 +19,6 @@ _MANY_GAMMAS, _GROUP = 50_000, 16
 # The polynomial that matches 2^x at Chebyshev's points of [−½, ½], highest power first.
 _NODES = np.polynomial.chebyshev.chebpts1(6) / 2
 _POWER_OF_TWO = np.polyfit(_NODES, 2**_NODES, 5).tolist()
-# Likewise for log(1 + x) / x on [−¼, ½].
-_GAPS = 1 / 8 + 3 / 8 * np.polynomial.chebyshev.chebpts1(8)
-_LOG_RATIO = np.polyfit(_GAPS, np.log1p(_GAPS) / _GAPS, 7).tolist()
 
 
 def pick(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
@@ -73,16 +70,6 @@ def _exp(x: Float32[Array, "*batch"]) -> Array:
     fraction = exponent - whole.astype(x.dtype)
     power = reduce(lambda total, term: total * fraction + term, _POWER_OF_TWO)
     return jax.lax.bitcast_convert_type(bits(power) + (whole << 23), jnp.float32)
-
-
-def log1p(x: Float[Array, "*batch"]) -> Array:
-    """log(1 + x) for x ≥ 0, in float32 to a part in a million, without XLA's divisions."""
-    if x.dtype != jnp.float32:
-        return jnp.log1p(x)
-    bits = jax.lax.bitcast_convert_type(1 + x, jnp.int32)
-    whole = (bits - np.float32(0.75).view(np.int32)) >> 23
-    rest = jnp.where(whole == 0, x, jax.lax.bitcast_convert_type(bits - (whole << 23), x.dtype) - 1)
-    return whole * math.log(2) + rest * reduce(lambda total, term: total * rest + term, _LOG_RATIO)
 
 
 def log_gammas(key: PRNGKeyArray, shapes: Tree) -> Tree:

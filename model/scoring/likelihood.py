@@ -98,14 +98,14 @@ def score_states(
         width = np.sqrt(np.median(np.asarray(states.part_cov)[..., 0, 0]))
         float64 |= needs_float64(corpus.positions, 10 * width)
     with precision(float64):
-        tables, sizes = _tables(states)
+        tables, heights = _tables(states)
     tiles_of, num_states = Tiles.of_each(corpus, corpus.words, 256), len(states.part_weights)
 
     def score(image: int) -> Float[np.ndarray, "state choice 3"]:
         cases = np.dstack(np.meshgrid(range(num_states), categories[image], indexing="ij"))
         given = tiles_of(image), _roomy(cases), num_states * categories.shape[1]
         with precision(float64):
-            found = np.asarray(_score_cases(tables, sizes, *given, method), float)
+            found = np.asarray(_score_cases(tables, heights, *given, method), float)
         return found[: given[2]].reshape(*cases.shape[:2], 3)
 
     found = for_each_image(score, len(corpus))
@@ -131,18 +131,18 @@ def _roomy(values: np.ndarray) -> np.ndarray:
 
 @partial(jax.jit, static_argnames="method")
 def _score_cases(
-    tables: Parameters, sizes: Parameters, tiles: Tiles, cases: Array, count: int, method: Method
+    tables: Parameters, heights: Parameters, tiles: Tiles, cases: Array, count: int, method: Method
 ) -> Float[Array, "case 3"]:
     """The score and the best r under each pair of a state and a category."""
 
     def visit(index: Array, found: Array) -> Array:
         state, category = read(cases, index)
 
-        def row(table: Array, size: int) -> Array:
-            return read(table, state * size + category % size)
+        def row(table: Array, height: int) -> Array:
+            return read(table, state * height + category % height)
 
         # Left in the open, the slicing would be redone for every feature.
-        logs = as_one_kernel(lambda: jax.tree.map(row, tables, sizes))
+        logs = as_one_kernel(lambda: jax.tree.map(row, tables, heights))
         return write(found, index, jnp.hstack(_score(logs, tiles, method)))
 
     return jax.lax.fori_loop(0, count, visit, jnp.zeros((len(cases), 3)))
