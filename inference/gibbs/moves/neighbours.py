@@ -2,8 +2,8 @@
 
 Parts are put in order along a random direction, and that order is cut into windows, differently for
 each feature. The cuts do not depend on z, so a draw within the window of the present part is still
-a Gibbs step. Far parts have no density at the feature anyway, and a sweep's cost a feature no
-longer grows with the number of parts.
+a Gibbs step. Far parts have no density at the feature anyway, so a sweep is much cheaper. But a
+window can also cut off a rival part, so the chain needs more sweeps.
 """
 
 from __future__ import annotations
