@@ -60,6 +60,7 @@ def test_small_photos_are_enlarged_at_most_twofold(folder):
     assert vocabulary.resize_factor(100, 40) == 2
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_vocabulary_under_any_backend(folder):
     expected = small().fit(folder)
     for config in ({"n_jobs": 1}, {"n_jobs": 3}, {"backend": "loky", "n_jobs": 2}):
