@@ -96,10 +96,11 @@ def test_assignments_follow_the_enumerated_posterior(kernel, model, unoptimised)
     ("model", "priors"),
     [
         pytest.param(shared_parts, joint.LEARNED, id="shared-learned"),
-        pytest.param(unshared_parts, joint.FIXED, id="unshared", marks=pytest.mark.slow),
+        pytest.param(unshared_parts, joint.FIXED, id="unshared"),
     ],
 )
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.slow
 def test_geweke_with_reference_positions(kernel, model, priors, unoptimised):
     run, problem = joint.runner(kernel(model), **unoptimised), joint.problem_of(model, priors)
 
@@ -152,6 +153,7 @@ def test_geweke_with_conditioned_sites(kernel, held, unoptimised):
     assert max(abs(stats.ttest_ind(swept[n], direct[n], equal_var=False)[0]) for n in swept) < 4
 
 
+@pytest.mark.slow
 def test_windows_of_neighbours_keep_the_enumerated_posterior(monkeypatch, unoptimised):
     """Three features and four parts, of which each feature sees two at a time."""
     monkeypatch.setattr(neighbours, "WINDOW", 2)

@@ -36,6 +36,7 @@ def assert_same(first, second):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.slow
 def test_planted_parts_are_recovered_and_one_seed_gives_one_result(
     kernel, planted, priors, sweeps, share_recovered
 ):

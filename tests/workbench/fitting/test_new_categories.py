@@ -25,6 +25,7 @@ def grown(fitted, newcomer):
     return fitted.add_categories(newcomer[0][:4])
 
 
+@pytest.mark.slow
 def test_the_parts_and_old_categories_are_kept(grown, fitted, planted):
     assert grown.classes_.tolist() == [*fitted.classes_, "new"]
     assert len(fitted.classes_) == 3
@@ -34,6 +35,7 @@ def test_the_parts_and_old_categories_are_kept(grown, fitted, planted):
     np.testing.assert_allclose(scores, fitted.log_likelihood(planted[1]), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_new_weights_follow_their_conjugate_posterior(grown, newcomer):
     _, parts, truth = newcomer
     posterior = grown.posterior_["posterior"]

@@ -56,6 +56,7 @@ def test_a_full_report_has_every_plot_and_keeps_names_as_text(toy_run, toys, tmp
             assert name in page.words_in(figure)
 
 
+@pytest.mark.slow
 def test_a_report_does_without_moved_photos_and_test_data(toy_run, tmp_path):
     write_report(with_photos_gone(toy_run, tmp_path / "<b>\udcff"), tmp_path / "a.html")
     page = Page(tmp_path / "a.html")
