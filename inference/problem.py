@@ -33,12 +33,12 @@ class ConjugatePriors(NamedTuple):
     """The priors of any of the four models, in one form. Those that a model lacks are None."""
 
     alpha: Concentration  # group × part
-    beta: Concentration  # bank × word × part
+    beta: Concentration  # bank × word × part, with one part if the model states it once for all
     parts: NormalInverseWishart | None  # bank × part
     references: NormalInverseWishart | None  # category
 
     def concentrations(self, parameters: Parameters) -> tuple[Array, Array]:
-        """α and β in full, at the parameters' values if they are learned."""
+        """α and β, at the parameters' values if they are learned."""
         alpha, beta = (1 if x is None else x for x in (parameters.alpha, parameters.beta))
         return self.alpha.base * alpha, self.beta.base * beta
 
@@ -168,6 +168,8 @@ def _conjugate_priors(problem: Problem, sites: Trace) -> ConjugatePriors:
     sites = problem.call.trace(units)
     by_role = {role: sites[name] for role, name in roles.items()}
     alpha, beta = (concentration_of(by_role[role]) for role in ("part_weights", "word_probs"))
+    if jnp.ndim(unexpanded(by_role["word_probs"]["fn"]).concentration) == 1:
+        beta = beta[..., :1, :]  # A full table would crowd the counts out of the processor's cache.
     learned = {role: by_role[role]["fn"] if role in by_role else None for role in ("alpha", "beta")}
 
     def gaussian_prior(owner: str, batch: tuple[int, ...]) -> NormalInverseWishart | None:

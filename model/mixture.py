@@ -14,7 +14,7 @@ from sharedparts.model.appearances import Appearance, Look, Looks
 from sharedparts.model.corpus import Corpus, seen_at
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.precision import safe_log
-from sharedparts.model.places import Cut, Place
+from sharedparts.model.places import Place
 from sharedparts.model.rows import Owner, Rows
 
 PerPart = Float[Array, " part"]
@@ -83,20 +83,14 @@ class Mixture:
 
         return log_joints
 
-    def log_joints(self) -> Callable[..., PerPart]:
-        """A function from one of the `features` to log p(z, w, x).
-
-        For one family of elliptical places it also takes a `Cut`, to compute only some parts.
-        """
+    def log_joints(self) -> Callable[[Array, Array, Array], PerPart]:
+        """A function from one of the `features` to log p(z, w, x)."""
         of_seen, densities = self.appearance_log_joints(), [x.density() for x in self.places]
 
-        def log_joints(
-            seen: Array, position: Array, image: Array, cut: Cut | None = None
-        ) -> PerPart:
+        def log_joints(seen: Array, position: Array, image: Array) -> PerPart:
             category = read(self.categories, image)
-            pieces = [density(position, image, category, cut) for density in densities]
-            of_look = of_seen(seen, image) if cut is None else cut(of_seen(seen, image))
-            return of_look + (jnp.concatenate(pieces) if pieces else 0)
+            pieces = [density(position, image, category, None) for density in densities]
+            return of_seen(seen, image) + (jnp.concatenate(pieces) if pieces else 0)
 
         return log_joints
 

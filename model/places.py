@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +17,8 @@ from sharedparts.model.numerics import matrices
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.rows import Owner, Rows, row_of
 
-Cut = Callable[[Any], Any]  # From arrays over the parts to some of their entries.
-# From a position, its image and its category to the density under each part, one, or a `Cut`.
-Density = Callable[[Array, Array, Array, Any], Array]
+# From a position, its image and its category to the density under each part, or under one.
+Density = Callable[[Array, Array, Array, Array | None], Array]
 
 _MOST_UNROLLED_AXES = 6
 
@@ -187,11 +185,9 @@ def unexpanded(distribution: dist.Distribution) -> dist.Distribution:
     return distribution
 
 
-def _entries(rows: Rows, image: Array, category: Array, part: Array | Cut | None) -> Array:
+def _entries(rows: Rows, image: Array, category: Array, part: Array | None) -> Array:
     if part is None:
         return rows.at(image, category)
-    if callable(part):
-        return part(rows.at(image, category))
     row = row_of(rows.owner, image, category)
     return jax.tree.map(lambda leaf: leaf[row, part], rows.values)
 

@@ -13,7 +13,6 @@ from sharedparts.inference.gibbs.moves.collapsed_pass import (
     collapsed_pass,
     density_weights,
 )
-from sharedparts.inference.gibbs.moves.neighbours import Window
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
 from sharedparts.model.numerics import streams
@@ -48,8 +47,8 @@ class _FixedPlaces(Tracker):
     def open(self, shared: None, image: Array) -> Gaussian:
         return read(self.densities, image)
 
-    def weights(self, local: Gaussian, point: Vector, current: Array, window: Window) -> Array:
-        return density_weights(local, point, current, window)
+    def weights(self, local: Gaussian, point: Vector, current: Array, block: Array | None) -> Array:
+        return density_weights(local, point, current)
 
 
 class _Local(NamedTuple):
@@ -78,10 +77,10 @@ class StudentTracker(Tracker):
         moments = _moments(read(local.moments, part))
         return _refresh(local, part, moments.minus(Moments.of_point(point - local.reference, 1)))
 
-    def weights(self, local: _Local, point: Vector, current: Array, window: Window) -> Array:
+    def weights(self, local: _Local, point: Vector, current: Array, block: Array | None) -> Array:
         x, y, xx, xy, yy, log_peak, power = local.predictives
         predictives = StudentT(Vector(x, y), Symmetric(xx, xy, yy), log_peak, power)
-        return density_weights(predictives, point - local.reference, current, window)
+        return density_weights(predictives, point - local.reference, current)
 
     def add(self, local: _Local, point: Vector, part: Array) -> _Local:
         moments = _moments(read(local.moments, part))

@@ -19,14 +19,14 @@ from sharedparts.inference.gibbs.moves.collapsed_pass import (
     collapsed_pass,
     density_weights,
 )
-from sharedparts.inference.gibbs.moves.neighbours import Neighbours, Window
+from sharedparts.inference.gibbs.moves.shortlists import Shortlists
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.families import NormalInverseWishart
 from sharedparts.model.numerics.loops import read, write
 from sharedparts.model.numerics.moments import Moments
-from sharedparts.model.numerics.plane import Gaussian, Vector
+from sharedparts.model.numerics.plane import Gaussian, Vector, take
 
 
 def assign_with_em(per_feature: bool) -> Move:
@@ -42,13 +42,12 @@ def _update(
     if problem.priors.parts is None:
         return collapsed_pass(uniforms, problem, state, Tracker(), None)[0], 1.0
     assert state.belief is not None
-    near = Neighbours.of(key, problem, state) if schedule is PerImageEM else None
-    problem, inside = near.enter(problem, state) if near else (problem, state)
-    image_parts = inside.statistics.image_parts
-    tracker = schedule(problem, image_parts, problem.image_bank)
+    shortlists = Shortlists.draw(key, problem, state) if schedule is PerImageEM else None
+    image_parts = state.statistics.image_parts
+    tracker = schedule(problem, image_parts, problem.image_bank, shortlists)
     cache = Cache.build(problem, image_parts, state.belief)
-    inside, cache = collapsed_pass(uniforms, problem, inside, tracker, cache, near and near.starts)
-    return (near.leave(inside, state) if near else inside)._replace(belief=cache.belief), 1.0
+    state, cache = collapsed_pass(uniforms, problem, state, tracker, cache, shortlists)
+    return state._replace(belief=cache.belief), 1.0
 
 
 class Cache(NamedTuple):
@@ -78,6 +77,7 @@ class _Local(NamedTuple):
     image_parts: Moments
     belief: Belief
     densities: Gaussian
+    listed: Gaussian | None = None  # block × entry
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ class PerImageEM(Tracker):
     problem: Problem
     image_parts: Moments  # Before the sweep, which visits each image once.
     image_bank: Array
+    shortlists: Shortlists | None
 
     def open(self, shared: Cache, image: Array) -> _Local:
         bank, category = read((self.image_bank, self.problem.corpus.category_index), image)
@@ -105,10 +106,13 @@ class PerImageEM(Tracker):
             None if prior is None else prior.given(references),
         )
         estimate = others.part_posterior.given(belief.relative(image_parts)).point_estimate()
-        return _Local(others, image_parts, belief, _densities(estimate, belief))
+        densities = _densities(estimate, belief)
+        listed = self.shortlists and take(densities, read(self.shortlists.parts, category))
+        return _Local(others, image_parts, belief, densities, listed)
 
-    def weights(self, local: _Local, point: Vector, current: Array, window: Window) -> Array:
-        return density_weights(local.densities, point, current, window)
+    def weights(self, local: _Local, point: Vector, current: Array, block: Array | None) -> Array:
+        listed = None if block is None else read(local.listed, block)
+        return density_weights(local.densities, point, current, listed)
 
     def close(self, shared: Cache, local: _Local, image: Array, image_parts: Moments) -> Cache:
         bank, category = read((self.image_bank, self.problem.corpus.category_index), image)

@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
 from sharedparts.inference.conditionals import weight_counts
-from sharedparts.inference.gibbs.moves.neighbours import Window
+from sharedparts.inference.gibbs.moves.shortlists import Shortlists, gather
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.statistics import Statistics
 from sharedparts.inference.sweep import State
@@ -33,8 +33,8 @@ class Tracker:
     def remove(self, local: Any, point: Vector, part: Array) -> Any:
         return local
 
-    def weights(self, local: Any, point: Vector, current: Array, window: Window) -> ArrayLike:
-        """p_j(x) for every part j of the window, up to a factor."""
+    def weights(self, local: Any, point: Vector, current: Array, block: Array | None) -> ArrayLike:
+        """p_j(x) for every part j, or those of the shortlist with this block, up to a factor."""
         return 1.0
 
     def add(self, local: Any, point: Vector, part: Array) -> Any:
@@ -45,10 +45,11 @@ class Tracker:
 
 
 def density_weights(
-    densities: Gaussian | StudentT, point: Vector, current: Array, window: Window
+    densities: Gaussian | StudentT, point: Vector, current: Array, listed: Gaussian | None = None
 ) -> Float[Array, " part"]:
+    """Relative to the current part's. Given the densities of a shortlist, only of those."""
     own = read(densities, current).log_density(point)
-    return relative_weights(window.cut(densities).log_density(point), own)
+    return relative_weights((listed or densities).log_density(point), own)
 
 
 def collapsed_pass(
@@ -57,12 +58,12 @@ def collapsed_pass(
     state: State,
     tracker: Tracker,
     shared: Any,
-    starts: Int[Array, " feature"] | None = None,
+    shortlists: Shortlists | None = None,
 ) -> tuple[State, Any]:
     """Resample each z in turn ∝ (n_oj + α) (n_jw + β) / (n_j + Fβ) p_j(x), eq. (7).
 
     Returns the state with new assignments and statistics, and the tracker's shared cache.
-    `starts` confines each feature to its window of `Neighbours`.
+    With `shortlists`, their weights take the place of n_oj + α.
     """
     corpus, num_parts = problem.corpus, problem.num_parts
     assignments, statistics = state.assignments, state.statistics
@@ -72,7 +73,7 @@ def collapsed_pass(
     free_weights, free_words = map(problem.structure.samples, ("part_weights", "word_probs"))
     alphas = alphas if free_weights else parameters.part_weights
     betas = betas if free_words else parameters.word_probs.mT
-    flat_betas, beta_sums = betas.ravel(), betas.sum(axis=1)
+    beta_rows, beta_sums = betas.reshape(-1, betas.shape[-1]), betas.sum(axis=1)
     anchors = Vector.of(statistics.anchors)
     image_bank, image_group = problem.image_bank, problem.image_group
     small = num_parts <= _MOST_PARTS_IN_ONE_KERNEL
@@ -81,11 +82,13 @@ def collapsed_pass(
     def visit_image(image: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
         updated, word_counts, group_counts, bank_counts, all_sums, shared = state
         bank, group = read(image_bank, image), read(image_group, image)
-        alpha, beta_sum, anchor = read(alphas, group), read(beta_sums, bank), read(anchors, image)
+        beta_sum, anchor = read(beta_sums, bank), read(anchors, image)
+        of_group: Any = read(alphas if shortlists is None else shortlists[:2], group)
 
         def visit_feature(feature: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
             updated, counts, sums, local = state
-            row = (bank * corpus.num_words + read(corpus.words, feature)) * num_parts
+            word = bank * corpus.num_words + read(corpus.words, feature)
+            row = word * num_parts
             point, old = Vector.of(read(corpus.positions, feature)), read(assignments, feature)
 
             def counted(counts: tuple[Array, ...], part: Array, change: int) -> tuple[Array, ...]:
@@ -94,15 +97,21 @@ def collapsed_pass(
 
             of_word, in_group, in_part = counts = counted(counts, old, -1)
             local = tracker.remove(local, point, old)
-            window = Window.at(None if starts is None else read(starts, feature), num_parts)
-            cut = window.cut
-            weights = cut(in_group) + cut(alpha) if free_weights else cut(alpha)
-            of_look = cut(flat_betas, row)
+            of_look = read(beta_rows, word)
             if free_words:
-                of_look = (cut(of_word, row) + of_look) / (cut(in_part) + cut(beta_sum))
-            weights = weights * of_look * tracker.weights(local, point, old, window)
-            choice = pick(jnp.where(window.allowed, weights, 0), read(uniforms, feature))
-            updated = write(updated, feature, choice + window.first)
+                of_word = jax.lax.dynamic_slice(
+                    of_word, [row], [num_parts], allow_negative_indices=False
+                )
+                of_look = (of_word + of_look) / (in_part + beta_sum)
+            block, uniform = read((shortlists and shortlists.blocks, uniforms), feature)
+            of_place = tracker.weights(local, point, old, block)
+            if block is None:
+                weights = in_group + of_group if free_weights else of_group
+                choice = pick(weights * of_look * of_place, uniform)
+            else:
+                parts, weights = read(of_group, block)
+                choice = read(parts, pick(weights * gather(of_look, parts) * of_place, uniform))
+            updated = write(updated, feature, choice)
             # Read back, or XLA repeats the choice in every operation that uses it.
             new = read(updated, feature)
             sums = increment(sums, new, powers(point - read(anchor, new)))
@@ -137,5 +146,6 @@ def collapsed_pass(
         return loop(jnp.int32(0), jnp.int32(corpus.num_images), visit_image, start)
 
     updated, word_counts, _, _, sums, shared = as_one_kernel(run) if small else run()
-    statistics = Statistics(word_counts.reshape(betas.shape), sums, statistics.anchors)
+    word_counts = word_counts.reshape(statistics.word_counts.shape)
+    statistics = Statistics(word_counts, sums, statistics.anchors)
     return state._replace(assignments=updated, statistics=statistics), shared

@@ -12,10 +12,11 @@ from scipy import special, stats
 
 from sharedparts.inference import BlockedGibbs, CollapsedGibbs
 from sharedparts.inference.gibbs.given_assignments import exact_moves
-from sharedparts.inference.gibbs.moves import neighbours
+from sharedparts.inference.gibbs.moves import shortlists
+from sharedparts.inference.gibbs.moves.collapsed_pass import Tracker, collapsed_pass
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading import read_structure
-from sharedparts.inference.sweep import State, run_sweep
+from sharedparts.inference.sweep import Move, State, run_sweep
 from sharedparts.model import Corpus, author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.call import ModelCall
 from sharedparts.model.numerics.plane import take
@@ -153,17 +154,27 @@ def test_geweke_with_conditioned_sites(kernel, held, unoptimised):
     assert max(abs(stats.ttest_ind(swept[n], direct[n], equal_var=False)[0]) for n in swept) < 4
 
 
+def in_turn_from_shortlists(key, problem, state):
+    """The pass of Gibbs/EM, which is exact if there are no positions."""
+    lists = shortlists.Shortlists.draw(key, problem, state)
+    uniforms = jax.random.uniform(key, state.assignments.shape)
+    return collapsed_pass(uniforms, problem, state, Tracker(), None, lists)[0], 1.0
+
+
 @pytest.mark.slow
-def test_windows_of_neighbours_keep_the_enumerated_posterior(monkeypatch, unoptimised):
-    """Three features and four parts, of which each feature sees two at a time."""
-    monkeypatch.setattr(neighbours, "WINDOW", 2)
+@pytest.mark.parametrize("model", [shared_parts, author_topic])
+def test_shortlists_keep_the_enumerated_posterior(model, monkeypatch, unoptimised):
+    """Three features and four parts: a core of one, a block of two, and a short block."""
+    for name, value in {"CORE": 1, "BLOCK": 2, "_is_suited": lambda _: True}.items():
+        monkeypatch.setattr(shortlists, name, value)
     corpus, priors = CORPUS[1:], dataclasses.replace(PRIORS, alpha=[0.7, 1.6, 0.4, 1.0])
     everything = np.array(list(itertools.product(range(4), repeat=3)))
-    posterior = special.softmax([log_joint(shared_parts, z, corpus, priors) for z in everything])
-    call, kernel = (
-        ModelCall(shared_parts, (corpus, 4, priors, False), {}),
-        BlockedGibbs(shared_parts),
-    )
+    posterior = special.softmax([log_joint(model, z, corpus, priors) for z in everything])
+    kernel, options = BlockedGibbs(model), {"reference": False}
+    if model is author_topic:
+        in_turn = Move("in turn", ("assignments",), in_turn_from_shortlists)
+        kernel.moves, options = lambda structure: [in_turn, *exact_moves(structure)], {}
+    call = ModelCall(model, (corpus, 4, priors), options)
     problem, rng = read_problem(call, read_structure(call)), np.random.default_rng(0)
     state = kernel.start(jax.random.key(0), problem, {"assignments": everything[0]})
     given_z = exact_moves(problem.structure)

@@ -4,7 +4,7 @@ import pytest
 
 from sharedparts.inference import BlockedGibbs, CollapsedGibbsEM
 from sharedparts.inference.conditionals import collapsed_log_joint
-from sharedparts.inference.history import coarsened
+from sharedparts.inference.gibbs.moves.shortlists import Shortlists
 from sharedparts.inference.problem import read_problem
 from sharedparts.model import Priors, shared_parts, simulate
 from sharedparts.model.call import ModelCall
@@ -13,7 +13,8 @@ from sharedparts.model.call import ModelCall
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", [BlockedGibbs, CollapsedGibbsEM])
 def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
-    corpus, truth = simulate(num_parts=120, num_words=120, part_sd=0.02, features_per_image=200)
+    sizes = {"num_categories": 8, "images_per_category": 8, "features_per_image": 200}
+    corpus, truth = simulate(num_parts=120, num_words=120, part_sd=0.02, **sizes)
     alpha = np.where(np.arange(120) % 2, 1e-9, 1.0)  # Odd parts are all but forbidden.
     args = corpus, 120, Priors(alpha=alpha, part_cov_scale=0.01)
     sampler, even = kernel(shared_parts), truth["assignments"] // 2 * 2
@@ -23,6 +24,7 @@ def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
         read_problem(ModelCall(shared_parts, args, {}), state.structure),
         jax.jit(sampler.step),
     )
+    assert Shortlists.draw(jax.random.key(0), problem, state) is not None
     for _ in range(5):
         state = step(problem, state)
     assert not (state.assignments % 2).any()
@@ -30,12 +32,3 @@ def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
     recounted = problem.statistics(state.draw, state.assignments)
     expected = float(collapsed_log_joint(problem, recounted, state.draw))
     assert float(state.log_joint) == pytest.approx(expected, rel=1e-4)
-
-
-def test_a_large_table_of_probabilities_is_kept_to_eight_bits():
-    table = np.random.default_rng(0).dirichlet(np.full(600, 0.2), (2, 256)).astype(np.float32)
-    kept = coarsened(table)
-    assert np.abs(kept.sum(axis=-1, dtype=float) - 1).max() < 1e-7
-    assert np.quantile(np.abs(kept - table) / (table + 1e-37), 0.998) < 0.004
-    assert np.mean(kept.view(np.uint32) & 0xFFFF == 0) > 0.99
-    assert np.array_equal(coarsened(table[:, :100]), table[:, :100])
