@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sharedparts.inference import BlockedGibbs, CollapsedGibbs, CollapsedGibbsEM
-from sharedparts.inference.gibbs.moves import assign_in_parallel
+from sharedparts.inference.gibbs.moves import assign_in_parallel, shortlists
 from sharedparts.inference.problem import read_problem
 from sharedparts.model import shared_parts
 from sharedparts.model.call import ModelCall
@@ -48,7 +48,10 @@ def test_without_the_experimental_features(kernel, planted, monkeypatch):
     assert_same_draws(fused, plain)
 
 
-def test_the_accelerators_path_on_the_cpu(planted, monkeypatch):
+@pytest.mark.parametrize("listed", [False, True])
+def test_the_accelerators_path_on_the_cpu(listed, planted, monkeypatch):
+    for name, value in {"CORE": 2, "BLOCK": 1, "_is_suited": lambda _: listed}.items():
+        monkeypatch.setattr(shortlists, name, value)
     usual_text, usual = swept(BlockedGibbs(shared_parts), planted[0])
     monkeypatch.setattr(jax.lax, "platform_dependent", _other_platforms)
     monkeypatch.setattr(assign_in_parallel, "_TILE_ENTRIES", 400)  # The last tile is not full.
