@@ -104,6 +104,7 @@ def estimate(
     draw = {name: draw[name] for name in structure.latent}
     left_out = np.zeros(problem.corpus.num_images, bool) if left_out is None else left_out
     if structure.conjugate:
+        belief = belief or sampled_references(problem, draw)  # Here, so as to compile only once.
         return _conjugate_estimate(problem, assignments, draw, belief, left_out)
     own = {*structure.image_sites}
     needed = _sites_behind(structure, own)
@@ -205,10 +206,10 @@ def _counted(problem: Problem, assignments: Array, draw: Draw, left_out: Array) 
 
 @jax.jit
 def _conjugate_estimate(
-    problem: Problem, assignments: Array, draw: Draw, belief: Belief | None, left_out: Array
+    problem: Problem, assignments: Array, draw: Draw, belief: Belief, left_out: Array
 ) -> Draw:
     statistics = _counted(problem, assignments, draw, left_out)
-    draw = point_estimate(problem, statistics, belief or sampled_references(problem, draw), draw)
+    draw = point_estimate(problem, statistics, belief, draw)
     return draw | deterministic_values(problem.call, problem.held | draw)
 
 
