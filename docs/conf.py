@@ -6,6 +6,7 @@ include_patterns = ["README.md", "CONTRIBUTING.md", "docs/*.md", "notebooks/*.ip
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 default_role = "code"
+myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 nb_execution_mode = "off"  # The notebooks are stored with their outputs, and the tests run them.
 # scikit-learn adds these methods, whose text links to its own manual.

@@ -90,7 +90,7 @@ def _from_shortlists(problem: Problem, draw: Draw, lists: Shortlists, features: 
     log_words = safe_log(parameters.word_probs[0]).T
     places = Gaussian.of(*take(gaussians_of(parameters)["part"], 0))
     _, num_blocks, size = lists.parts.shape
-    table = lists.parts, lists.weights, take(places, lists.parts)
+    table = lists.parts, lists.weights(parameters.part_weights), take(places, lists.parts)
     table = jax.tree.map(lambda x: x.reshape(-1, size), table)
     if (references := parameters.reference) is not None:
         features = features._replace(position=features.position - references[features.image])

@@ -63,7 +63,9 @@ def collapsed_pass(
     """Resample each z in turn ∝ (n_oj + α) (n_jw + β) / (n_j + Fβ) p_j(x), eq. (7).
 
     Returns the state with new assignments and statistics, and the tracker's shared cache.
-    With `shortlists`, their weights take the place of n_oj + α.
+
+    `shortlists` are made from a draw of θ, so integrating θ out would bias the chain. That is done
+    only in the warm-up, which it halves. Afterwards the draw takes the place of n_oj + α.
     """
     corpus, num_parts = problem.corpus, problem.num_parts
     assignments, statistics = state.assignments, state.statistics
@@ -72,6 +74,10 @@ def collapsed_pass(
     # A held θ or φ is the limit of a prior so strong that the counts do not matter.
     free_weights, free_words = map(problem.structure.samples, ("part_weights", "word_probs"))
     alphas = alphas if free_weights else parameters.part_weights
+    by_group: Any = alphas
+    if shortlists is not None:
+        fixed = shortlists.weights(jnp.where(state.adapting, alphas, parameters.part_weights))
+        by_group = shortlists.parts, fixed, shortlists.factors * state.adapting
     betas = betas if free_words else parameters.word_probs.mT
     beta_rows, beta_sums = betas.reshape(-1, betas.shape[-1]), betas.sum(axis=1)
     anchors = Vector.of(statistics.anchors)
@@ -82,8 +88,8 @@ def collapsed_pass(
     def visit_image(image: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
         updated, word_counts, group_counts, bank_counts, all_sums, shared = state
         bank, group = read(image_bank, image), read(image_group, image)
+        of_group = read(by_group, group)
         beta_sum, anchor = read(beta_sums, bank), read(anchors, image)
-        of_group: Any = read(alphas if shortlists is None else shortlists[:2], group)
 
         def visit_feature(feature: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
             updated, counts, sums, local = state
@@ -109,7 +115,8 @@ def collapsed_pass(
                 weights = in_group + of_group if free_weights else of_group
                 choice = pick(weights * of_look * of_place, uniform)
             else:
-                parts, weights = read(of_group, block)
+                parts, fixed, per_count = read(of_group, block)
+                weights = fixed + per_count * gather(in_group, parts)
                 choice = read(parts, pick(weights * gather(of_look, parts) * of_place, uniform))
             updated = write(updated, feature, choice)
             # Read back, or XLA repeats the choice in every operation that uses it.

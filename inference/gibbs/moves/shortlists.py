@@ -3,8 +3,7 @@
 A category's parts are ranked by θ. The first few are its *core*, and the rest are cut into
 *blocks*. A shortlist is the core and one block. A feature outside the core gets the list with its
 own block, and one inside gets block b with chance q_b. Given the list, the conditional of z is then
-the usual one with the core's weights multiplied by q_b. The lists depend on θ, so a sampler that
-uses them must condition on θ, and cannot integrate it out.
+the usual one with the core's weights multiplied by q_b.
 """
 
 from __future__ import annotations
@@ -26,10 +25,10 @@ FEWEST_CATEGORIES, FEWEST_PARTS = 8, 97
 
 
 class Shortlists(NamedTuple):
-    """Every category's lists, with the `weights` that replace θ, and each feature's block."""
+    """Every category's lists, with the `factors` of their weights, and each feature's block."""
 
     parts: Int[Array, "category block entry"]
-    weights: Float[Array, "category block entry"]
+    factors: Float[Array, "category block entry"]
     blocks: Int[Array, " feature"]
 
     @classmethod
@@ -46,14 +45,17 @@ class Shortlists(NamedTuple):
         theta = problem.parameters(state.draw).part_weights
         order = jnp.argsort(-theta).astype(jnp.int32)
         parts = order[:, ranks.clip(max=num_parts - 1)]
-        weights = jax.vmap(gather)(theta, parts) * exists
-        masses = weights[..., CORE:].sum(axis=-1)
+        masses = (jax.vmap(gather)(theta, parts) * exists)[..., CORE:].sum(axis=-1)
         categories = corpus.category_index[corpus.image_index]
         chances, drawn = _raffle(jax.random.fold_in(key, 1), masses, categories)
         homes = (jnp.argsort(order).astype(jnp.int32) - CORE) // BLOCK  # Negative in the core.
         own = homes[categories, state.assignments]
         blocks = jnp.where(own < 0, drawn, own)
-        return cls(parts, weights * jnp.where(ranks < CORE, chances[..., None], 1), blocks)
+        return cls(parts, jnp.where(ranks < CORE, chances[..., None], exists), blocks)
+
+    def weights(self, table: Float[Array, "category part"]) -> Float[Array, "category block entry"]:
+        """Weights such as θ, laid out in the lists and multiplied by their factors."""
+        return self.factors * jax.vmap(gather)(table, self.parts)
 
 
 def gather(values: Float[Array, " part"], parts: Int[Array, "*entries"]) -> Array:

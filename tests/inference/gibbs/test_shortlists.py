@@ -19,7 +19,7 @@ def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
     args = corpus, 120, Priors(alpha=alpha, part_cov_scale=0.01)
     sampler, even = kernel(shared_parts), truth["assignments"] // 2 * 2
     given = {"assignments": even, "reference": truth["reference"]}
-    state = sampler.init(jax.random.PRNGKey(0), 0, given, args, {})
+    state = sampler.init(jax.random.PRNGKey(0), 2, given, args, {})
     problem, step = (
         read_problem(ModelCall(shared_parts, args, {}), state.structure),
         jax.jit(sampler.step),
