@@ -23,7 +23,14 @@ class StudentT(NamedTuple):
 
     def log_density(self, point: Vector) -> Array:
         distance = jnp.abs(self.metric.quadratic(point - self.mean))
-        return self.log_peak - self.power / 2 * jnp.log1p(distance)
+        return self.log_peak - self.power / 2 * _log1p(distance)
+
+
+def _log1p(x: Array) -> Array:
+    """For x ≥ 0. XLA may not vectorise its own, and a sweep is then six times slower."""
+    if x.dtype != jnp.float32:
+        return jnp.log1p(x)
+    return jnp.where(x < 1 / 32, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), jnp.log(1 + x))
 
 
 class NormalInverseWishart(NamedTuple):

@@ -92,7 +92,7 @@ class StudentTracker(Tracker):
 
 def _refresh(local: _Local, part: Array, moments: Moments) -> _Local:
     table = write(local.moments, part, _packed(moments, axis=0))
-    predictive = read(local.prior, part).given(_moments(read(table, part))).predictive()
+    predictive = read(local.prior, part).given(moments).predictive()
     predictives = jax.lax.dynamic_update_index_in_dim(
         local.predictives, _packed(predictive, axis=0), part, 1, allow_negative_indices=False
     )

@@ -74,11 +74,13 @@ def collapsed_pass(
     # A held θ or φ is the limit of a prior so strong that the counts do not matter.
     free_weights, free_words = map(problem.structure.samples, ("part_weights", "word_probs"))
     alphas = alphas if free_weights else parameters.part_weights
-    by_group: Any = alphas
-    if shortlists is not None:
+    betas = betas if free_words else parameters.word_probs.mT
+    if shortlists is None:  # A loop over all parts is quicker with a full table.
+        by_group: Any = alphas
+        betas = jnp.broadcast_to(betas, statistics.word_counts.shape)
+    else:
         fixed = shortlists.weights(jnp.where(state.adapting, alphas, parameters.part_weights))
         by_group = shortlists.parts, fixed, shortlists.factors * state.adapting
-    betas = betas if free_words else parameters.word_probs.mT
     beta_rows, beta_sums = betas.reshape(-1, betas.shape[-1]), betas.sum(axis=1)
     anchors = Vector.of(statistics.anchors)
     image_bank, image_group = problem.image_bank, problem.image_group

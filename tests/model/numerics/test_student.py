@@ -1,0 +1,17 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+from sharedparts.model.numerics.families import StudentT
+from sharedparts.model.numerics.plane import Symmetric, Vector
+
+
+@pytest.mark.parametrize("dof", [3, 100, 3000, 1e6])
+def test_the_density_falls_as_scipys_does_in_float32(dof):
+    """Out to eight standard deviations, on both sides of the switch to a series."""
+    x = np.linspace(0, 8, 200)
+    student = StudentT(Vector(0.0, 0.0), Symmetric(1 / dof, 0.0, 1 / dof), 0.0, dof + 2)
+    found = student.log_density(Vector(jnp.asarray(x), 0.0))
+    expected = stats.multivariate_t([0, 0], df=dof).logpdf(np.stack([x, 0 * x], axis=1))
+    np.testing.assert_allclose(found, expected - expected[0], atol=2e-4)
