@@ -19,7 +19,8 @@ class CollapsedGibbsEM(GibbsKernel):
     """Gibbs sampling of each z with θ and φ collapsed, while EM tracks the Gaussians' mode.
 
     It approximates the posterior. Each stored draw takes r from the E-step's Gaussian and the
-    parameters from their conditionals given z and r. The chain does not use those draws.
+    parameters from their conditionals given z and r. The chain does not use those draws,
+    except that of θ when there are so many parts that features choose from shortlists.
 
     Args:
         model: `shared_parts`, a related model, or a copy with other hyperparameters.
