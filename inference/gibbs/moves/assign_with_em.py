@@ -87,7 +87,7 @@ class PerImageEM(Tracker):
     problem: Problem
     image_parts: Moments  # Before the sweep, which visits each image once.
     image_bank: Array
-    shortlists: Shortlists | None
+    shortlists: Shortlists | None = None
 
     def open(self, shared: Cache, image: Array) -> _Local:
         bank, category = read((self.image_bank, self.problem.corpus.category_index), image)
