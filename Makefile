@@ -25,7 +25,7 @@ test-exhaustive: $(UV)
 test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest
 	$(UV) pip install --quiet --python .venv-lowest --resolution lowest-direct -r pyproject.toml --extra dinov2
-	$(UV) pip install --quiet --python .venv-lowest --reinstall-package sharedparts . pytest pytest-xdist nbclient
+	$(UV) pip install --quiet --python .venv-lowest --reinstall-package sharedparts . pytest pytest-xdist nbclient pycocotools
 	.venv-lowest/bin/pytest -n auto --dist loadfile -m "not slow"
 
 lint: $(UV)
