@@ -39,7 +39,7 @@ format: $(UV)
 
 # For example: make benchmark NAME=speed
 benchmark: $(UV)
-	$(RUN) --group benchmarks python benchmarks/$(NAME).py $(ARGS)
+	PYTHONPATH=tests/oracles $(RUN) --group benchmarks python benchmarks/$(NAME).py $(ARGS)
 
 lock: $(UV)
 	$(UV) lock

@@ -126,12 +126,14 @@ def command_faults(lines, app):
                 yield f"{command}: {usage} is new and required"
 
 
-def test_released_names_take_their_arguments():
-    assert list(name_faults(entries("names.txt"))) == []
+@pytest.mark.parametrize("listing", ["names.txt", "names_e422bf3.txt"])
+def test_released_names_take_their_arguments(listing):
+    assert list(name_faults(entries(listing))) == []
 
 
-def test_released_commands_take_their_flags():
-    assert list(command_faults(entries("commands.txt"), app)) == []
+@pytest.mark.parametrize("listing", ["commands.txt", "commands_e422bf3.txt"])
+def test_released_commands_take_their_flags(listing):
+    assert list(command_faults(entries(listing), app)) == []
 
 
 @pytest.mark.slow

@@ -1,20 +1,27 @@
-"""The files in version_1 were saved by the first release. Never remake them: migrate instead."""
+"""Releases saved the files in version_1 and version_2. Never remake them: migrate instead."""
 
 import json
+import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
 import numpyro
 import pytest
 
-from sharedparts import evaluate, load, load_corpus
+from sharedparts import SharedParts, evaluate, load, load_corpus
 from sharedparts.inference.gibbs.kernel import GibbsState
 from sharedparts.inference.gradient.svi import SVIState
 from sharedparts.model import shared_parts
 from sharedparts.storage.schema import STATE_NAMES, state_as_saved, state_as_used
 
 VERSION_1 = Path(__file__).parent / "version_1"
-RUNS = json.loads((VERSION_1 / "runs.json").read_text())
+VERSION_2 = Path(__file__).parent / "version_2"
+RUNS = {
+    f"{folder.name}/{name}": expected
+    for folder in (VERSION_1, VERSION_2)
+    for name, expected in json.loads((folder / "runs.json").read_text()).items()
+}
 
 
 def copied(corpus, num_parts, priors, reference):
@@ -24,6 +31,13 @@ def copied(corpus, num_parts, priors, reference):
 def tempered(corpus, num_parts, priors, reference):
     with numpyro.handlers.scale(scale=0.5):
         shared_parts(corpus, num_parts, priors, reference)
+
+
+MODELS = runpy.run_path(VERSION_2 / "fitted_models.py") | {"copied": copied, "tempered": tempered}
+
+
+def path_of(name):
+    return Path(__file__).parent / f"{name}.nc"
 
 
 def test_version_1_files_open_whole():
@@ -52,9 +66,10 @@ def test_a_version_1_run_extends():
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.slow
 def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name, tmp_path):
-    expected, test = RUNS[name], load_corpus(VERSION_1 / "held_out.nc")
-    load(VERSION_1 / f"{name}.nc").save(tmp_path / "again.nc")
-    for run in map(load, [VERSION_1 / f"{name}.nc", tmp_path / "again.nc"]):
+    expected, test = RUNS[name], load_corpus(path_of(name).with_name("held_out.nc"))
+    model = MODELS["scaled"] if name == "version_2/scaled" else None  # The others need none.
+    load(path_of(name), model=model).save(tmp_path / "again.nc")
+    for run in (load(path, model=model) for path in (path_of(name), tmp_path / "again.nc")):
         sums = {site: float(abs(x).sum()) for site, x in run.posterior_["posterior"].items()}
         assert sums == pytest.approx(expected["posterior sums"], rel=1e-5)
         assert run.classes_.tolist() == expected["classes"]
@@ -68,16 +83,33 @@ def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(RUNS.keys() - {"added"}))
+@pytest.mark.parametrize("name", sorted(RUNS.keys() - {"version_1/added"}))
 @pytest.mark.exhaustive
 def test_each_goes_on_from_where_it_stopped(name):
-    run = load(VERSION_1 / f"{name}.nc", model={"copied": copied, "tempered": tempered}.get(name))
-    field = {"nuts": "lp", "svi": "loss", "tempered": "loss"}.get(name, "log_joint")
+    path = path_of(name)
+    run = load(path, model=MODELS.get(path.stem))
+    field = {"nuts": "lp", "svi": "loss", "tempered": "loss"}.get(path.stem, "log_joint")
     before = run.posterior_["sample_stats"][field].values
     after = run.extend(2).posterior_["sample_stats"][field].values
     np.testing.assert_array_equal(after[:, :-2], before)
     assert np.abs(after[:, -2:] / before[:, -1:] - 1).max() < 0.1
     assert run.posterior_["posterior"].sizes["draw"] == 8
+
+
+@pytest.mark.slow
+def test_a_version_2_checkpoint_of_an_edited_model_is_finished(tmp_path):
+    finished = load(VERSION_2 / "popular.nc")
+    checkpoint = shutil.copy(VERSION_2 / "popular.checkpoint", tmp_path)
+    run = SharedParts(3, model=MODELS["popular"], num_warmup=30, num_samples=6, progress=False)
+    run.fit(finished.corpus_, checkpoint=checkpoint, resume=True)
+    ours, theirs = (x.posterior_["warmup_sample_stats"]["log_joint"] for x in (run, finished))
+    np.testing.assert_array_equal(ours[:, :4], theirs[:, :4])
+    assert run.posterior_["posterior"].sizes["draw"] == 6
+
+
+def test_a_version_2_run_refuses_another_function():
+    with pytest.raises(ValueError, match="not the one that was fitted"):
+        load(VERSION_2 / "conditioned.nc", model=lambda corpus, num_parts: shared_parts(corpus, 3))
 
 
 def test_every_field_of_our_samplers_states_has_a_name_in_the_schema():
