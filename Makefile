@@ -4,7 +4,7 @@ VENV ?= .venv
 UV := .tools/bin/uv
 RUN := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) run --frozen --compile-bytecode --python $(PYTHON)
 
-.PHONY: demo docs test test-slow test-exhaustive test-lowest lint format benchmark lock
+.PHONY: demo docs test test-slow test-exact test-lowest lint format benchmark lock
 
 demo: $(UV)
 	$(RUN) --no-dev sharedparts demo -o demo
@@ -17,10 +17,11 @@ test: $(UV)
 	$(RUN) pytest -n auto --dist loadfile -m "not slow"
 
 test-slow: $(UV)
-	$(RUN) pytest -n auto --dist worksteal -m "slow and not exhaustive"
+	$(RUN) pytest -n auto --dist worksteal -m slow
 
-test-exhaustive: $(UV)
-	$(RUN) pytest -n auto --dist worksteal -m exhaustive
+# The slow tests of the samplers' exactness, which are worth running under each version of JAX.
+test-exact: $(UV)
+	$(RUN) pytest -n auto --dist worksteal -m slow tests/inference/gibbs tests/inference/test_reuse.py
 
 test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest

@@ -12,8 +12,8 @@ import joint
 import numpy as np
 from scipy import stats
 
-from sharedparts.inference import BlockedGibbs, CollapsedGibbs, conditionals
-from sharedparts.inference.conditionals import Belief
+from sharedparts.inference import BlockedGibbs, CollapsedGibbs
+from sharedparts.inference.gibbs.moves.gaussian import NormalConditional
 from sharedparts.model import shared_parts
 
 MODEL, PRIORS = shared_parts, joint.LEARNED
@@ -59,12 +59,9 @@ def report(name, kernel):
 if __name__ == "__main__":
     report("collapsed", CollapsedGibbs)
     report("blocked", BlockedGibbs)
-    right = conditionals.reference_conditional
-
-    def too_narrow(*arguments):
-        mean, cov = right(*arguments)
-        return Belief(mean, cov * 0.7)
-
+    right = NormalConditional.offset
     jax.clear_caches()
-    with mock.patch.object(conditionals, "reference_conditional", too_narrow):
+    with mock.patch.object(
+        NormalConditional, "offset", lambda self, key: 0.7**0.5 * right(self, key)
+    ):
         report("blocked, 0.7 R in eq. 9", BlockedGibbs)

@@ -18,9 +18,10 @@ from numpyro.infer import MCMC
 
 from sharedparts.inference import algorithms
 from sharedparts.inference.gradient import coordinates
+from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.model import Corpus, shared_parts, simulate
-from sharedparts.model.call import ModelCall, latent_values
+from sharedparts.model.call import ModelCall
 
 GIBBS = ("blocked", "gibbs-em", "collapsed")
 
@@ -54,18 +55,15 @@ def tomotopy_lda(corpus, num_parts, num_sweeps):
 
 def leapfrog(corpus, num_parts):
     """One gradient in float64. A NUTS draw takes up to 1,023 of them."""
-    gradient = jax.jit(jax.grad(coordinates.potential, argnums=2))
+    gradient = jax.jit(jax.grad(coordinates.potential, argnums=1))
     call = ModelCall(shared_parts, (corpus, num_parts), {})
-    structure = read_structure(call)
-    free = {"part_weights": num_parts - 1, "word_probs": corpus.num_words - 1}
-    position = {
-        name: np.zeros((len(like), 3 if name.endswith("cov") else free.get(name, 2)))
-        for name, like in latent_values.eval_shape(call).items()
-    }
+    with jax.enable_x64():
+        problem = read_problem(call, read_structure(call))
+        position = problem.program.coordinates({})
 
     def advance():
         with jax.enable_x64():
-            jax.block_until_ready(gradient(call, structure, position))
+            jax.block_until_ready(gradient(problem, position))
 
     return advance, corpus.num_features
 

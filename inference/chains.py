@@ -5,9 +5,9 @@ progress bars, checkpoints and time budgets.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -17,12 +17,15 @@ import joblib
 import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
+from sharedparts.inference.adapter import ProgramKernel
+from sharedparts.inference.gibbs.kernel import GibbsKernel
 from sharedparts.inference.history import History, Plan, coarsened
 from sharedparts.inference.posterior.alignment import with_origin_fixed
-from sharedparts.inference.problem import read_problem
-from sharedparts.inference.registry import Algorithm, algorithms
-from sharedparts.inference.snapshots import sites_of, snapshot
-from sharedparts.model.call import Draw, Model, ModelCall
+from sharedparts.inference.problem import Problem, read_problem
+from sharedparts.inference.registry import algorithms
+from sharedparts.inference.snapshots import snapshot
+from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.numerics.compilation import compiled, run_rarely
 from sharedparts.model.numerics.plane import stacked
 from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
 from sharedparts.model.structure import Structure
@@ -45,17 +48,34 @@ class Chains:
         seed: int,
         history: History | None = None,
         time_budget: float | None = None,
+        announce: Callable[[str], object] = str,
     ) -> None:
+        """`announce` is told of each stage of the wait."""
         began = time.perf_counter()
         self.plan, self._time_budget, self._deadline = plan, time_budget, np.inf
-        self.kernel = self._kernel(algorithm, call, structure.num_parts)
+        self.kernel = algorithms()[algorithm](call.model)
         corpus = call.corpus
+        self._work = corpus.num_features * (structure.num_parts + corpus.num_entries)
+        if (
+            time_budget is not None
+            and hasattr(self.kernel, "out_of_time")
+            and self._work > _SLOW_GRADIENT
+        ):
+            self.kernel.out_of_time = self._out_of_time
         self.float64 = history.float64 if history else float64_is_on()
         self.float64 |= getattr(self.kernel, "needs_float64", False)
         self.float64 |= needs_float64(corpus.positions, corpus.spread)
         with precision(self.float64):
-            self._states = self._start(call, seed, history)
+            announce("Finding a starting point")
             self._problem = read_problem(call, structure)
+            self._states = self._start(call, seed, history)
+            # A subclass or a foreign kernel may rely on its own `sample`, and on its model.
+            self._stepper = (
+                self.kernel.without_model()
+                if _is_ours(self.kernel)
+                else _Foreign(self.kernel, call)
+            )
+            announce("Compiling the sampler")
             like = jax.tree.leaves(getattr(self._states[0], self.kernel.sample_field))
             size = sum(leaf.nbytes for leaf in like)
             self._capacity = int(np.clip(_CHUNK_BYTES // size, 1, _LONGEST_CHUNK))
@@ -105,7 +125,7 @@ class Chains:
     def present_draws(self) -> Draw:
         """Each chain's latest draw."""
         with precision(self.float64):
-            return stacked([sites_of(self.kernel, self._problem.call, x) for x in self._states])
+            return stacked([_sites(self._stepper, self._problem, x) for x in self._states])
 
     def last_states(self) -> Any:
         """The kernel's state, with a leading axis of chains."""
@@ -115,25 +135,16 @@ class Chains:
         """The history, with the states from which to go on."""
         return self.history._replace(state=_named(self.last_states()))
 
-    def _kernel(self, algorithm: str, call: ModelCall, num_parts: int) -> MCMCKernel:
-        factory = algorithms()[algorithm]
-        if self._time_budget is not None and hasattr(kernel := factory(call.model), "out_of_time"):
-            if call.corpus.num_features * num_parts > _SLOW_GRADIENT:
-                kernel.out_of_time = self._out_of_time
-            return kernel
-        # A user's kernel may keep data from `init`, so only our own can share compiled code.
-        if getattr(factory, "__module__", "").startswith("sharedparts."):
-            return _shared_kernel(factory, call.model, self.plan.num_warmup)
-        return factory(call.model)
-
     def _out_of_time(self) -> bool:
         return time.perf_counter() > self._deadline
 
     def _start(self, call: ModelCall, seed: int, history: History | None) -> Any:
         def start(key: jax.Array) -> Any:
-            return jax.device_get(
-                self.kernel.init(key, self.plan.num_warmup, None, call.args, call.kwargs)
-            )
+            kernel, num_warmup = self.kernel, self.plan.num_warmup
+            if not _is_ours(kernel):
+                return jax.device_get(kernel.init(key, num_warmup, None, call.args, call.kwargs))
+            kernel.check(self._problem.structure)
+            return jax.device_get(kernel.first_state(key, self._problem, num_warmup, {}))
 
         key, chains = jax.random.PRNGKey(seed), range(self.plan.num_chains)
         if history is None:  # The keys are those that MCMC would use.
@@ -149,7 +160,11 @@ class Chains:
 
     def _advance(self, state: Any, count: int) -> tuple[Any, Draw, Draw]:
         with precision(self.float64):  # The setting belongs to the thread.
-            state, made = _chunk(self.kernel, self._capacity, self._problem.call, state, count)
+            # A gradient method does many times a sweep's work, and is always worth optimising.
+            size = self._work if isinstance(self.kernel, GibbsKernel) else np.inf
+            state, made = _chunk(
+                self._stepper, self._capacity, self._problem, state, count, size=size
+            )
         draws, stats = jax.tree.map(lambda values: np.asarray(values)[:count], made)
         if (words := self._problem.structure.roles.get("word_probs")) in draws:
             draws[words] = coarsened(draws[words])
@@ -157,29 +172,50 @@ class Chains:
 
     def _snapshot(self, states: Any) -> tuple[np.ndarray | None, Draw]:
         with precision(self.float64):
-            found = [snapshot(self.kernel, self._problem, state) for state in states]
+            found = [snapshot(self._problem, x, partial(_sites, self._stepper)) for x in states]
         return stacked(jax.device_get(found))
 
 
-@lru_cache(maxsize=16)
-def _shared_kernel(factory: Algorithm, model: Model, num_warmup: int) -> MCMCKernel:
-    """One kernel for each length of warm-up, which NUTS builds into its compiled step."""
-    return factory(model)
+def _is_ours(kernel: MCMCKernel) -> bool:
+    return isinstance(kernel, ProgramKernel) and type(kernel).__module__.startswith("sharedparts.")
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _chunk(kernel: MCMCKernel, capacity: int, call: ModelCall, state: Any, count: int) -> Any:
+class _Foreign:
+    """Gives any `MCMCKernel` the two methods of ours that are compiled."""
+
+    def __init__(self, kernel: MCMCKernel, call: ModelCall) -> None:
+        self.kernel, self.call = kernel, call
+        self.sample_field, self.default_fields = kernel.sample_field, kernel.default_fields
+
+    def step(self, problem: Problem, state: Any) -> Any:
+        call = self.call.with_corpus(problem.corpus)
+        return self.kernel.sample(state, call.args, call.kwargs)
+
+    def sites(self, problem: Problem, sample: Draw) -> Draw:
+        call = self.call.with_corpus(problem.corpus)
+        return self.kernel.postprocess_fn(call.args, call.kwargs)(sample)
+
+
+@partial(run_rarely, static=(0,))
+def _sites(kernel: ProgramKernel | _Foreign, problem: Problem, state: Any) -> Draw:
+    return kernel.sites(problem, getattr(state, kernel.sample_field))
+
+
+@partial(compiled, static=(0, 1))
+def _chunk(
+    kernel: ProgramKernel | _Foreign, capacity: int, problem: Problem, state: Any, count: int
+) -> Any:
     """`count` steps, whose draws and statistics fill the first rows of buffers of one size."""
     fields = [name for name in kernel.default_fields if name != kernel.sample_field]
     fields += ["adapt_state.step_size"] * hasattr(getattr(state, "adapt_state", 0), "step_size")
 
     def observe(state: Any) -> tuple[Draw, Draw]:
-        draw = kernel.postprocess_fn(call.args, call.kwargs)(getattr(state, kernel.sample_field))
+        draw = kernel.sites(problem, getattr(state, kernel.sample_field))
         stats = {name: attrgetter(name)(state) for name in fields}
         return draw, {name: x for name, x in stats.items() if getattr(x, "shape", None) == ()}
 
     def step(row: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        state = kernel.sample(carry[0], call.args, call.kwargs)
+        state = kernel.step(problem, carry[0])
         return state, jax.tree.map(lambda rows, x: rows.at[row].set(x), carry[1], observe(state))
 
     buffers = jax.tree.map(

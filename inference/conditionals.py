@@ -1,4 +1,4 @@
-"""The closed forms of the conjugate model, given the assignments. All its samplers share these."""
+"""What the collapsed samplers need of the paper's model: EM's two steps, and the evidence."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from sharedparts.inference.density import total
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.statistics import Statistics
 from sharedparts.model.call import Draw
@@ -54,13 +55,7 @@ def sampled_references(problem: Problem, draw: Draw) -> Belief:
 
 def weight_counts(problem: Problem, statistics: Statistics) -> Float[Array, "group part"]:
     """n_oj."""
-    return sum_by(statistics.counts, problem.image_group, len(problem.priors.alpha.base))
-
-
-def pseudo_counts(problem: Problem, statistics: Statistics, draw: Draw) -> tuple[Array, Array]:
-    """The concentrations of θ and of φ given z. The second is bank × part × word."""
-    alpha, beta = problem.priors.concentrations(problem.parameters(draw))
-    return alpha + weight_counts(problem, statistics), (beta + statistics.word_counts).mT
+    return sum_by(statistics.counts, problem.image_group, len(problem.priors.alpha))
 
 
 def part_moments(problem: Problem, image_parts: Moments, belief: Belief) -> Moments:
@@ -120,23 +115,6 @@ def gaussians_of(parameters: Parameters) -> Gaussians:
     }
 
 
-def with_gaussians(problem: Problem, draw: Draw, gaussians: Gaussians) -> Draw:
-    for owner, (mean, cov) in gaussians.items():
-        draw = problem.updated(draw, **{f"{owner}_mean": mean.array(), f"{owner}_cov": cov.array()})
-    return draw
-
-
-def point_estimate(problem: Problem, statistics: Statistics, belief: Belief, draw: Draw) -> Draw:
-    """Θ̂ given z and a belief about r. Learned concentrations are taken from the draw."""
-    weights, words = (
-        x / x.sum(-1, keepdims=True) for x in pseudo_counts(problem, statistics, draw)
-    )
-    draw = with_gaussians(problem, draw, m_step(problem, statistics.image_parts, belief))
-    return problem.updated(
-        draw, part_weights=weights, word_probs=words, reference=belief.mean.array()
-    )
-
-
 def collapsed_log_joint(problem: Problem, statistics: Statistics, draw: Draw) -> Float[Array, ""]:
     """log p(w, x, z, r), with the conjugate parameters integrated out unless they are held."""
     priors, parameters = problem.priors, problem.parameters(draw)
@@ -157,7 +135,7 @@ def collapsed_log_joint(problem: Problem, statistics: Statistics, draw: Draw) ->
             log_joint += jnp.sum(
                 jnp.array(prior.given(seen).log_densities(*gaussians_of(parameters)[owner]))
             )
-    for (_, learned), value in (priors.alpha, parameters.alpha), (priors.beta, parameters.beta):
-        if learned is not None:
-            log_joint += learned.log_prob(value)
-    return log_joint
+    learned = [
+        problem.structure.roles[x] for x in ("alpha", "beta") if x in problem.structure.roles
+    ]
+    return log_joint + total(problem.prior_terms(draw, learned))

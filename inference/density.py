@@ -18,24 +18,19 @@ from jaxtyping import Array, Float, Int
 
 from sharedparts.inference.statistics import Statistics
 from sharedparts.model.appearances import Diagonal, Look, WordTable
-from sharedparts.model.call import Trace, log_density, mixture_in, plates_of, prior_sites
 from sharedparts.model.corpus import Corpus
-from sharedparts.model.mixture import Mixture, spans
-from sharedparts.model.numerics import matrices
+from sharedparts.model.factors import Counts, Gaussians
+from sharedparts.model.fingerprints import WEIGHTS, WEIGHTS_TOTAL, WORDS, families_of
+from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.moments import sum_by
-from sharedparts.model.numerics.precision import safe_log
-from sharedparts.model.places import Elliptical, Place
+from sharedparts.model.places import Place, has_statistics
 from sharedparts.model.structure import Structure
-
-# The likelihood's terms. Every other term has the name of its site.
-WEIGHTS, WEIGHTS_TOTAL, WORDS = "<weights>", "<sum of weights>", "<words>"
-LOOKS, PLACES = "<looks {}>", "<places {}>"
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Term:
-    """Log densities, with the plate that each axis runs over, if any."""
+    """Log densities, with the plate, if any, that each of their leading axes runs over."""
 
     values: Array
     plates: tuple[str | None, ...] = field(metadata={"static": True})
@@ -44,61 +39,53 @@ class Term:
 Terms = dict[str, Term]
 
 
-def is_likelihood(term: str) -> bool:
-    return term.startswith("<")
+def likelihood_forms(mixture: Mixture, statistics: Statistics) -> dict[str, Counts | Gaussians]:
+    """The terms of log p(z, w, x | sites) that have sufficient statistics."""
+    weights, counts = mixture.weights.values, statistics.counts
+    if mixture.weights.owner != "image":
+        counts = sum_by(counts, mixture.categories, len(weights))
+    forms: dict[str, Counts | Gaussians] = {
+        WEIGHTS: Counts(weights, counts),
+        WEIGHTS_TOTAL: Counts(weights.sum(axis=1), -counts.sum(axis=1)),
+    }
+    if isinstance(table := mixture.appearance, WordTable):
+        forms[WORDS] = Counts(table.probs.values, statistics.word_counts.mT)
+    for name, family, span in families_of(mixture):
+        if isinstance(family, Diagonal):
+            forms[name] = _descriptor_form(mixture, family, span, statistics)
+        elif has_statistics(family):
+            forms[name] = _position_form(mixture, family, span, statistics)
+    return forms
 
 
-def log_terms(
-    sites: Trace,
+def likelihood_terms(
+    mixture: Mixture,
     corpus: Corpus,
     assignments: Int[Array, " feature"],
     statistics: Statistics,
     names: Collection[str] | None = None,
 ) -> Terms:
-    """log p(sites, z, w, x), or only the terms with these names."""
-    mixture, counts = mixture_in(sites), statistics.counts
-    weights, owner = mixture.weights.values, mixture.weights.owner
-    if owner != "image":
-        counts = sum_by(counts, corpus.category_index, len(weights))
-    terms = {
-        WEIGHTS: Term(counts * safe_log(weights), (owner, "component")),
-        WEIGHTS_TOTAL: Term(-counts.sum(axis=1) * jnp.log(weights.sum(axis=1)), (owner,)),
+    """log p(z, w, x | sites), or only the terms with these names."""
+    forms, owner = likelihood_forms(mixture, statistics), mixture.appearance.owner
+    plates = {
+        WEIGHTS: (mixture.weights.owner, "component"),
+        WEIGHTS_TOTAL: (mixture.weights.owner,),
     }
-    if isinstance(table := mixture.appearance, WordTable):
-        words = statistics.word_counts * safe_log(table.probs.values).mT
-        terms[WORDS] = Term(words, (table.owner, None, "component"))
-    families: list[tuple[str, Place | Look, slice]] = [
-        *((PLACES.format(n), *pair) for n, pair in enumerate(spans(mixture.places))),
-        *((LOOKS.format(n), *pair) for n, pair in enumerate(spans(mixture.looks))),
-    ]
-    for name, family, span in (each for each in families if names is None or each[0] in names):
-        if isinstance(family, Diagonal):
-            cells, plates = _look_terms(mixture, family, span, corpus, statistics)
+    plates |= {WORDS: (owner, "component")}
+    wanted = [name for name in plates if name in forms and (names is None or name in names)]
+    terms = {name: Term(forms[name].log_density(), plates[name]) for name in wanted}
+    for name, family, span in families_of(mixture):
+        if names is not None and name not in names:
+            continue
+        if name in forms:
+            cells = forms[name].log_density()
         else:
             points = corpus.positions if name.startswith("<places") else corpus.descriptors
-            cells = (
-                _gaussian_terms(mixture, family, span, statistics)
-                if has_statistics(family)
-                else _feature_terms(mixture, family, assignments - span.start, points, corpus)
-            )
-            cells, plates = (
-                jnp.where(statistics.counts[:, span] > 0, cells, 0),
-                ("image", "component"),
-            )
+            cells = _feature_terms(mixture, family, assignments - span.start, points, corpus)
+            cells = jnp.where(statistics.counts[:, span] > 0, cells, 0)
         padding = [(0, 0), (span.start, mixture.num_parts - span.stop), (0, 0)]
-        terms[name] = Term(jnp.pad(cells, padding[: cells.ndim]), plates)
-    terms |= prior_terms(sites, names)
-    return {name: term for name, term in terms.items() if names is None or name in names}
-
-
-def prior_terms(sites: Trace, names: Collection[str] | None = None) -> Terms:
-    terms, plates = {}, plates_of(sites)
-    for name, site in prior_sites(sites).items():
-        if names is None or name in names:
-            values = log_density(site)
-            if hasattr(support := site["fn"].support, "lower_bound"):  # It may follow other sites.
-                values = jnp.where(support(site["value"]), values, -jnp.inf)
-            terms[name] = Term(values, tuple(map(plates[name].get, range(values.ndim))))
+        rows = owner if isinstance(family, Diagonal) else "image"
+        terms[name] = Term(jnp.pad(cells, padding[: cells.ndim]), (rows, "component"))
     return terms
 
 
@@ -130,10 +117,6 @@ def by_row(terms: Terms, plate: str | None, structure: Structure, corpus: Corpus
     return total(terms)[None] if plate is None else jnp.stack([*map(rows, terms.values())]).sum(0)
 
 
-def has_statistics(place: Place) -> bool:
-    return isinstance(place, Elliptical) and place.dof is None
-
-
 def _feature_terms(
     mixture: Mixture, family: Place | Look, parts: Array, points: Array, corpus: Corpus
 ) -> Float[Array, "image part"]:
@@ -145,38 +128,31 @@ def _feature_terms(
     return cells.at[images, parts].add(jnp.where(own, terms, 0))
 
 
-def _look_terms(
-    mixture: Mixture, look: Diagonal, span: slice, corpus: Corpus, statistics: Statistics
-) -> tuple[Float[Array, "row part entry"], tuple[str | None, ...]]:
+def _descriptor_form(
+    mixture: Mixture, look: Diagonal, span: slice, statistics: Statistics
+) -> Gaussians:
     assert statistics.look_sums is not None
     assert statistics.look_anchors is not None
-    owner, count = mixture.appearance.owner, statistics.counts[:, span, None]
-    if owner == "image":
+    count = statistics.counts[:, span, None]
+    if mixture.appearance.owner == "image":
         loc, scale = (rows.by_image(mixture.categories) for rows in (look.loc, look.scale))
     else:
         loc, scale = look.loc.values, look.scale.values
-        count = sum_by(count, corpus.category_index, len(statistics.look_sums))
+        count = sum_by(count, mixture.categories, len(statistics.look_sums))
     first, second = jnp.unstack(statistics.look_sums[:, span], axis=2)
-    mean = first / jnp.maximum(count, 1)
-    squares = second - first * mean + count * (mean + (statistics.look_anchors[:, span] - loc)) ** 2
-    cells = -squares / (2 * scale**2) - count * jnp.log(scale * jnp.sqrt(2 * jnp.pi))
-    return cells, (owner, "component", None)
+    mean, loc = first / jnp.maximum(count, 1), loc - statistics.look_anchors[:, span]
+    cov, scatter = scale[..., None, None] ** 2, [[second - first * mean]]
+    return Gaussians(loc[..., None], cov, mean[..., None], count, scatter)
 
 
-def _gaussian_terms(
+def _position_form(
     mixture: Mixture, place: Place, span: slice, statistics: Statistics
-) -> Float[Array, "image part"]:
-    size = statistics.anchors.shape[-1]
-    count, *sums = jnp.unstack(statistics.sums[:, span], axis=-1)
-    means = [first / jnp.maximum(count, 1) for first in sums[:size]]
-    loc, anchors = place.loc.by_image(mixture.categories), statistics.anchors[:, span]
-    gaps = [mean + (anchors[..., axis] - loc[..., axis]) for axis, mean in enumerate(means)]
-    precision, log_determinant = matrices.inverse(place.cov.by_image(mixture.categories))
-    spread = sum(
-        (2 - (i == j)) * precision[i][j] * (second - count * means[i] * means[j])
-        for (i, j), second in zip(
-            combinations_with_replacement(range(size), 2), sums[size:], strict=True
-        )
-    )
-    each = log_determinant + size * jnp.log(2 * jnp.pi) + matrices.quadratic(precision, gaps)
-    return -(count * each + spread) / 2
+) -> Gaussians:
+    """Positions are measured from the anchors, so that float32 loses little to rounding."""
+    size, sums = statistics.anchors.shape[-1], statistics.sums[:, span]
+    count, mean = sums[..., 0], sums[..., 1 : 1 + size] / jnp.maximum(sums[..., :1], 1)
+    scatter = [[count] * size for _ in range(size)]
+    for power, (i, j) in enumerate(combinations_with_replacement(range(size), 2), start=1 + size):
+        scatter[i][j] = scatter[j][i] = sums[..., power] - sums[..., 1 + i] * mean[..., j]
+    loc = place.loc.by_image(mixture.categories) - statistics.anchors[:, span]
+    return Gaussians(loc, place.cov.by_image(mixture.categories), mean, count, scatter)

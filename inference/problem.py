@@ -2,45 +2,45 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Int
 
-from sharedparts.inference.density import Terms, log_terms
+from sharedparts.inference.density import Term, Terms, likelihood_forms, likelihood_terms
 from sharedparts.inference.statistics import Statistics
-from sharedparts.model.call import Draw, Message, ModelCall, Trace, mixture_in
+from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import Corpus
+from sharedparts.model.fingerprints import is_likelihood
 from sharedparts.model.mixture import Mixture
+from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.families import NormalInverseWishart
 from sharedparts.model.numerics.plane import Symmetric, Vector
 from sharedparts.model.parameters import Parameters
-from sharedparts.model.places import normal_parameters, unexpanded
+from sharedparts.model.priors import Priors
+from sharedparts.model.program import Program
 from sharedparts.model.structure import Structure
 
 
-class Concentration(NamedTuple):
-    """A Dirichlet prior. If it has a `prior`, `base` is multiplied by a number drawn from that."""
-
-    base: Array
-    prior: dist.Distribution | None = None
-
-
 class ConjugatePriors(NamedTuple):
-    """The priors of any of the four models, in one form. Those that a model lacks are None."""
+    """The priors that the collapsed samplers integrate over. Those that a model lacks are None.
 
-    alpha: Concentration  # group × part
-    beta: Concentration  # bank × word × part, with one part if the model states it once for all
+    If α or β is learned, that site multiplies the table here.
+    """
+
+    alpha: Array  # group × part
+    beta: Array  # bank × word × part, with one part if the model states it once for all
     parts: NormalInverseWishart | None  # bank × part
     references: NormalInverseWishart | None  # category
 
     def concentrations(self, parameters: Parameters) -> tuple[Array, Array]:
         """α and β, at the parameters' values if they are learned."""
         alpha, beta = (1 if x is None else x for x in (parameters.alpha, parameters.beta))
-        return self.alpha.base * alpha, self.beta.base * beta
+        return self.alpha * alpha, self.beta * beta
 
 
 @jax.tree_util.register_dataclass
@@ -53,16 +53,18 @@ class Problem:
 
     Attributes:
         held: The values of the paper's parameters that the model conditions on, by site.
+        stated_priors: The `Priors` among the model's arguments, which guide the search for a start.
     """
 
-    call: ModelCall
+    program: Program
     structure: Structure
     held: Draw = field(default_factory=dict)
     conjugate_priors: ConjugatePriors | None = None
+    stated_priors: Priors | None = None
 
     @property
     def corpus(self) -> Corpus:
-        return self.call.corpus
+        return self.program.corpus
 
     @property
     def priors(self) -> ConjugatePriors:
@@ -120,81 +122,123 @@ class Problem:
 
         parts = given(priors.parts, fixed.part_mean, fixed.part_cov)
         references = given(priors.references, fixed.reference_mean, fixed.reference_cov)
-        return Problem(
-            self.call, structure, held, priors._replace(parts=parts, references=references)
-        )
+        priors = priors._replace(parts=parts, references=references)
+        return dataclasses.replace(self, structure=structure, held=held, conjugate_priors=priors)
 
-    def mixture(self, draw: Draw) -> Mixture:
+    @property
+    def prior_sites(self) -> list[str]:
+        """The sites whose densities multiply the mixture's to make the joint density."""
+        stands_in = self.structure.has_mixture and not self.structure.observes
+        return [x for x in self.program.priors if not (stands_in and x in ("word", "position"))]
+
+    def at(self, draw: Draw, free: Mapping[str, Any] = {}) -> Callable[[Any], Any]:
+        """`Program.at`, with the held sites set too."""
+        return self.program.at(draw | self.held, free)
+
+    def mixture(self, draw: Draw, free: Mapping[str, Any] = {}) -> Mixture:
         """Eq. (2) at the draw."""
-        if not self.structure.roles:
-            return mixture_in(self.call.trace(draw))
-        by_image = self.structure.weights_by_image
-        return self.parameters(draw).mixture(self.corpus.category_index, by_image)
+        values_of, structure = self.at(draw, free), self.structure
+        if not structure.roles:
+            return values_of(self.program.mixture)
+        by_role = values_of(
+            {role: self.program.sites[x].value for role, x in structure.roles.items()}
+        )
+        parameters = Parameters.of(by_role, structure.unshared)
+        return parameters.mixture(
+            jnp.asarray(self.corpus.category_index), structure.weights_by_image
+        )
 
     def statistics(self, draw: Draw, assignments: Int[Array, " feature"]) -> Statistics:
         """The statistics from scratch. The draw only says roughly where the parts lie."""
         mixture = self.mixture(draw)
         return Statistics.of(mixture, *mixture.features(self.corpus), assignments)
 
-    def log_terms(self, draw: Draw, assignments: Array, statistics: Statistics) -> Terms:
-        """The model's own log density, at a draw of its sites and these assignments."""
-        return log_terms(self.call.trace(draw), self.corpus, assignments, statistics)
+    def forms(self, draw: Draw, statistics: Statistics, names: Collection[str]) -> dict[str, Any]:
+        """Those of the named terms of the log density that have a conjugate form."""
+        sites = self.program.sites
+        found = self.at(draw)({name: sites[name].form for name in names if name in sites})
+        if any(map(is_likelihood, names)):
+            found |= likelihood_forms(self.mixture(draw), statistics)
+        return {name: found[name] for name in names if found.get(name) is not None}
+
+    def prior_terms(
+        self, draw: Draw, names: Collection[str] | None = None, free: Mapping[str, Any] = {}
+    ) -> Terms:
+        values_of, terms = self.at(draw, free), {}
+        for name in self.prior_sites:
+            if names is None or name in names:
+                site = self.program.sites[name]
+                log_prob, scale = values_of((site.log_prob, site.scale))
+                terms[name] = Term(
+                    log_prob if scale is None else log_prob * scale, site.facts.plates
+                )
+        return terms
+
+    def log_terms(
+        self,
+        draw: Draw,
+        assignments: Array,
+        statistics: Statistics,
+        names: Collection[str] | None = None,
+        free: Mapping[str, Any] = {},
+    ) -> Terms:
+        """The model's own log density at a draw and these assignments, or some terms of it.
+
+        Sites in `free` are given by their unconstrained coordinates, and not by the draw.
+        """
+        terms = self.prior_terms(draw, names, free)
+        if names is None or any(map(is_likelihood, names)):
+            mixture = self.mixture(draw, free)
+            terms |= likelihood_terms(mixture, self.corpus, assignments, statistics, names)
+        return terms
 
 
-@jax.jit
 def read_problem(call: ModelCall, structure: Structure) -> Problem:
-    """Read the numbers that go with a model's structure."""
-    call = jax.tree.map(jnp.asarray, call)
-    sites, roles = call.trace(), structure.roles
-    held = {name: sites[name]["value"] for name in roles.values() if name not in structure.sites}
-    problem = Problem(call, structure, held)
-    if structure.conjugate:
-        problem = Problem(call, structure, {}, _conjugate_priors(problem, sites)).holding(
-            structure, held
-        )
-    # MCMC embeds the corpus as a constant, which XLA would spend seconds folding.
-    return jax.lax.optimization_barrier(problem)
+    """Gather the numbers that go with a model's structure, in the present precision."""
+    stated = next((each for each in call.arguments if isinstance(each, Priors)), None)
+    problem = Problem(call.program, structure, stated_priors=stated)
+    if structure.roles:
+        return _with_roles(problem)
+    return jax.device_put(problem)
 
 
-def _conjugate_priors(problem: Problem, sites: Trace) -> ConjugatePriors:
-    roles = problem.structure.roles
+def with_roles(problem: Problem) -> Problem:
+    """The problem with the values of its held parameters, and any conjugate priors."""
+    program, structure, roles = problem.program, problem.structure, problem.structure.roles
+    held = program.at()(
+        {x: program.sites[x].value for x in roles.values() if x not in structure.sites}
+    )
+    if not structure.conjugate:
+        return dataclasses.replace(problem, held=held)
+
     # With unit covariances and multipliers, the priors that depend on them show their constants.
     units = {roles[role]: jnp.ones(()) for role in ("alpha", "beta") if role in roles}
-    units |= {
-        roles[role]: jnp.broadcast_to(jnp.eye(2), sites[roles[role]]["value"].shape)
-        for role in ("part_cov", "reference_cov")
-        if role in roles
-    }
-    sites = problem.call.trace(units)
-    by_role = {role: sites[name] for role, name in roles.items()}
-    alpha, beta = (concentration_of(by_role[role]) for role in ("part_weights", "word_probs"))
-    if jnp.ndim(unexpanded(by_role["word_probs"]["fn"]).concentration) == 1:
+    shapes = {role: program.sites[name].value.shape for role, name in roles.items()}
+    units |= {roles[x]: jnp.broadcast_to(jnp.eye(2), shapes[x]) for x in roles if x.endswith("cov")}
+    forms = program.at(units)({role: program.sites[name].form for role, name in roles.items()})
+    alpha, beta = (
+        jnp.broadcast_to(forms[role].concentration, shapes[role])
+        for role in ("part_weights", "word_probs")
+    )
+    if forms["word_probs"].concentration.ndim == 1:
         beta = beta[..., :1, :]  # A full table would crowd the counts out of the processor's cache.
-    learned = {role: by_role[role]["fn"] if role in by_role else None for role in ("alpha", "beta")}
 
     def gaussian_prior(owner: str, batch: tuple[int, ...]) -> NormalInverseWishart | None:
         if f"{owner}_cov" not in roles:
             return None
-        mean, cov = by_role[f"{owner}_mean"], by_role[f"{owner}_cov"]
-        family, normal = unexpanded(cov["fn"]), normal_parameters(mean["fn"])
-        assert normal is not None
+        (centre, cov), of_cov = forms[f"{owner}_mean"].as_vectors(), forms[f"{owner}_cov"]
         prior = NormalInverseWishart(
-            Vector.of(normal[0]),
-            1 / normal[1][..., 0, 0],
-            jnp.asarray(family.concentration),
-            Symmetric.of(family.scale_matrix),
+            Vector.of(centre), 1 / cov[..., 0, 0], of_cov.dof, Symmetric.of(of_cov.scale)
         )
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(jnp.asarray(leaf, float), batch), prior)
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch), prior)
 
-    return ConjugatePriors(
-        Concentration(alpha, learned["alpha"]),
-        Concentration(beta.reshape(-1, *beta.shape[-2:]).mT, learned["beta"]),
+    priors = ConjugatePriors(
+        alpha,
+        beta.reshape(-1, *beta.shape[-2:]).mT,
         gaussian_prior("part", (problem.num_banks, problem.num_parts)),
         gaussian_prior("reference", (problem.corpus.num_categories,)),
     )
+    return dataclasses.replace(problem, conjugate_priors=priors).holding(structure, held)
 
 
-def concentration_of(site: Message) -> Float[Array, "*batch entry"]:
-    """Of a site with a Dirichlet prior, in the shape of its value."""
-    concentration = jnp.asarray(unexpanded(site["fn"]).concentration, float)
-    return jnp.broadcast_to(concentration, site["fn"].shape())
+_with_roles = run_rarely(with_roles)

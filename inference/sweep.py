@@ -48,14 +48,14 @@ class State(NamedTuple):
             problem.log_terms(draw, self.assignments, self.statistics)
             for draw in (self.draw | proposal, self.draw)
         )
-        return self.accepting(key, proposal, total(difference(new, old)) + correction)
-
-    def accepting(self, key: PRNGKeyArray, proposal: Draw, log_odds: Array) -> tuple[State, Array]:
-        """The state with or without the proposal, and the probability that it had."""
-        probability = acceptance(log_odds)
+        probability = acceptance(total(difference(new, old)) + correction)
         accept = streams.uniform(key, ()) < probability
         chosen = {name: jnp.where(accept, x, self.draw[name]) for name, x in proposal.items()}
-        return self._replace(draw=self.draw | chosen), probability
+        return self.with_values(chosen), probability
+
+    def with_values(self, values: Draw) -> State:
+        """The state with new values of some sites."""
+        return self._replace(draw=self.draw | values)
 
 
 def acceptance(log_odds: Array) -> Array:

@@ -1,10 +1,13 @@
 """Applying a model's symmetries to its sites: new numbers, a new origin or size, a reflection."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from sharedparts.inference.problem import Problem
 from sharedparts.model.call import Draw
 from sharedparts.model.structure import Mirror, Origin
 
@@ -53,6 +56,33 @@ def shifted(
     return draws | moved
 
 
+def origin_path(problem: Problem, draw: Draw) -> Callable[[Array], Draw]:
+    """The sites of the origin as a function of its shift c, which has a row per bank of parts.
+
+    If an image scales or turns its parts, its r moves so as to make up for that.
+    """
+    origin, corpus = problem.structure.origin, problem.corpus
+    assert origin is not None
+    sites = {name: draw[name] for name in origin[:3] if isinstance(name, str)}
+
+    def mean_places(shift: Array) -> Array:
+        zeros = jax.tree.map(jnp.zeros_like, sites)
+        mixture = problem.mixture(draw | zeros | {origin.parts: zeros[origin.parts] + shift})
+        return mixture.locations()[:, problem.structure.part_span].mean(axis=1)
+
+    # Taken at zero, these do not depend on the sites that move, so the shifts form a group.
+    slopes = None if origin.free else jax.jacfwd(mean_places)(jnp.zeros(corpus.num_axes))
+
+    def moved(shift: Array) -> Draw:
+        found = shifted(sites, origin, shift, corpus.category_index)
+        if origin.images and slopes is not None:
+            followed = jnp.sum(slopes * shift[problem.image_bank][:, None], axis=-1)
+            found[origin.images] = sites[origin.images] - followed
+        return found
+
+    return moved
+
+
 def mirrored(draws: Draw, mirror: Mirror, chosen: Bool[np.ndarray, "*batch"]) -> Draw:
     """Toggle every flip and reflect the parts in x, in the chosen ones among the draws."""
     reflected = {mirror.flip: 1 - draws[mirror.flip]}
@@ -67,7 +97,7 @@ def mirrored(draws: Draw, mirror: Mirror, chosen: Bool[np.ndarray, "*batch"]) ->
     }
 
 
-def stretched(draw: Draw, powers: Mapping[str, int], change: Array | float) -> Draw:
+def rescaled(draw: Draw, powers: Mapping[str, int], change: Array | float) -> Draw:
     """Multiply each site by exp(change) to its power. A power of 0 marks a log, which adds."""
     return {
         name: draw[name] * np.e ** (power * change) if power else draw[name] + change

@@ -117,7 +117,7 @@ def look_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> Lo
     """The quickest form of a distribution over descriptors with the batch shape (row, part)."""
     base, (size,) = unexpanded(distribution), distribution.event_shape
     if not (is_normal(base) and isinstance(base, dist.Independent)):
-        return AnyFamily(base, owner, num_parts)
+        return AnyFamily.of(base, owner, num_parts)
     normal = unexpanded(base.base_dist)
     scale_parts = (1, 1, *jnp.shape(normal.scale))[-2]
     return Diagonal(

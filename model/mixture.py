@@ -14,7 +14,7 @@ from sharedparts.model.appearances import Appearance, Look, Looks
 from sharedparts.model.corpus import Corpus, seen_at
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.precision import safe_log
-from sharedparts.model.places import Place
+from sharedparts.model.places import Place, has_statistics
 from sharedparts.model.rows import Owner, Rows
 
 PerPart = Float[Array, " part"]
@@ -53,6 +53,13 @@ class Mixture:
         """Roughly the work that one feature takes, counted in parts, for sizing tiles."""
         size = self.looks[0].loc.values.shape[-1] if self.looks else 0
         return self.num_parts * (1 + size // 8)
+
+    @property
+    def is_planar_gaussian(self) -> bool:
+        """Whether the positions, if it has any, follow one family of Gaussians in the plane."""
+        return len(self.places) <= 1 and all(
+            has_statistics(place) and place.loc.values.shape[-1] == 2 for place in self.places
+        )
 
     def features(self, corpus: Corpus) -> Features:
         return seen_at(corpus, self.appearance.site), corpus.positions, corpus.image_index

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sharedparts.model.distributions import PlanarNormal
 from sharedparts.model.numerics import matrices
+from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.rows import Owner, Rows, row_of
 
 # From a position, its image and its category to the density under each part, or under one.
 Density = Callable[[Array, Array, Array, Array | None], Array]
-
-_MOST_UNROLLED_AXES = 6
 
 
 @jax.tree_util.register_dataclass
@@ -64,7 +66,7 @@ class Elliptical:
 
     def sample(self, key: PRNGKeyArray, image: Array, category: Array, part: Array) -> Array:
         normal_key, tail_key = jax.random.split(key)
-        roots = Rows(jnp.linalg.cholesky(self.cov.values), self.cov.owner)
+        roots = Rows(matrices.cholesky(self.cov.values), self.cov.owner)
         mean, root = (_entries(rows, image, category, part) for rows in (self.loc, roots))
         offset = root @ jax.random.normal(normal_key, mean.shape)
         if self.dof is not None:
@@ -76,71 +78,97 @@ class Elliptical:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AnyFamily:
-    """Any other family over vectors. `loc`, `cov` and `scale` are rough, and serve summaries."""
+    """Any other family over vectors, held as traced functions rather than as the user's object.
 
-    distribution: dist.Distribution
+    Attributes:
+        loc: The mean, where it is known. This and `variance` are rough, and serve summaries.
+        of_all_parts: The log densities of a point, given the row of the batch.
+        of_one_part: Its log density, given the row and the part.
+        draw: A point, given a key, the row and the part. None if the family cannot be sampled.
+        is_elementwise: Whether its density is known to be plain arithmetic, with no library call.
+    """
+
+    loc: Rows[Array]
+    variance: Rows[Array]
+    of_all_parts: Traced
+    of_one_part: Traced
+    draw: Traced | None
     owner: Owner = field(metadata={"static": True})
-    num_parts: int = field(metadata={"static": True})
+    is_elementwise: bool = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, distribution: dist.Distribution, owner: Owner, num_parts: int) -> AnyFamily:
+        def moment(name: str, otherwise: float) -> Rows[Array]:
+            try:
+                value = getattr(distribution, name)
+            except NotImplementedError:
+                value = jnp.nan
+            value = jnp.where(jnp.isfinite(value), value, otherwise)
+            return Rows.of(value, owner, (num_parts, *distribution.event_shape))
+
+        def in_cell(function: Callable[..., Array], rank: int, row: Array, part: Any) -> Array:
+            """Cut the distribution down to one cell if possible, and otherwise cut the result."""
+            try:
+                return function(_cell_of(distribution, row, part))
+            except _CannotIndexError:
+                return _cell(function(distribution), rank, row, part)
+
+        def log_density(point: Array, row: Array, part: Array | None = None) -> Array:
+            # Without validation, NumPyro's densities go on outside their support.
+            found = in_cell(
+                lambda one: jnp.where(one.support(point), one.log_prob(point), -jnp.inf),
+                0,
+                row,
+                part,
+            )
+            return jnp.broadcast_to(found, num_parts) if part is None else found
+
+        def sample(key: Array, row: Array, part: Array) -> Array:
+            return in_cell(lambda one: one.sample(key), 1, row, part)
+
+        point, index, draw = np.zeros(distribution.event_shape), np.int32(0), None
+        with suppress(NotImplementedError):
+            draw = Traced.of(sample, np.zeros(2, np.uint32), index, index)
+        inner = unexpanded(getattr(distribution, "base_dist", distribution))
+        return cls(
+            moment("mean", 0.0),
+            moment("variance", 1.0),
+            Traced.of(log_density, point, index),
+            Traced.of(log_density, point, index, index),
+            draw,
+            owner if distribution.batch_shape[:-1] not in [(), (1,)] else "all",
+            type(inner) in (dist.Uniform, dist.Laplace, dist.Cauchy, dist.StudentT),
+        )
 
     @property
-    def loc(self) -> Rows[Array]:
-        return self._moment("mean", 0.0)
+    def num_parts(self) -> int:
+        return self.loc.values.shape[1]
 
     @property
     def cov(self) -> Rows[Array]:
-        variance = self._moment("variance", 1.0)
-        identity = jnp.eye(variance.values.shape[-1])
-        return Rows(variance.values[..., None] * identity, variance.owner)
+        return jax.tree.map(lambda x: x[..., None] * jnp.eye(x.shape[-1]), self.variance)
 
     @property
     def scale(self) -> Rows[Array]:
-        return jax.tree.map(jnp.sqrt, self._moment("variance", 1.0))
-
-    @property
-    def is_elementwise(self) -> bool:
-        """Whether its density is known to be plain arithmetic, with no call of a library."""
-        inner = unexpanded(getattr(self.distribution, "base_dist", self.distribution))
-        return type(inner) in (dist.Uniform, dist.Laplace, dist.Cauchy, dist.StudentT)
+        return jax.tree.map(jnp.sqrt, self.variance)
 
     def density(self) -> Density:
-        def masked(distribution: dist.Distribution, position: Array) -> Array:
-            # Without validation, NumPyro's densities go on outside their support.
-            inside = distribution.support(position)
-            return jnp.where(inside, distribution.log_prob(position), -jnp.inf)
-
-        def log_density(
-            position: Array, image: Array, category: Array, part: Array | None
-        ) -> Array:
-            found = self._evaluate(lambda one: masked(one, position), 0, image, category, part)
-            return jnp.broadcast_to(found, self.num_parts) if part is None else found
+        def log_density(point: Array, image: Array, category: Array, part: Array | None) -> Array:
+            row = row_of(self.owner, image, category)
+            return (
+                self.of_all_parts(point, row)
+                if part is None
+                else self.of_one_part(point, row, part)
+            )
 
         return log_density
 
     def sample(self, key: PRNGKeyArray, image: Array, category: Array, part: Array) -> Array:
-        return self._evaluate(lambda one: one.sample(key), 1, image, category, part)
-
-    def _evaluate(
-        self,
-        function: Callable[[dist.Distribution], Array],
-        event_dim: int,
-        image: Array,
-        category: Array,
-        part: Array | None,
-    ) -> Array:
-        """Cut the distribution down to one cell if that can be done, and otherwise the result."""
-        row = row_of(self.owner, image, category)
-        try:
-            return function(_cell_of(self.distribution, row, part))
-        except _CannotIndexError:
-            return _cell(function(self.distribution), event_dim, row, part)
-
-    def _moment(self, name: str, otherwise: float) -> Rows[Array]:
-        try:
-            value = getattr(self.distribution, name)
-        except NotImplementedError:
-            value = jnp.nan
-        value = jnp.where(jnp.isfinite(value), value, otherwise)
-        return Rows.of(value, self.owner, (self.num_parts, *self.distribution.event_shape))
+        if self.draw is None:
+            raise NotImplementedError(
+                "A distribution that was given to observe has no sample method."
+            )
+        return self.draw(jax.random.key_data(key)[:2], row_of(self.owner, image, category), part)
 
 
 Place = Elliptical | AnyFamily
@@ -148,17 +176,22 @@ Place = Elliptical | AnyFamily
 
 def place_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> Place:
     """The quickest form of a distribution over vectors with the batch shape (row, part)."""
-    found = normal_parameters(distribution)
+    found = _normal_parameters(distribution)
     base = unexpanded(distribution)
     if type(base) is dist.MultivariateStudentT:
         found = base.loc, base.scale_tril @ base.scale_tril.mT
-    if found is None or (size := distribution.event_shape[0]) > _MOST_UNROLLED_AXES:
-        return AnyFamily(base, owner, num_parts)
+    if found is None or (size := distribution.event_shape[0]) > matrices.LARGEST_UNROLLED:
+        return AnyFamily.of(base, owner, num_parts)
     return Elliptical(
         Rows.of(found[0], owner, (num_parts, size)),
         Rows.of(found[1], owner, (num_parts, size, size)),
         Rows.of(base.df, owner, (num_parts,)) if hasattr(base, "df") else None,
     )
+
+
+def has_statistics(place: object) -> bool:
+    """Whether the family sees its points only through their count, mean and scatter."""
+    return isinstance(place, Elliptical) and place.dof is None
 
 
 def is_normal(distribution: dist.Distribution) -> bool:
@@ -169,7 +202,7 @@ def is_normal(distribution: dist.Distribution) -> bool:
     return type(base) in (dist.Normal, dist.MultivariateNormal, PlanarNormal)
 
 
-def normal_parameters(distribution: dist.Distribution) -> tuple[Array, Array] | None:
+def _normal_parameters(distribution: dist.Distribution) -> tuple[Array, Array] | None:
     """The mean and covariance, if this is a normal distribution over vectors."""
     if not is_normal(distribution) or len(distribution.event_shape) != 1:
         return None

@@ -32,7 +32,7 @@ class Rows(Generic[Values]):
         count = len(array) if array.ndim > len(row_shape) else 1
         return Rows(jnp.broadcast_to(array, (count, *row_shape)), owner if count > 1 else "all")
 
-    def at(self, image: Array, category: Array) -> Values:
+    def at(self, image: Array | int, category: Array) -> Values:
         """One image's row."""
         return read(self.values, row_of(self.owner, image, category))
 
@@ -43,7 +43,7 @@ class Rows(Generic[Values]):
         return jax.tree.map(lambda leaf: leaf[categories], self.values)
 
 
-def row_of(owner: Owner, image: Array, category: Array) -> Array | int:
+def row_of(owner: Owner, image: Array | int, category: Array) -> Array | int:
     return 0 if owner == "all" else category if owner == "category" else image
 
 

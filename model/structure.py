@@ -42,36 +42,48 @@ class Mirror(NamedTuple):
 
 
 class Step(NamedTuple):
-    """How the blocked sampler moves some sites of an edited model.
+    """How a Gibbs sweep updates some sites, given the assignments.
 
     Attributes:
-        terms: The terms of the log density that depend on the sites.
+        kind: The update. The first five are draws from a closed-form conditional, and "none" says
+            that no update is known.
+        terms: The terms of the log density that change with the sites.
+        block: How many consecutive entries of a normal site are drawn jointly. For a shift of the
+            origin, zero says that its conditional is not normal.
         plate: The plate, if any, whose rows are independent given the other sites.
-        integrated: Dirichlet sites that are integrated out for this step, and then redrawn.
+        integrated: The closed-form steps of sites that are integrated out for this one.
         ridge: Whether the sites feed one parameter of the likelihood, and so may trade off.
-        powers: How each site grows with the first, in a trade of sizes.
-        entrywise: Whether the entries of a normal site are independent given the other sites.
+        powers: How each site grows with the first, in a joint rescaling.
     """
 
     kind: Literal[
         "dirichlet",
-        "normal",
+        "beta",
+        "normal-inverse-wishart",
         "inverse-wishart",
-        "gradient",
-        "walk",
-        "carry",
-        "sizes",
-        "discrete",
+        "normal",
+        "hmc",
+        "slice",
+        "marginal slice",
+        "non-centred slice",
+        "rescaling",
         "origin",
+        "discrete",
         "none",
     ]
     sites: tuple[str, ...]
     terms: tuple[str, ...]
+    block: int = 0
     plate: str | None = None
-    integrated: tuple[str, ...] = ()
+    integrated: tuple[Step, ...] = ()
     ridge: bool = False
     powers: tuple[int, ...] = ()
-    entrywise: bool = False
+
+    @property
+    def integrated_phrase(self) -> str:
+        """The end of the move's name."""
+        names = " and ".join(step.sites[0] for step in self.integrated)
+        return names and f", with {names} integrated out"
 
 
 @jax.tree_util.register_static
@@ -98,7 +110,7 @@ class Structure:
         uses_category: Whether that score depends on the category.
         images_move: Whether an image's own sites move its parts, as r does.
         relabels: Whether renumbering the parts leaves the density as it is.
-        steps: The blocked sampler's plan for an edited model, once it has been asked for.
+        steps: The updates that follow the assignments in a sweep, in order.
     """
 
     sites: dict[str, Site]

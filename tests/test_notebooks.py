@@ -36,11 +36,7 @@ def test_a_notebook_is_stored_small_and_with_clean_outputs(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "path",  # The second and third compile many samplers.
-    [pytest.param(x, marks=[pytest.mark.exhaustive] * (x.name[0] in "23")) for x in NOTEBOOKS],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)

@@ -10,15 +10,14 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from sharedparts.inference.gibbs.planning import with_steps
+from sharedparts.identity import Signature
 from sharedparts.inference.history import History
 from sharedparts.inference.posterior.diagnosis import Agreement
 from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
-from sharedparts.inference.reading.symmetry import same_signature, signature
 from sharedparts.model import Corpus, Priors
-from sharedparts.model.call import Draw, Model, ModelCall
+from sharedparts.model.call import NAMED_MODELS, Draw, Model, ModelCall
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.structure import Structure
 from sharedparts.settings import model_arguments
@@ -45,36 +44,37 @@ class Task:
     corpus: Corpus
     num_parts: int
     priors: Priors
-    signature: dict[str, float] | None = None
-    _structure: Structure | None = field(default=None, init=False)
+    signature: Signature | None = None
+    _call: ModelCall | None = field(default=None, init=False)
 
     def call(self) -> ModelCall:
+        """The model with its arguments. A user's function is traced anew, as it may change."""
         if self.model is None:
             raise ValueError(
                 f"This run was made with your own model ({self.recipe['model']}), which a file "
                 "cannot hold. Pass it again: load(path, model=...)."
             )
-        # Names and the vocabulary are static, so a change in them would force a compilation.
-        names = tuple(map(str, range(len(self.corpus))))
-        corpus = dataclasses.replace(self.corpus, names=names, vocabulary=None, image_sizes=None)
-        corpus = dataclasses.replace(corpus, folder="")
         arguments = model_arguments(self.model, self.recipe, self.num_parts, self.priors)
-        call = ModelCall(self.model, (corpus,), arguments).pinned()
-        found = signature(call)
-        if self.signature is not None and not same_signature(self.signature, found):
-            raise ValueError(
-                f"The model ({self.recipe['model']}) is not the one that was fitted: its density "
-                "has changed. Restore the function and any global that it reads, or fit again."
-            )
-        self.signature = found
-        return call
+        call = ModelCall(
+            self.model, (dataclasses.replace(self.corpus, image_sizes=None),), arguments
+        )
+        if self.recipe["model"] not in NAMED_MODELS:
+            if self.signature is not None and not self.signature.matches(call):
+                raise ValueError(
+                    f"The model ({self.recipe['model']}) is not the one that was fitted: its "
+                    "density has changed. Restore the function and any global that it reads, or "
+                    "fit again."
+                )
+            self.signature = Signature.of(call)
+        self._call = self._call or call
+        return self._call
+
+    def signature_at(self, draw: Draw) -> Signature | None:
+        """The signature for a file. It is that of the fitted function, even if that has changed."""
+        return Signature.of(self._call, draw) if self.signature and self._call else self.signature
 
     def structure(self) -> Structure:
-        """Read from the model's function, once."""
-        if self._structure is None:
-            call = self.call()
-            self._structure = with_steps(call, read_structure(call))
-        return self._structure
+        return read_structure(self._call or self.call())
 
     def problem(self) -> Problem:
         return read_problem(self.call(), self.structure())

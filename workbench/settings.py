@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from sharedparts.model import Corpus, Priors, unshared_parts
 from sharedparts.model.call import NAMED_MODELS, Model, ModelCall
 from sharedparts.model.corpus import NoDescriptorsError
 from sharedparts.model.models import MODELS
+from sharedparts.model.tracing import prior_values
 
 _MOST_DEFAULT_PARTS, _FEATURES_PER_DEFAULT_PART = 256, 200
 _DEFAULT_PARTS_OF_DESCRIPTORS = 16
@@ -97,7 +99,7 @@ def needs_descriptors(settings: Settings) -> bool:
     corpus = Corpus.from_arrays([[0], [1]], [[(0, 0)], [(1, 1)]], [0, 1])
     call = ModelCall(model, (corpus,), model_arguments(model, recipe(settings), 2, Priors()))
     try:
-        jax.eval_shape(lambda call: call.trace() and None, call)
+        jax.eval_shape(partial(prior_values, call.run_on), corpus)
     except Exception as error:  # Any other fault is reported when the model meets the real corpus.
         return isinstance(error, NoDescriptorsError)
     return False

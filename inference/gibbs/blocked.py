@@ -7,10 +7,9 @@ from jax.sharding import Mesh
 from sharedparts.inference.gibbs.given_assignments import exact_moves
 from sharedparts.inference.gibbs.kernel import GibbsKernel
 from sharedparts.inference.gibbs.moves.assign_in_parallel import assign_in_parallel
-from sharedparts.inference.gibbs.planning import with_steps
-from sharedparts.inference.reading import UnsupportedModelError, read_structure
+from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.inference.sweep import Move
-from sharedparts.model.call import Model, ModelCall
+from sharedparts.model.call import Model
 from sharedparts.model.structure import Structure
 
 
@@ -18,7 +17,7 @@ class BlockedGibbs(GibbsKernel):
     """Exact Gibbs sampling of any model that is written with `observe`.
 
     Sites that are conjugate given the assignments are drawn from their conditionals, and the others
-    take a Hamiltonian step that adapts during warm-up. `describe_moves` says which got which.
+    by slice sampling or Hamiltonian Monte Carlo. `describe_moves` says which got which.
 
     Args:
         model: `shared_parts`, a related model, or your own.
@@ -36,8 +35,7 @@ class BlockedGibbs(GibbsKernel):
                 "moves takes a list of sharedparts.inference.Move(name, sites, update)."
             )
 
-    def read(self, call: ModelCall) -> Structure:
-        structure = read_structure(call)
+    def check(self, structure: Structure) -> None:
         if not structure.has_estimates:
             raise self.refusal(structure)
         for move in self.own_moves:
@@ -47,7 +45,6 @@ class BlockedGibbs(GibbsKernel):
                 )
         if "assignments" in self._replaced():
             raise ValueError("To replace the move of the assignments, write a sampler of your own.")
-        structure = with_steps(call, structure)
         for step in structure.steps:
             if step.kind == "none" and not self._replaced().issuperset(step.sites):
                 raise UnsupportedModelError(
@@ -55,13 +52,16 @@ class BlockedGibbs(GibbsKernel):
                     "one value for each image, from a finite set, that affects only that image. "
                     "Sum it out in the model, or pass a Move of your own that replaces its moves."
                 )
-        return structure
 
     def moves(self, structure: Structure) -> list[Move]:
         given_z, replaced = exact_moves(structure), self._replaced()
-        # θ is integrated out when α moves, so only a fresh draw of it may follow.
-        for learned, role in {"alpha": "part_weights", "beta": "word_probs"}.items():
-            replaced -= {structure.roles[role]} if structure.samples(learned) else set()
+        # A site that a step integrates out must be drawn afresh, whatever else moves it.
+        replaced -= {
+            x.sites[0]
+            for step in structure.steps
+            if step.kind in ("slice", "hmc")
+            for x in step.integrated
+        }
         # A site that is drawn with z summed out must be followed at once by a new z.
         discrete = [move for move in given_z if structure.sites[move.sites[0]].kind == "discrete"]
         usual = [

@@ -10,26 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from sharedparts.inference.conditionals import Belief, point_estimate, sampled_references
-from sharedparts.inference.density import is_likelihood
+from sharedparts.inference.conditionals import Belief, m_step
 from sharedparts.inference.gibbs.given_assignments import move_for
 from sharedparts.inference.problem import Problem
-from sharedparts.inference.start.clusters import clustered, facing
-from sharedparts.inference.start.first_assignments import first_assignments, nearest_built_in
+from sharedparts.inference.start.first_assignments import first_assignments
 from sharedparts.inference.statistics import Statistics
 from sharedparts.inference.sweep import State
-from sharedparts.model.call import (
-    Draw,
-    Model,
-    deterministic_values,
-    latent_values,
-    mixture_at,
-)
+from sharedparts.model.call import Draw, Model
 from sharedparts.model.corpus import Corpus
+from sharedparts.model.fingerprints import is_likelihood
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.models import MODELS
+from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.variates import pick_by_totals
 from sharedparts.model.parameters import Parameters
+from sharedparts.model.program import mixture_at
 from sharedparts.model.scoring.new_images import call_for
 from sharedparts.model.structure import Structure
 
@@ -55,7 +50,7 @@ def sample_assignments(
         call, _ = call_for(
             model, corpus, {name: np.asarray(x) for name, x in draw.items()}, model_kwargs
         )
-        return draw_assignments(rng_key, mixture_at(call, draw), corpus)
+        return draw_assignments(rng_key, mixture_at(call.program, draw), corpus)
     if model is None and model_kwargs:
         raise TypeError(f"The argument {next(iter(model_kwargs))!r} needs model= too.")
     parameters = Parameters.of_stock_sites(draw)
@@ -78,7 +73,7 @@ def sample_assignments(
     return draw_assignments(rng_key, mixture, corpus)
 
 
-@jax.jit
+@run_rarely
 def draw_assignments(key: PRNGKeyArray, mixture: Mixture, corpus: Corpus) -> Int[Array, " feature"]:
     log_joints = mixture.log_joints()
 
@@ -103,38 +98,32 @@ def estimate(
     structure = problem.structure
     draw = {name: draw[name] for name in structure.latent}
     left_out = np.zeros(problem.corpus.num_images, bool) if left_out is None else left_out
-    if structure.conjugate:
-        belief = belief or sampled_references(problem, draw)  # Here, so as to compile only once.
-        return _conjugate_estimate(problem, assignments, draw, belief, left_out)
     own = {*structure.image_sites}
-    needed = _sites_behind(structure, own)
-    free = {name: name in needed - own for name in draw}
-    return _settled(problem, assignments, draw, free, left_out, _PASSES_FROM_A_DRAW)
+    free = {name: name in _sites_behind(structure, own) for name in draw}
+    # The paper's θ of each image, in LDA, is part of its estimate.
+    free |= dict.fromkeys(own - {structure.roles.get("part_weights")}, False)
+    passes = 1 if structure.conjugate else _PASSES_FROM_A_DRAW
+    draw = _conditional_mode(problem, assignments, draw, free, left_out, passes)
+    return draw if belief is None else _given_belief(problem, assignments, draw, belief, left_out)
 
 
 def first_draw(
     key: PRNGKeyArray, problem: Problem, given: Draw
 ) -> tuple[Draw, Int[Array, " feature"]]:
     """The sites and assignments from which a chain starts: those `given`, and Θ̂ for the others."""
-    structure = problem.structure
-    if structure.conjugate:
-        return _conjugate_start(key, problem, given)
-    draw = _as_given(latent_values(problem.call), given)
-    if "assignments" in given:
-        assignments = given["assignments"].astype(jnp.int32)
-    elif _sets_the_parts(problem, given):
-        assignments = draw_assignments(key, mixture_at(problem.call, draw), problem.corpus)
-    elif structure.appearance == "descriptor":
-        assignments = clustered(key, problem.corpus, structure.num_parts, structure.clutter)
-        if (mirror := structure.mirror) and mirror.flip not in given:
-            parts = assignments - structure.clutter[0]
-            draw[mirror.flip] = facing(problem.corpus, parts, structure.num_parts)
-    else:
-        assignments = _plain_assignments(key, problem) + structure.clutter[0]
-    needed = _sites_behind(structure, set())
+    structure, follows = problem.structure, _sets_the_parts(problem, given)
+    assignments, guesses = first_assignments(key, problem, given, may_search=not follows)
+    given, needed = guesses | given, _sites_behind(structure, {*structure.image_sites})
+    draw = _start_values(problem, {name: given[name] for name in given.keys() & structure.latent})
     free = {name: name in needed and name not in given for name in draw}
+    if not structure.conjugate:  # Priors of the images' sites would shrink to fit a rough guess.
+        free |= dict.fromkeys(needed - _sites_behind(structure, set()), False)
     nobody = np.zeros(problem.corpus.num_images, bool)
-    found = _settled(problem, assignments, draw, free, nobody, _PASSES_FROM_SCRATCH)
+    passes = 2 if structure.conjugate else _PASSES_FROM_SCRATCH
+    found = _conditional_mode(problem, assignments, draw, free, nobody, passes)
+    if follows and "assignments" not in given:
+        assignments = draw_assignments(key, _mixture(problem, found), problem.corpus)
+        found = _conditional_mode(problem, assignments, draw, free, nobody, passes)
     return {name: found[name] for name in draw}, assignments
 
 
@@ -143,10 +132,10 @@ def _sites_behind(structure: Structure, sites: set[str]) -> set[str]:
     return {
         name
         for step in structure.steps
-        if step.kind not in ("walk", "carry", "sizes")
+        if step.kind not in ("none", "discrete") and move_for(step).mode
         if any(is_likelihood(term) or term in sites for term in step.terms)
         for name in step.sites
-    }
+    } - {structure.roles.get("alpha")}
 
 
 def _sets_the_parts(problem: Problem, given: Draw) -> bool:
@@ -158,43 +147,14 @@ def _sets_the_parts(problem: Problem, given: Draw) -> bool:
     return any(name in of_parts or (not structure.roles and "part" in dims[name]) for name in fixed)
 
 
-def _as_given(draw: Draw, given: Draw) -> Draw:
-    return {name: jnp.asarray(given.get(name, value), value.dtype) for name, value in draw.items()}
+_mixture = run_rarely(Problem.mixture)
 
 
-@jax.jit
-def _plain_assignments(key: PRNGKeyArray, problem: Problem) -> Int[Array, " feature"]:
-    return first_assignments(key, nearest_built_in(problem))[0]
-
-
-@jax.jit
-def _conjugate_start(key: PRNGKeyArray, problem: Problem, given: Draw) -> tuple[Draw, Array]:
-    def estimated(draw: Draw, assignments: Array) -> Draw:
-        statistics = problem.statistics(draw, assignments)
-        return _as_given(
-            point_estimate(problem, statistics, sampled_references(problem, draw), draw), given
-        )
-
-    follows = _sets_the_parts(problem, given) and "assignments" not in given
-    may_search = not (
-        follows or given.keys() & {"assignments", problem.structure.roles.get("reference")}
-    )
-    assignments, references = first_assignments(key, problem, may_search)
-    draw = {
-        name: x
-        for name, x in latent_values(problem.call).items()
-        if name in problem.structure.sites
-    }
-    centre = problem.corpus.positions.mean(axis=0) + jnp.zeros(
-        (problem.num_banks, problem.num_parts, 1)
-    )
-    draw = _as_given(problem.updated(draw, reference=references, part_mean=centre), given)
-    assignments = given.get("assignments", assignments).astype(jnp.int32)
-    if follows:
-        assignments = draw_assignments(
-            key, problem.mixture(estimated(draw, assignments)), problem.corpus
-        )
-    return estimated(draw, assignments), assignments
+@run_rarely
+def _start_values(problem: Problem, given: Draw) -> Draw:
+    """The given values, and the centre of the support for the other sites."""
+    values = problem.program.values(given | problem.held)
+    return {name: values[name] for name in problem.structure.latent}
 
 
 def _counted(problem: Problem, assignments: Array, draw: Draw, left_out: Array) -> Statistics:
@@ -204,17 +164,19 @@ def _counted(problem: Problem, assignments: Array, draw: Draw, left_out: Array) 
     return Statistics.of(mixture, seen, positions, images, assignments)
 
 
-@jax.jit
-def _conjugate_estimate(
+@run_rarely
+def _given_belief(
     problem: Problem, assignments: Array, draw: Draw, belief: Belief, left_out: Array
 ) -> Draw:
-    statistics = _counted(problem, assignments, draw, left_out)
-    draw = point_estimate(problem, statistics, belief, draw)
-    return draw | deterministic_values(problem.call, problem.held | draw)
+    """Gibbs/EM's Gaussians are those of an M-step, which allows for the uncertainty of r."""
+    image_parts = _counted(problem, assignments, draw, left_out).image_parts
+    for owner, (mean, cov) in m_step(problem, image_parts, belief).items():
+        draw = problem.updated(draw, **{f"{owner}_mean": mean.array(), f"{owner}_cov": cov.array()})
+    return problem.program.with_deterministic(problem.updated(draw, reference=belief.mean.array()))
 
 
-@jax.jit
-def _settled(
+@run_rarely
+def _conditional_mode(
     problem: Problem,
     assignments: Array,
     draw: Draw,
@@ -223,22 +185,21 @@ def _settled(
     passes: int,
 ) -> Draw:
     """Take the `free` sites to their conditional modes in turn, several times over."""
-    moves = [move_for(step) for step in problem.structure.steps if step.kind != "none"]
+    structure = problem.structure
+    needed = _sites_behind(structure, {*structure.image_sites})
+    steps = [step for step in dict.fromkeys(structure.steps) if needed.issuperset(step.sites)]
     # Spreads come last, since one that is set before its mean is far too wide.
-    moves.sort(key=lambda move: not move.name.startswith("normal"))
+    steps.sort(key=lambda step: not step.kind.startswith("normal"))
+    modes = [mode for step in steps if (mode := move_for(step).mode)]
 
     def one_pass(_: Array, draw: Draw) -> Draw:
-        state = State(
-            draw, assignments, _counted(problem, assignments, draw, left_out), None, {}, False
-        )
-        for move in moves:
-            found = move.mode(problem, state) if move.mode else {}
-            kept = {
-                name: jnp.where(free[name] & jnp.isfinite(x), x, state.draw[name])
-                for name, x in found.items()
+        statistics = _counted(problem, assignments, draw, left_out)
+        for mode in modes:
+            found = mode(problem, State(draw, assignments, statistics, None, {}, False))
+            draw = draw | {
+                n: jnp.where(free[n] & jnp.isfinite(x), x, draw[n]) for n, x in found.items()
             }
-            state = state._replace(draw=state.draw | kept)
-        return state.draw
+        return draw
 
     draw = jax.lax.fori_loop(0, passes, one_pass, draw)
-    return draw | deterministic_values(problem.call, draw)
+    return draw | problem.program.values(draw | problem.held, {}, "deterministic")

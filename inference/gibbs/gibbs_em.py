@@ -5,14 +5,16 @@ from typing import Literal
 from jaxtyping import PRNGKeyArray
 
 from sharedparts.inference.conditionals import sampled_references
-from sharedparts.inference.gibbs.given_assignments import PARAMETER_MOVES, for_roles
+from sharedparts.inference.gibbs.given_assignments import move_for
 from sharedparts.inference.gibbs.kernel import GibbsKernel, GibbsState
-from sharedparts.inference.gibbs.moves.assign_with_em import assign_with_em
-from sharedparts.inference.gibbs.moves.references import refresh_beliefs
+from sharedparts.inference.gibbs.moves.assign_with_em import assign_with_em, em_iteration
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move
 from sharedparts.model.call import Draw, Model
+from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.structure import Structure
+
+_references = run_rarely(sampled_references)
 
 
 class CollapsedGibbsEM(GibbsKernel):
@@ -38,8 +40,10 @@ class CollapsedGibbsEM(GibbsKernel):
 
     def start(self, key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
         state = super().start(key, problem, given)
-        return state._replace(belief=sampled_references(problem, state.draw))
+        return state._replace(belief=_references(problem, state.draw))
 
     def moves(self, structure: Structure) -> list[Move]:
-        given_z = for_roles(structure, [refresh_beliefs, *PARAMETER_MOVES])
+        reference = structure.roles.get("reference", "")
+        given_z = [em_iteration(reference)] if structure.samples("reference") else []
+        given_z += [move_for(step) for step in structure.steps if reference not in step.sites]
         return [assign_with_em(per_feature=self.schedule == "feature"), *given_z]

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from numpyro.infer.mcmc import MCMCKernel
 
-from sharedparts.inference.adapter import for_each_chain, start_each_chain
+from sharedparts.inference.adapter import ProgramKernel
 from sharedparts.inference.conditionals import Belief
 from sharedparts.inference.gibbs.estimates import first_draw
-from sharedparts.inference.problem import Problem, read_problem
-from sharedparts.inference.reading import UnsupportedModelError, read_structure
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.inference.start.first_assignments import check_given
 from sharedparts.inference.sweep import Move, State, run_sweep
-from sharedparts.model.call import Draw, Model, ModelCall, deterministic_values
+from sharedparts.model.call import Draw
 from sharedparts.model.numerics import streams
+from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.precision import warn_if_too_coarse
 from sharedparts.model.structure import Structure
 
@@ -48,7 +47,7 @@ class GibbsState(NamedTuple):
     structure: Structure
 
 
-class GibbsKernel(MCMCKernel):
+class GibbsKernel(ProgramKernel):
     """A sampler is a subclass that chooses its `moves`.
 
     `init_params`, if given, holds `"assignments"`, values of any sites, or both.
@@ -56,21 +55,14 @@ class GibbsKernel(MCMCKernel):
 
     sample_field = "draw"
     default_fields = ("draw", "log_joint", "occupied_parts")
-    approximate = False
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
 
     @abstractmethod
     def moves(self, structure: Structure) -> list[Move]:
         """The moves of one sweep, in order."""
 
-    def read(self, call: ModelCall) -> Structure:
-        """The model's structure, if this sampler is right for it."""
-        structure = read_structure(call)
+    def check(self, structure: Structure) -> None:
         if not structure.conjugate:
             raise self.refusal(structure)
-        return structure
 
     def refusal(self, structure: Structure) -> UnsupportedModelError:
         advice = 'Use BlockedGibbs, or inference="blocked".'
@@ -84,28 +76,24 @@ class GibbsKernel(MCMCKernel):
             f"{type(self).__name__} cannot sample this model: {structure.edit}. {advice}"
         )
 
+    def first_state(
+        self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw
+    ) -> GibbsState:
+        warn_if_too_coarse(problem.corpus.positions, problem.corpus.spread)
+        # A draw of an earlier run also holds the deterministic sites, which follow from the others.
+        given = {x: given[x] for x in given.keys() - problem.program.of_kind("deterministic")}
+        check_given(given, problem)
+        return self.start(key, problem, given)._replace(
+            iteration=jnp.asarray(np.int32(-num_warmup))
+        )
+
     def start(self, key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
         """The first state. Its log joint is −∞ until the first sweep."""
-        key, subkey = jax.random.split(key)
-        draw, assignments = first_draw(subkey, problem, given)
-        moves, zero = self.moves(problem.structure), jnp.zeros((), jnp.int32)
-        tuning = {}
-        if any(move.tuning for move in moves):
-            tuning = _first_tuning(self, problem, draw, assignments)
-        acceptance = {move.label: jnp.zeros(()) for move in moves}
-        log_joint, occupied = jnp.full((), -jnp.inf, float), zero + problem.num_parts
-        return GibbsState(
-            draw,
-            assignments,
-            None,
-            log_joint,
-            occupied,
-            key,
-            tuning,
-            acceptance,
-            zero,
-            problem.structure,
-        )
+        key, subkey = _two_keys(key)
+        return _state_at(self.without_model(), problem, key, *first_draw(subkey, problem, given))
+
+    def sites(self, problem: Problem, sample: Draw) -> Draw:
+        return problem.program.with_deterministic(sample)
 
     def step(self, problem: Problem, state: GibbsState) -> GibbsState:
         """One sweep, as a pure function."""
@@ -138,53 +126,28 @@ class GibbsKernel(MCMCKernel):
             rng_key=key,
         )
 
-    def init(
-        self,
-        rng_key: PRNGKeyArray,
-        num_warmup: int,
-        init_params: Draw | None,
-        model_args: tuple[Any, ...],
-        model_kwargs: dict[str, Any],
-    ) -> GibbsState:
-        call = ModelCall(self.model, model_args, model_kwargs).pinned()
-        problem = read_problem(call, self.read(call))
-        warn_if_too_coarse(call.corpus.positions, call.corpus.spread)
-
-        def start(key: PRNGKeyArray, given: Draw) -> GibbsState:
-            check_given(given, problem)
-            return self.start(key, problem, given)._replace(iteration=jnp.int32(-num_warmup))
-
-        given = {name: jnp.asarray(value) for name, value in (init_params or {}).items()}
-        return start_each_chain(start, rng_key, given)
-
-    def sample(
-        self, state: GibbsState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
-    ) -> GibbsState:
-        call = ModelCall(self.model, model_args, model_kwargs).pinned()
-        step = partial(self.step, read_problem(call, state.structure))
-        return for_each_chain(step, state, state.rng_key)
-
-    def postprocess_fn(
-        self, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
-    ) -> Callable[[Draw], Draw]:
-        call = ModelCall(self.model, model_args, model_kwargs)
-        return lambda draw: draw | deterministic_values(call, draw)
-
     def get_diagnostics_str(self, state: GibbsState) -> str:
         return f"log joint {state.log_joint:.1f}, {state.occupied_parts} parts occupied"
 
-    # Kernels with equal settings share compiled code.
-    def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
 
-    def __hash__(self) -> int:
-        return hash((type(self), self.model))
+_two_keys = run_rarely(lambda key: tuple(streams.split(key)))
 
 
-@jax.jit(static_argnums=0)
-def _first_tuning(
-    kernel: GibbsKernel, problem: Problem, draw: Draw, assignments: Array
-) -> dict[str, Any]:
+@partial(run_rarely, static=(0,))
+def _state_at(
+    kernel: GibbsKernel, problem: Problem, key: PRNGKeyArray, draw: Draw, assignments: Array
+) -> GibbsState:
     state = State(draw, assignments, problem.statistics(draw, assignments), None, {}, True)
-    moves = kernel.moves(problem.structure)
-    return {move.label: move.tuning(problem, state) for move in moves if move.tuning}
+    moves, zero = kernel.moves(problem.structure), jnp.zeros((), jnp.int32)
+    return GibbsState(
+        draw,
+        assignments,
+        belief=None,
+        log_joint=jnp.full((), -jnp.inf, float),
+        occupied_parts=zero + problem.num_parts,
+        rng_key=key,
+        tuning={move.label: move.tuning(problem, state) for move in moves if move.tuning},
+        acceptance={move.label: jnp.ones(()) for move in moves},
+        iteration=zero,
+        structure=problem.structure,
+    )

@@ -8,37 +8,54 @@ The change is linear with a unit Jacobian, which makes it valid for edited model
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
-from numpyro.infer.util import constrain_fn, potential_energy
 
+from sharedparts.inference.adapter import ProgramKernel
 from sharedparts.inference.gradient.preliminary_run import preliminary_run
-from sharedparts.model.call import Draw, ModelCall, coordinates_of, latent_values
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.reading import UnsupportedModelError
+from sharedparts.model.call import Draw
+from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.structure import Structure
 
 
-def potential(call: ModelCall, structure: Structure, coordinates: Draw) -> Array:
-    values = _moved(call, structure, coordinates, to_sites=True)
-    return potential_energy(call.model, call.args, call.kwargs, values)
+class GradientKernel(ProgramKernel):
+    """What NUTS and SVI have in common: a state that holds these coordinates."""
+
+    sample_field = "z"
+    needs_float64 = True
+
+    def check(self, structure: Structure) -> None:
+        if discrete := [name for name, site in structure.sites.items() if site.kind == "discrete"]:
+            raise UnsupportedModelError(
+                f"NUTS and SVI cannot sample this model: site {discrete[0]!r} is discrete. "
+                'Use BlockedGibbs, or inference="blocked".'
+            )
+
+    def sites(self, problem: Problem, sample: Draw) -> Draw:
+        free = _moved(problem, sample, to_sites=True)
+        return problem.program.values({}, free, "continuous", "deterministic")
 
 
-def sites_at(call: ModelCall, structure: Structure, coordinates: Draw) -> Draw:
-    values = _moved(call, structure, coordinates, to_sites=True)
-    return constrain_fn(call.model, call.args, call.kwargs, values, return_deterministic=True)
+def potential(problem: Problem, coordinates: Draw) -> Array:
+    """The negative log density, with the assignments summed out."""
+    program, free = problem.program, _moved(problem, coordinates, to_sites=True)
+    values_of = program.at({}, free)
+    pairs = values_of([(x.log_prob, x.scale) for x in program.sites.values() if x.log_prob])
+    terms = [log_prob if scale is None else log_prob * scale for log_prob, scale in pairs]
+    terms += program.log_jacobians(values_of, free).values()
+    return -sum((term.sum() for term in terms), jnp.zeros(()))
 
 
-def start(call: ModelCall, structure: Structure, key: PRNGKeyArray) -> tuple[Draw, Draw]:
+def start(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
     """A preliminary run's Θ̂ in these coordinates, and a rough posterior variance for each."""
-    return _as_coordinates(call, structure, *preliminary_run(call, structure, key))
+    return _as_coordinates(problem, *preliminary_run(problem, key))
 
 
-@jax.jit
-def _as_coordinates(
-    call: ModelCall, structure: Structure, point: Draw, draws: Draw
-) -> tuple[Draw, Draw]:
-    centre = latent_values(call)
-
+@run_rarely
+def _as_coordinates(problem: Problem, point: Draw, draws: Draw) -> tuple[Draw, Draw]:
     def converted(values: Draw) -> Draw:
-        return _moved(call, structure, coordinates_of(call.trace(centre | values)), to_sites=False)
+        return _moved(problem, problem.program.coordinates(values), to_sites=False)
 
     position = jax.tree.map(
         lambda value: jnp.where(jnp.isfinite(value), value, 0), converted(point)
@@ -49,9 +66,9 @@ def _as_coordinates(
     return position, jax.tree.map(lambda v: jnp.where((v > 1e-20) & (v < jnp.inf), v, 1), variances)
 
 
-def _moved(call: ModelCall, structure: Structure, values: Draw, *, to_sites: bool) -> Draw:
+def _moved(problem: Problem, values: Draw, *, to_sites: bool) -> Draw:
     """Reflect r so that one image's slot holds the mean of all, and measure μ and ζ from that."""
-    corpus = jax.tree.map(jnp.asarray, call.corpus)
+    corpus, structure = jax.tree.map(jnp.asarray, problem.corpus), problem.structure
     origin, unshared = structure.origin, structure.unshared
     if origin is None or origin.categories is None or origin.images is None:
         return values

@@ -1,7 +1,7 @@
 """NumPyro's NUTS, set up so that it has a fair chance on this model."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -11,10 +11,13 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.infer.hmc import HMCState, hmc
 
-from sharedparts.inference.adapter import for_each_chain, start_each_chain
 from sharedparts.inference.gradient import coordinates
-from sharedparts.inference.gradient.base import GradientKernel
-from sharedparts.model.call import Draw, Model, ModelCall
+from sharedparts.inference.gradient.coordinates import GradientKernel
+from sharedparts.inference.problem import Problem
+from sharedparts.model.call import Draw, Model
+from sharedparts.model.numerics.compilation import run_rarely
+
+OutOfTime = Callable[[], bool] | None
 
 
 class TunedNUTS(GradientKernel):
@@ -33,49 +36,42 @@ class TunedNUTS(GradientKernel):
         self.target_accept_prob = target_accept_prob
         self.max_tree_depth = max_tree_depth
         # Set by a run with a time budget, since one trajectory can outlast the whole of it.
-        self.out_of_time: Callable[[], bool] | None = None
-        self._prepared: tuple[int, Callable[..., HMCState], Callable[..., HMCState]] | None = None
+        self.out_of_time: OutOfTime = None
+        self._num_warmup = 0  # NumPyro builds the length of the warm-up into its step.
 
-    def init(
-        self,
-        rng_key: PRNGKeyArray,
-        num_warmup: int,
-        init_params: Draw | None,
-        model_args: tuple[Any, ...],
-        model_kwargs: dict[str, Any],
+    def first_state(
+        self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw
     ) -> HMCState:
-        if init_params is not None:
+        if given:
             raise ValueError("TunedNUTS finds its own start. Use NumPyro's NUTS to choose one.")
-        if self._prepared is None or self._prepared[0] != num_warmup:
-            begin, step = hmc(potential_fn_gen=lambda call: partial(self._potential, call))
-            self._prepared = num_warmup, jax.jit(partial(self._start, begin, num_warmup)), step
-        call, begin = self.call(model_args, model_kwargs, starting=True), self._prepared[1]
-        return start_each_chain(
-            lambda key: begin(call, key, coordinates.start(call, self.structure, key)), rng_key
-        )
+        self._num_warmup = num_warmup
+        return self._functions()[0](problem, key, *coordinates.start(problem, key))
 
-    def sample(
-        self, state: HMCState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
-    ) -> HMCState:
-        assert self._prepared is not None, "Call init before sample."
-        call = self.call(model_args, model_kwargs)
-        return for_each_chain(partial(self._prepared[2], model_args=(call,)), state, state.rng_key)
+    def step(self, problem: Problem, state: HMCState) -> HMCState:
+        begin, step = self._functions()
+        # NumPyro's step takes its settings from the latest call of its start.
+        jax.eval_shape(lambda: begin.__wrapped__(problem, state.rng_key, state.z, state.z))
+        return step(state, model_args=(problem,))
 
     def get_diagnostics_str(self, state: HMCState) -> str:
         return f"{state.num_steps} steps of size {state.adapt_state.step_size:.2e}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_prepared": None, "out_of_time": None}
+        return vars(self) | {"out_of_time": None}
 
-    def _start(
-        self,
-        begin: Callable[..., HMCState],
-        num_warmup: int,
-        call: ModelCall,
-        key: PRNGKeyArray,
-        start: tuple[Draw, Draw],
-    ) -> HMCState:
-        position, variances = start
+    def _functions(self) -> tuple[Any, Callable[..., HMCState]]:
+        settings = self.target_accept_prob, self.max_tree_depth, self.out_of_time
+        return _numpyro_functions(self._num_warmup, *settings)
+
+
+@lru_cache(maxsize=16)
+def _numpyro_functions(
+    num_warmup: int, target_accept_prob: float, max_tree_depth: int, out_of_time: OutOfTime
+) -> tuple[Any, Callable[..., HMCState]]:
+    """NumPyro's functions that start and advance a chain. They serve every model."""
+    begin, step = hmc(potential_fn_gen=lambda problem: partial(_potential, out_of_time, problem))
+
+    def start(problem: Problem, key: PRNGKeyArray, position: Draw, variances: Draw) -> HMCState:
         return begin(
             position,
             num_warmup,
@@ -83,18 +79,21 @@ class TunedNUTS(GradientKernel):
             inverse_mass_matrix=ravel_pytree(variances)[0],
             # The usual shrinkage towards 0.001 would swamp variances as small as these.
             regularize_mass_matrix=False,
-            target_accept_prob=self.target_accept_prob,
-            max_tree_depth=self.max_tree_depth,
+            target_accept_prob=target_accept_prob,
+            max_tree_depth=max_tree_depth,
             trajectory_length=None,
-            model_args=(call,),
+            model_args=(problem,),
             rng_key=jax.random.fold_in(key, 1),
         )
 
-    def _potential(self, call: ModelCall, position: Draw) -> Array:
-        energy = coordinates.potential(call, self.structure, position)
-        if (out_of_time := self.out_of_time) is None:
-            return energy
-        flag = jax.ShapeDtypeStruct((), bool)
-        late = jax.pure_callback(lambda _: np.bool_(out_of_time()), flag, energy > 0)
-        # An infinite energy ends the trajectory at once. The run then discards this iteration.
-        return jnp.where(late, jnp.inf, energy)
+    return run_rarely(start), step
+
+
+def _potential(out_of_time: OutOfTime, problem: Problem, position: Draw) -> Array:
+    energy = coordinates.potential(problem, position)
+    if out_of_time is None:
+        return energy
+    flag = jax.ShapeDtypeStruct((), bool)
+    late = jax.pure_callback(lambda _: np.bool_(out_of_time()), flag, energy > 0)
+    # An infinite energy ends the trajectory at once. The run then discards this iteration.
+    return jnp.where(late, jnp.inf, energy)

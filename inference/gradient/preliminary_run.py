@@ -1,5 +1,6 @@
 """A starting point for gradient methods, from a short Gibbs run."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,12 +10,12 @@ from sharedparts.inference.gibbs.blocked import BlockedGibbs
 from sharedparts.inference.gibbs.collapsed import CollapsedGibbs
 from sharedparts.inference.gibbs.estimates import estimate
 from sharedparts.inference.gibbs.kernel import GibbsKernel, GibbsState
-from sharedparts.inference.gibbs.planning import with_steps
 from sharedparts.inference.problem import Problem, read_problem
-from sharedparts.inference.reading import UnsupportedModelError, read_structure
+from sharedparts.inference.reading import read_structure
 from sharedparts.inference.start.first_assignments import nearest_built_in
-from sharedparts.model.call import Draw, Model, ModelCall, latent_values
-from sharedparts.model.structure import Structure
+from sharedparts.model import shared_parts
+from sharedparts.model.call import Draw, Model, ModelCall
+from sharedparts.model.numerics.compilation import compiled
 
 NUM_SWEEPS = 60
 NUM_KEPT = 20
@@ -27,37 +28,30 @@ def starting_point(model: Model, rng_key: PRNGKeyArray, *args: Any, **kwargs: An
     kernels refuse the model, the sweeps run on the nearest built-in one, and sites that it lacks
     are left out.
     """
-    call = ModelCall(model, args, kwargs).pinned()
-    return preliminary_run(call, with_steps(call, read_structure(call)), rng_key)[0]
+    call = ModelCall(model, args, kwargs)
+    return preliminary_run(read_problem(call, read_structure(call)), rng_key)[0]
 
 
-def read_for_gradients(call: ModelCall) -> Structure:
-    """The model's structure, if all its sites have gradients."""
-    structure = read_structure(call)
-    if discrete := [name for name, site in structure.sites.items() if site.kind == "discrete"]:
-        raise UnsupportedModelError(
-            f"NUTS and SVI cannot sample this model: site {discrete[0]!r} is discrete. "
-            'Use BlockedGibbs, or inference="blocked".'
-        )
-    return with_steps(call, structure)
-
-
-def preliminary_run(call: ModelCall, structure: Structure, key: PRNGKeyArray) -> tuple[Draw, Draw]:
+def preliminary_run(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
     """Θ̂ after the sweeps, and the last few draws."""
-    if not (structure.has_estimates or (structure.has_parameters and call.corpus.num_words)):
+    structure, sites = problem.structure, problem.program.latent
+    if not (structure.has_estimates or (structure.has_parameters and problem.corpus.num_words)):
         return {}, {}
-    problem = read_problem(call, structure)
     if not structure.has_estimates:
         problem = nearest_built_in(problem)
-    kernel = (CollapsedGibbs if problem.structure.conjugate else BlockedGibbs)(problem.call.model)
+    kernel = (CollapsedGibbs if problem.structure.conjugate else BlockedGibbs)(
+        shared_parts
+    ).without_model()
     state = kernel.start(key, problem, {})
     state, kept = _sweeps(kernel, problem, state._replace(iteration=state.iteration - NUM_SWEEPS))
-    point, shapes = estimate(problem, state.assignments, state.draw), latent_values.eval_shape(call)
-    usable = [name for name in kept if name in shapes and shapes[name].shape == point[name].shape]
+    point = estimate(problem, state.assignments, state.draw)
+    usable = [
+        name for name in kept if name in sites and sites[name].value.shape == point[name].shape
+    ]
     return {name: point[name] for name in usable}, {name: kept[name] for name in usable}
 
 
-@jax.jit(static_argnums=0)
+@partial(compiled, static=(0,))
 def _sweeps(kernel: GibbsKernel, problem: Problem, state: GibbsState) -> tuple[GibbsState, Draw]:
     def sweep(index: Array, carry: tuple[GibbsState, Draw]) -> tuple[GibbsState, Draw]:
         state = kernel.step(problem, carry[0])

@@ -1,6 +1,5 @@
 """Stochastic variational inference behind the interface of a sampler."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +8,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.optim import Adam
 
-from sharedparts.inference.adapter import for_each_chain, start_each_chain
 from sharedparts.inference.gradient import coordinates
-from sharedparts.inference.gradient.base import GradientKernel
-from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.structure import Structure
+from sharedparts.inference.gradient.coordinates import GradientKernel
+from sharedparts.inference.problem import Problem
+from sharedparts.model.call import Draw
+from sharedparts.model.numerics.compilation import run_rarely
 
 _STEPS_PER_ITERATION = 10
 # Parameters are measured in rough posterior standard deviations, so one schedule suits all.
@@ -39,30 +38,18 @@ class MeanFieldSVI(GradientKernel):
     default_fields = ("z", "loss")
     approximate = True
 
-    def init(
-        self,
-        rng_key: PRNGKeyArray,
-        num_warmup: int,
-        init_params: Draw | None,
-        model_args: tuple[Any, ...],
-        model_kwargs: dict[str, Any],
+    def first_state(
+        self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw
     ) -> SVIState:
-        if init_params is not None:
+        if given:
             raise ValueError("SVI finds its own start, so it takes no init_params.")
-        call = self.call(model_args, model_kwargs, starting=True)
-        return start_each_chain(
-            lambda key: _init(*coordinates.start(call, self.structure, key), num_warmup, key),
-            rng_key,
-        )
+        return _init(*coordinates.start(problem, key), num_warmup, key)
 
-    def sample(
-        self, state: SVIState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
-    ) -> SVIState:
-        call = self.call(model_args, model_kwargs)
-        return for_each_chain(partial(_step, call, self.structure), state, state.rng_key)
+    def step(self, problem: Problem, state: SVIState) -> SVIState:
+        return _step(problem, state)
 
 
-@jax.jit
+@run_rarely
 def _init(position: Draw, variances: Draw, num_warmup: int, key: PRNGKeyArray) -> SVIState:
     origin, unit = ravel_pytree(position)[0], jnp.sqrt(ravel_pytree(variances)[0])
     optimiser = _OPTIMISER.init(jnp.zeros((2, len(origin))))
@@ -70,7 +57,7 @@ def _init(position: Draw, variances: Draw, num_warmup: int, key: PRNGKeyArray) -
     return SVIState(position, jnp.zeros(()), left, origin, unit, optimiser, key)
 
 
-def _step(call: ModelCall, structure: Structure, state: SVIState) -> SVIState:
+def _step(problem: Problem, state: SVIState) -> SVIState:
     key, fit_key, draw_key = jax.random.split(state.rng_key, 3)
     _, unravel = ravel_pytree(state.z)
 
@@ -82,7 +69,7 @@ def _step(call: ModelCall, structure: Structure, state: SVIState) -> SVIState:
     def improve(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         def loss(guide: Array) -> tuple[Array, None]:
             position = draw(guide, jax.random.fold_in(fit_key, index))
-            return coordinates.potential(call, structure, position) - guide[1].sum(), None
+            return coordinates.potential(problem, position) - guide[1].sum(), None
 
         (value, _), optimiser = _OPTIMISER.eval_and_stable_update(loss, carry[1])
         return value, optimiser

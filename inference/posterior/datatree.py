@@ -14,10 +14,11 @@ from sharedparts.inference.posterior.alignment import match_parts, renumbered, w
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
-from sharedparts.model.call import Draw, ModelCall, latent_values
+from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import seen_at
-from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.parameters import Parameters, site_dims
+from sharedparts.model.program import at_each_draw
 from sharedparts.model.structure import Structure
 
 # Two chains agree on a part if their versions of it overlap this much.
@@ -88,7 +89,7 @@ def _with_stand_ins(
 
     Deterministic sites could not be made anew, so with any of those the draws stay as sampled.
     """
-    centre, batch = latent_values(call), next(iter(draws.values())).shape[:2]
+    centre, batch = call.program.values(), next(iter(draws.values())).shape[:2]
     draws = draws | {x: np.broadcast_to(centre[x], batch + centre[x].shape) for x in dropped}
     origin, as_sampled = structure.origin, bool(draws.keys() - {*structure.latent})
     if origin and origin.images in dropped:
@@ -202,16 +203,12 @@ def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
     """The mean log likelihood of a fixed sample of features. Part numbers do not affect it."""
     sample = corpus.subsample(features_per_image=_PROBED_FEATURES // len(corpus) + 1)
     features = seen_at(sample, problem.structure.appearance), sample.positions, sample.image_index
-    chains = len(next(iter(draws.values())))
-    return np.stack(
-        [_mean_log_likelihoods(problem, take(draws, c), features) for c in range(chains)]
-    )
+    latent = {name: draws[name] for name in problem.structure.latent}
+    return at_each_draw(_mean_log_likelihood, latent, 2, problem, features)
 
 
-@jax.jit
-def _mean_log_likelihoods(
-    problem: Problem, draws: Draw, features: tuple[jax.Array, ...]
+@compiled
+def _mean_log_likelihood(
+    problem: Problem, features: tuple[jax.Array, ...], draw: Draw
 ) -> jax.Array:
-    return jax.lax.map(
-        lambda draw: jnp.mean(problem.mixture(draw).log_likelihoods(*features)), draws
-    )
+    return jnp.mean(problem.mixture(draw).log_likelihoods(*features))

@@ -21,11 +21,14 @@ from sharedparts.inference.posterior.datatree import (
 )
 from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.inference.posterior.scorer import Scorer
+from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading import read_structure
-from sharedparts.inference.reading.summary import at_each_draw, parameters_of
-from sharedparts.model.call import Draw, ModelCall, log_density, unscaled
+from sharedparts.inference.reading.summary import parameters_of
+from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import seen_at
+from sharedparts.model.numerics.compilation import compiled, run_rarely
 from sharedparts.model.parameters import Parameters
+from sharedparts.model.program import Program, at_each_draw
 from sharedparts.model.scoring.likelihood import score_states
 from sharedparts.model.structure import Structure
 
@@ -55,7 +58,7 @@ def to_arviz(
             what ArviZ's prior sensitivity needs.
     """
     kernel = mcmc.sampler
-    call = ModelCall(kernel.model, mcmc._args, mcmc._kwargs).pinned()
+    call = ModelCall(kernel.model, mcmc._args, mcmc._kwargs)
     structure = read_structure(call)
     draws, fields = jax.device_get((mcmc.get_samples(True), mcmc.get_extra_fields(True)))
     tree = posterior_tree(call, structure, draws, fields, relabel=relabel, fix_origin=fix_origin)
@@ -133,7 +136,7 @@ def with_groups(
         by_draw = {"features": scores[..., 0].T.reshape(*shape, -1)}
         tree["log_likelihood"] = named_dataset(by_draw, {"features": ["image"]}, corpus, numbers)
     if log_prior_of is not None:
-        priors = at_each_draw(_log_priors, call, structure, log_prior_of)
+        priors = at_each_draw(_log_priors, log_prior_of, 2, Problem(call.program, structure))
         tree["log_prior"] = named_dataset(priors, dict.fromkeys(priors, ()), corpus, numbers)
     has_vectors = structure.appearance == "descriptor"
     dims: dict[str, tuple[str, ...]] = {
@@ -146,7 +149,7 @@ def with_groups(
         tree["posterior_predictive"] = named_dataset(made, dims, corpus, numbers)
     if posterior and log_likelihood:
         # `loo_pit` looks these up by name. As coordinates, they do not make `loo` ambiguous.
-        terms = at_each_draw(_feature_terms, call, structure, draws)
+        terms = at_each_draw(_feature_terms, draws, 2, call.program, structure)
         wanted = tree["posterior_predictive"].to_dataset()
         by_feature = xr.DataArray(terms, dims=("chain", "draw", "feature"))
         coords = {name: by_feature.broadcast_like(x) for name, x in wanted.items()}
@@ -168,17 +171,23 @@ def with_groups(
     return tree
 
 
-def _log_priors(call: ModelCall, structure: Structure, draw: Draw) -> Draw:
+@run_rarely
+def _log_priors(problem: Problem, draw: Draw) -> Draw:
     """An image's own sites count with its likelihood, unless that is LDA's, which is given them."""
-    sites, own = call.trace(draw), [] if structure.scoring == "lda" else structure.image_sites
-    return {name: log_density(sites[name]).sum() for name in structure.latent if name not in own}
+    structure = problem.structure
+    own = [] if structure.scoring == "lda" else structure.image_sites
+    terms = problem.prior_terms(draw, [name for name in structure.latent if name not in own])
+    return {name: term.values.sum() for name, term in terms.items()}
 
 
-def _feature_terms(call: ModelCall, structure: Structure, draw: Draw) -> jax.Array:
+@compiled
+def _feature_terms(program: Program, structure: Structure, draw: Draw) -> jax.Array:
     """Each feature's log likelihood given its image's sites, as its replicates are drawn."""
-    sites = call.trace(draw)
     names = (structure.scope + name for name in (structure.appearance, "position"))
-    return jax.numpy.stack([unscaled(sites[name]) for name in names if name in sites]).sum(axis=0)
+    terms = program.at(draw)(
+        [program.sites[name].log_prob for name in names if name in program.sites]
+    )
+    return jax.numpy.stack(terms).sum(axis=0)
 
 
 def _predict(call: ModelCall, shape: tuple[int, int], **options: Any) -> Draw:

@@ -11,10 +11,11 @@ from scipy.sparse import coo_array
 from scipy.special import logsumexp
 
 from sharedparts.model import Corpus
-from sharedparts.model.call import Draw, ModelCall, mixture_at
+from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.parameters import Parameters
+from sharedparts.model.program import mixture_at
 from sharedparts.model.scoring.integration import integrate_states
 from sharedparts.model.scoring.likelihood import (
     Method,
@@ -23,7 +24,7 @@ from sharedparts.model.scoring.likelihood import (
     every_category,
     score_states,
 )
-from sharedparts.model.scoring.new_images import alone
+from sharedparts.model.scoring.new_images import for_image, one_image_program
 from sharedparts.model.structure import Structure
 
 
@@ -81,7 +82,9 @@ class Scorer:
         """Eq. (2) for one new image, at these values of its own sites."""
         if self.structure.scoring == "model":
             covariates = {name: image.covariates[name][0] for name in self.train.covariates}
-            single = alone(self._call, category, image.lengths[0], covariates)
+            single = for_image(
+                one_image_program(self._call), category, image.lengths[0], covariates
+            )
             return mixture_at(single, take(self.states, state) | own)
         parameters = take(self.parameters, state)
         if self.structure.scoring == "lda":

@@ -1,5 +1,6 @@
-"""From a model function to its `Structure`."""
+"""From a model's program to its `Structure`."""
 
-from sharedparts.inference.reading.reader import UnsupportedModelError, read_structure
+from sharedparts.inference.reading.reader import read_structure
+from sharedparts.model.tracing import UnsupportedModelError
 
 __all__ = ["UnsupportedModelError", "read_structure"]

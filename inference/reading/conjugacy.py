@@ -1,35 +1,30 @@
 """Is a model the paper's conjugate one, under any names, and with any sites held fixed?
 
-The wiring says which site plays each role. Then every parameter of the likelihood and of the priors
-is compared with the paper's, at random values of the sites and of the model's other arguments.
-Those functions are analytic, or the model is turned down, so they then agree everywhere.
+The collapsed samplers integrate the paper's parameters out, so they need to know which site plays
+each role. The program's dependencies suggest the roles. Every parameter of the likelihood and of
+the priors is then compared exactly with what the paper's model makes of those sites.
 """
 
 import dataclasses
-from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-
-from sharedparts.inference.problem import read_problem
-from sharedparts.inference.reading.outline import CATEGORY, OTHER_DATA, Outline, family_of, wires
-from sharedparts.inference.reading.provenance import Dependence
-from sharedparts.model.appearances import WordTable
-from sharedparts.model.call import Draw, ModelCall, plates_of
+from sharedparts.inference.problem import Problem, with_roles
+from sharedparts.inference.reading.outline import likelihood_sources
+from sharedparts.model.call import Draw
+from sharedparts.model.factors import Dirichlet, Gaussians, InverseWishart
+from sharedparts.model.fingerprints import WEIGHTS, WEIGHTS_TOTAL, WORDS, fingerprints
+from sharedparts.model.numerics.identities import Expression, identical
 from sharedparts.model.parameters import site_dims
-from sharedparts.model.probing import alike, probe, probing, run_once
-from sharedparts.model.rows import Rows
+from sharedparts.model.program import CATEGORY, OTHER_DATA, Program
 from sharedparts.model.structure import Site, Structure
 
 FORMS = {
-    "part_weights": ("dirichlet", "Dirichlet(α)"),
-    "word_probs": ("dirichlet", "Dirichlet(β)"),
-    "part_cov": ("inverse-wishart", "InverseWishart(ν, Δ)"),
-    "part_mean": ("normal", "Normal(centre, part_cov / κ)"),
-    "reference_cov": ("inverse-wishart", "InverseWishart(ν, Δ)"),
-    "reference_mean": ("normal", "Normal(centre, reference_cov / κ)"),
-    "reference": ("normal", "Normal(reference_mean, reference_cov), eq. (1)"),
+    "part_weights": (Dirichlet, "Dirichlet(α)"),
+    "word_probs": (Dirichlet, "Dirichlet(β)"),
+    "part_cov": (InverseWishart, "InverseWishart(ν, Δ)"),
+    "part_mean": (Gaussians, "Normal(centre, part_cov / κ)"),
+    "reference_cov": (InverseWishart, "InverseWishart(ν, Δ)"),
+    "reference_mean": (Gaussians, "Normal(centre, reference_cov / κ)"),
+    "reference": (Gaussians, "Normal(reference_mean, reference_cov), eq. (1)"),
 }
 
 
@@ -37,32 +32,27 @@ class EditError(Exception):
     """The model departs from the conjugate form, in the way that the message says."""
 
 
-def conjugate_structure(
-    outline: Outline, wiring: dict[str, Dependence], plain: Structure
-) -> Structure:
+def conjugate_structure(program: Program, plain: Structure) -> Structure:
     """The structure with its roles, or an `EditError`."""
-    if outline.mixture.looks:
+    if program.mixture.looks:
         raise EditError("site 'descriptor' holds vectors, where the paper has words")
-    if not outline.is_gaussian:
+    if not program.mixture.is_planar_gaussian or program.corpus.num_axes != 2:
         raise EditError("site 'position' is not a mixture of Gaussians in the plane")
-    roles = _roles(outline, wiring, plain)
-    for name in outline.trace:
-        sources = wiring.get(f"{name}.density", Dependence()).sources
-        if name not in roles.values() and sources & {*plain.latent}:
+    roles = _roles(program, plain)
+    for name, site in program.priors.items():
+        if name not in roles.values() and program.sources(site) & {*plain.latent}:
             raise EditError(f"site {name!r} is not part of the shared-parts model")
-    structure = with_roles(outline, plain, roles)
-    if not outline.call.built_in:
-        _compare(outline.call, structure)
+    structure = cast_in_roles(program, plain, roles)
+    check_paper_form(Problem(program, structure))
     return structure
 
 
-def with_roles(outline: Outline, plain: Structure, roles: dict[str, str]) -> Structure:
+def cast_in_roles(program: Program, plain: Structure, roles: dict[str, str]) -> Structure:
     """The structure of a model whose likelihood is made of these sites, if their shapes suit."""
-    corpus = outline.call.corpus
-    shapes = {r: jnp.shape(outline.trace[n]["value"]) for r, n in roles.items()}
-    in_plates = plates_of(outline.trace).get(roles["part_weights"], {}).values()
+    corpus, shapes = program.corpus, {r: program.sites[x].value.shape for r, x in roles.items()}
+    in_plates = program.sites[roles["part_weights"]].facts.plates
     by_image = "image" in in_plates or shapes["part_weights"][:1] != (corpus.num_categories,)
-    unshared, (*_, num_parts) = len(shapes["word_probs"]) == 3, (0, *shapes["part_weights"])
+    unshared, num_parts = len(shapes["word_probs"]) == 3, (0, *shapes["part_weights"])[-1]
     sizes = {"category": corpus.num_categories, "image": corpus.num_images, "part": num_parts}
     sizes |= {"word": corpus.num_words, "axis": 2, "other_axis": 2}
     sites = dict(plain.sites)
@@ -76,114 +66,93 @@ def with_roles(outline: Outline, plain: Structure, roles: dict[str, str]) -> Str
     return dataclasses.replace(cast, unshared=unshared, weights_by_image=by_image)
 
 
-def check_families(outline: Outline, roles: dict[str, str]) -> None:
-    for role, name in roles.items():
-        site = outline.trace[name]
-        if site["type"] != "sample" or site["scale"] is not None:
-            raise EditError(f"site {name!r} is not a plain sample site")
-        if role in FORMS and (
-            family_of(site) != FORMS[role][0]
-            or len(site["fn"].event_shape) != 1 + role.endswith("cov")
-        ):
-            raise EditError(f"site {name!r} does not have the prior {FORMS[role][1]}")
-        if site["fn"].support.is_discrete:
-            raise EditError(f"site {name!r} is discrete")
+def check_family(program: Program, role: str, name: str) -> None:
+    site = program.sites[name]
+    if site.facts.kind not in ("continuous", "observed") or site.scale is not None:
+        raise EditError(f"site {name!r} is not a plain continuous sample site")
+    event_rank = site.value.ndim - site.log_prob.ndim
+    if role in FORMS and not (
+        isinstance(site.form, FORMS[role][0]) and event_rank == 1 + role.endswith("cov")
+    ):
+        raise EditError(f"site {name!r} does not have the prior {FORMS[role][1]}")
 
 
-def _roles(outline: Outline, wiring: dict[str, Dependence], plain: Structure) -> dict[str, str]:
+def _roles(program: Program, plain: Structure) -> dict[str, str]:
     roles: dict[str, str] = {}
-    plates = plates_of(outline.trace)
+    sites, feeding = program.sites, likelihood_sources(program)
 
-    def cast(role: str, wire: str, among: set[str] | None = None, needed: bool = True) -> None:
-        """Give the role to the one site that feeds the wire. A conditioned one is second choice."""
-        sources = wiring.get(wire, Dependence()).sources - {CATEGORY, OTHER_DATA, *roles.values()}
-        sources &= sources if among is None else among
+    def cast(role: str, sources: set[str], needed: bool = True) -> None:
+        """Give the role to the one latent site among the sources, or else to a conditioned one."""
+        sources = sources - {CATEGORY, OTHER_DATA, *roles.values()}
         if not (found := sorted(sources & {*plain.latent})) and (needed or role == "reference"):
-            found = [name for name in sorted(sources) if plates[name]]
-        if len(found) > 1 or (needed and not found):
-            culprit = f"site {found[-1]!r} has a say in" if found else "no site stands for"
-            raise EditError(f"{culprit} the paper's {role}")
-        if found:
-            roles[role] = found[0]
-            check_families(outline, {role: found[0]})
+            found = [name for name in sorted(sources) if any(sites[name].facts.plates)]
+        if len(found) > 1:
+            names = " and ".join(f"site {name!r}" for name in found)
+            raise EditError(f"the paper's {role} is one site, but here it depends on {names}")
+        if needed and not found:
+            raise EditError(f"no site stands for the paper's {role}")
+        for name in found:
+            check_family(program, role, name)
+            roles[role] = name
 
-    cast("part_weights", "weights")
-    cast("word_probs", "appearance")
-    cast("alpha", f"{roles['part_weights']}.concentration", needed=False)
-    cast("beta", f"{roles['word_probs']}.concentration", needed=False)
-    if plain.has_positions:
-        cast("part_cov", "cov")
-        cast("reference", "loc", {n for n in plates if "image" in plates[n].values()}, needed=False)
-        cast("part_mean", "loc")
-    if "reference" in roles:
-        cast("reference_cov", f"{roles['reference']}.cov")
-        cast("reference_mean", f"{roles['reference']}.loc")
-
+    cast("part_weights", feeding["weights"])
+    cast("word_probs", feeding["appearance"])
     for role, child in {"alpha": "part_weights", "beta": "word_probs"}.items():
+        cast(role, program.sources(sites[roles[child]].form), needed=False)
         if role in roles and roles[child] not in plain.sites:
             raise EditError(f"site {roles[role]!r} is learned from a site that is held fixed")
-
-    # Whatever the comparison does not cover must be constant, and what it covers analytic.
-    for role, name in roles.items():
-        parents = wiring[f"{name}.density"].sources & {*roles.values(), *plain.latent} - {name}
-        if parents and role in ("alpha", "beta", "part_cov", "reference_cov"):
-            raise EditError(f"site {name!r} has a prior that depends on {min(parents)!r}")
-    for wire, found in wiring.items():
-        if not wire.endswith(".density") and (kinked := found.kinked & {*plain.latent}):
-            raise EditError(f"site {min(kinked)!r} is transformed on its way into {wire}")
+    if plain.has_positions:
+        cast("part_cov", feeding["cov"])
+        cast("reference", feeding["loc"] & program.image_sites.keys(), needed=False)
+        cast("part_mean", feeding["loc"])
+    if "reference" in roles:
+        prior = sites[roles["reference"]].form
+        assert isinstance(prior, Gaussians)
+        cast("reference_cov", program.sources(prior.cov))
+        cast("reference_mean", program.sources(prior.loc))
     return roles
 
 
-def _compare(call: ModelCall, structure: Structure) -> None:
-    with probing(call) as call:
-        rng, corpus = np.random.default_rng(0), call.corpus
+def check_paper_form(bare: Problem) -> None:
+    """Raise an `EditError` unless the priors, and any mixture of `observe`, are the paper's."""
+    program, roles, category = bare.program, bare.structure.roles, bare.corpus.category_index
+    # The comparison does not cover these priors, so they must be constant.
+    for name in (roles[x] for x in ("alpha", "beta", "part_cov", "reference_cov") if x in roles):
+        sources = program.sources(program.sites[name].log_prob) - {name}
+        if parents := sources & {*roles.values(), *bare.structure.latent}:
+            raise EditError(f"site {name!r} has a prior that depends on {min(parents)!r}")
 
-        def disturbed(leaf: np.ndarray) -> np.ndarray:
-            return leaf * rng.uniform(1, 1.1) + 1e-3 if leaf.dtype.kind == "f" else leaf
+    def stated_and_assumed(values: Draw) -> Draw:
+        problem = with_roles(bare)
+        priors, parameters, values_of = (
+            problem.priors,
+            problem.parameters(values),
+            program.at(values),
+        )
+        forms = values_of({role: program.sites[name].form for role, name in roles.items()})
+        alpha, beta = priors.concentrations(parameters)
+        pairs: Draw = {
+            "part_weights": (forms["part_weights"].concentration, alpha),
+            "word_probs": (forms["word_probs"].concentration, beta.mT),
+        }
+        for owner, prior in {"part": priors.parts, "reference": priors.references}.items():
+            if prior is not None:
+                cov = getattr(parameters, f"{owner}_cov") / prior.strength[..., None, None]
+                pairs[f"{owner}_mean"] = (
+                    forms[f"{owner}_mean"].as_vectors(),
+                    (prior.centre.array(), cov),
+                )
+        if priors.references is not None:
+            of_images = parameters.reference_mean[category], parameters.reference_cov[category]
+            pairs["reference"] = forms["reference"].as_vectors(), of_images
+        if not bare.structure.observes:
+            return pairs
+        stated, assumed = map(fingerprints, (values_of(program.mixture), problem.mixture(values)))
+        return pairs | {term: (stated[term], assumed[term]) for term in assumed}
 
-        # A temperature that happens to be 1 could be given another value when the run goes on.
-        call = jax.tree.map(disturbed, call).with_corpus(corpus)
-        stated, assumed = jax.device_get(_both_forms(call, structure, probe(call, seed=0)))
-    for wire, value in assumed.items():
-        if not alike(*np.broadcast_arrays(value, stated[wire])):
-            name = wire.rpartition(".")[0]
-            role = next((role for role in FORMS if structure.roles.get(role) == name), None)
-            raise EditError(
-                f"site {name!r} does not have the prior {FORMS[role][1]}"
-                if role
-                else f"site {'position' if wire in ('loc', 'cov') else 'word'!r} departs from "
-                f"eq. (2) in its {wire}"
-            )
-
-
-@run_once
-def _both_forms(call: ModelCall, structure: Structure, values: Draw) -> tuple[Draw, Draw]:
-    problem, roles = read_problem(call, structure), structure.roles
-    priors, parameters = problem.priors, problem.parameters(values)
-    category, mixture = call.corpus.category_index, problem.mixture(values)
-    alpha, beta = priors.concentrations(parameters)
-    words = mixture.appearance
-    assert isinstance(words, WordTable)
-    assumed = {"weights": mixture.weights, "appearance": words.probs}
-    assumed[f"{roles['part_weights']}.concentration"] = alpha
-    assumed[f"{roles['word_probs']}.concentration"] = beta.mT
-    for owner, prior in {"part": priors.parts, "reference": priors.references}.items():
-        if prior is not None:
-            cov = getattr(parameters, f"{owner}_cov") / prior.strength[..., None, None]
-            name = roles[f"{owner}_mean"]
-            assumed |= {f"{name}.loc": prior.centre.array(), f"{name}.cov": cov}
-    if mixture.places:
-        assumed |= {"loc": [mixture.places[0].loc], "cov": [mixture.places[0].cov]}
-    if priors.references is not None:
-        assumed[f"{roles['reference']}.loc"] = parameters.reference_mean[category]
-        assumed[f"{roles['reference']}.cov"] = parameters.reference_cov[category]
-    stated = wires(call.trace(values))
-
-    def array(wire: Any) -> jax.Array:
-        rows = wire[0] if isinstance(wire, list) else wire
-        return rows.by_image(category) if isinstance(rows, Rows) else rows
-
-    if words.owner == stated["appearance"].owner:  # Spare a table for each image.
-        assumed["appearance"] = words.probs.values
-        stated["appearance"] = stated["appearance"].values
-    return {w: array(stated[w]) for w in assumed}, {w: array(x) for w, x in assumed.items()}
+    found = Expression(stated_and_assumed, {name: x.value for name, x in program.latent.items()})()
+    for name in (name for name, pair in found.items() if not identical(*pair)):
+        if name in FORMS:
+            raise EditError(f"site {roles[name]!r} does not have the prior {FORMS[name][1]}")
+        site = "word" if name in (WEIGHTS, WEIGHTS_TOTAL, WORDS) else "position"
+        raise EditError(f"site {site!r} does not have the density of eq. (2)")

@@ -1,144 +1,101 @@
-"""What one trace of a model shows, before any number is computed."""
+"""A model's log density, term by term, as an expression that can be compared exactly."""
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any
 
-import jax
-import numpyro.distributions as dist
+import numpy as np
 
-from sharedparts.inference.density import has_statistics
-from sharedparts.inference.reading.provenance import Dependence, dependence
-from sharedparts.model.call import (
-    Draw,
-    Message,
-    ModelCall,
-    Trace,
-    feature_sites,
-    mixture_in,
-    plates_of,
-    prior_sites,
-    unscaled,
-)
-from sharedparts.model.mixture import Mixture
-from sharedparts.model.places import is_normal, normal_parameters, unexpanded
-from sharedparts.model.structure import Site
-
-LIKELIHOOD = "weights", "appearance", "loc", "cov", "family"
-# The corpus's fields, as sources of dependence. Its spread is a constant of the fit.
-CATEGORY, OTHER_DATA = "<category>", "<data>"
-
-Family = Literal["dirichlet", "normal", "inverse-wishart"]
-_FAMILIES: dict[type, Family] = {
-    dist.Dirichlet: "dirichlet",
-    dist.InverseWishart: "inverse-wishart",
-}
+from sharedparts.inference.problem import Problem
+from sharedparts.model.call import Draw
+from sharedparts.model.factors import Counts
+from sharedparts.model.fingerprints import fingerprints, is_likelihood
+from sharedparts.model.numerics import identities
+from sharedparts.model.numerics.identities import Expression, Residues
+from sharedparts.model.places import Elliptical
+from sharedparts.model.program import Program
 
 
-@dataclass(frozen=True)
 class Outline:
-    """The arrays in `trace` are abstract: only their shapes can be used.
+    """Answers which terms change when some sites do.
 
     Attributes:
-        values: Those of the sites that have a prior, whether they are sampled or conditioned on.
+        terms: Each site's log density, and the `fingerprints` of the likelihood's terms.
+        base: The random point about which changes are made.
     """
 
-    call: ModelCall
-    trace: Trace
-    values: Draw
+    def __init__(self, problem: Problem) -> None:
+        self.program, structure = problem.program, problem.structure
 
-    @classmethod
-    def of(cls, call: ModelCall) -> Outline:
-        found: Trace = {}
+        def terms(values: Draw) -> Draw:
+            found = {name: term.values for name, term in problem.prior_terms(values).items()}
+            values_of = problem.at(values)
+            for name, site in self.program.sites.items():
+                if name in found and isinstance(site.form, Counts):  # This form hides no symmetry.
+                    found[name] = values_of(site.form).log_density().sum(axis=-1)
+                elif site.facts.kind in ("feature", "altered") and site.scale is not None:
+                    found[name] = values_of(site.scale)
+            if structure.observes or structure.has_mixture:
+                found |= fingerprints(problem.mixture(values))
+            return found
 
-        def values(call: ModelCall) -> Draw:
-            found.update(call.trace())
-            return {name: site["value"] for name, site in prior_sites(found).items()}
+        self.like = {name: site.value for name, site in self.program.latent.items()}
+        self.base = {name: self.random(name, "base") for name in self.like}
+        self.terms = Expression(terms, self.like, self.base)
 
-        try:
-            shapes = jax.eval_shape(values, call)
-        except jax.errors.TracerArrayConversionError as error:
-            raise ValueError(
-                "The model uses NumPy on the corpus or on a site, which are JAX's arrays here. Use "
-                "jax.numpy, and turn an array of your own into one with jnp.asarray."
-            ) from error
-        return cls(call, found, {name: x for name, x in shapes.items() if x.size})
+    def random(self, name: str, seed: str) -> Residues:
+        """A random value of a site, which sums to one or is symmetric if the site must."""
+        site = self.program.sites[name]
+        value = identities.random_residues(site.value.shape, f"{name} {seed}")
+        if site.facts.support == "simplex":
+            return identities.divide(value, identities.total(value, -1)[..., None])
+        return (
+            identities.multiply(value, value.mT)
+            if site.facts.support == "positive definite"
+            else value
+        )
 
-    @property
-    def observes(self) -> bool:
-        return bool(feature_sites(self.trace))
+    def changed(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The terms that differ at these values of some sites, each with a mask of where."""
+        before, after = self.terms(), self.terms(values)
+        masks = {name: before[name] != after[name] for name in before}
+        return {name: mask for name, mask in masks.items() if mask.any()}
 
-    @property
-    def mixture(self) -> Mixture:
-        return mixture_in(self.trace)
+    def changed_by(self, *sites: str) -> dict[str, np.ndarray]:
+        return self.changed({name: self.random(name, "other") for name in sites})
 
-    @property
-    def is_gaussian(self) -> bool:
-        """Whether the places, if any, are one family of Gaussians in the plane."""
-        places = self.mixture.places
-        planar = self.call.corpus.num_axes == 2
-        return planar and len(places) <= 1 and all(map(has_statistics, places))
+    def changed_by_rows(
+        self, sites: Mapping[str, int], chosen: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """`changed`, when the chosen rows change along the given axis of each site."""
+        values = {}
+        for name, axis in sites.items():
+            mask = chosen.reshape(-1, *[1] * (self.base[name].ndim - axis - 1))
+            values[name] = np.where(mask, self.random(name, "other"), self.base[name])
+        return self.changed(values)
 
-    def sites(self) -> dict[str, Site]:
-        """With axes named by their plates or by `infer={"dims": ...}`, and otherwise numbered."""
-        plates, found = plates_of(self.trace), {}
-        for name, site in self.trace.items():
-            if site["type"] == "deterministic":
-                rank = jax.numpy.ndim(site["value"])
-                found[name] = Site("deterministic", tuple(f"{name}_dim_{i}" for i in range(rank)))
-            elif site["type"] == "sample" and not site["is_observed"]:
-                rank, declared = len(site["fn"].shape()), site["infer"].get("dims", ())
-                named = plates[name] | dict(zip(range(rank)[::-1], declared[::-1], strict=False))
-                dims = tuple(named.get(axis) or f"{name}_dim_{axis}" for axis in range(rank))
-                found[name] = Site(
-                    "discrete" if site["fn"].support.is_discrete else "continuous", dims
-                )
-        return found
+    def plates(self, term: str) -> tuple[str | None, ...]:
+        """The plate of each leading axis of a term."""
+        return (
+            ("image", "component") if is_likelihood(term) else self.program.sites[term].facts.plates
+        )
 
-    def wiring(self) -> dict[str, Dependence]:
-        """What each entry of `wires` depends on: sites, `CATEGORY` and `OTHER_DATA`."""
-        corpus = self.call.corpus
-        fields = "words", "descriptors", "positions", "image_index", "offsets", "covariates"
-        data = {CATEGORY: corpus.category_index, OTHER_DATA: [getattr(corpus, f) for f in fields]}
-
-        def of(inputs: Draw, call: ModelCall) -> Draw:
-            given = dict(zip(fields, inputs.pop(OTHER_DATA), strict=True))
-            traced = dataclasses.replace(call.corpus, category_index=inputs.pop(CATEGORY), **given)
-            return wires(call.with_corpus(traced).trace(inputs))
-
-        return dependence(of, self.values | data, self.call)
+    def plate_axes(self, plate: str) -> dict[str, int]:
+        """The latent sites that are in a plate, each with that plate's axis."""
+        return {
+            name: self.plates(name).index(plate) for name in self.like if plate in self.plates(name)
+        }
 
 
-def wires(sites: Trace) -> Draw:
-    """The parameters of the `LIKELIHOOD`, and of the priors as "site.parameter"."""
-    found: Draw = {}
-    for name, site in prior_sites(sites).items():
-        found |= {f"{name}.{key}": value for key, value in _prior_parameters(site).items()}
-        found[f"{name}.density"] = unscaled(site)
-    if not feature_sites(sites):
-        return found
-    mixture = mixture_in(sites)
-    places = [place for place in mixture.places if hasattr(place, "dof")]
-    return found | {
+def likelihood_sources(program: Program) -> dict[str, set[str]]:
+    """The sites and data that feed each parameter of the likelihood."""
+    mixture = program.mixture
+    parameters = {
         "weights": mixture.weights,
-        "appearance": getattr(mixture.appearance, "probs", mixture.appearance),
+        "appearance": mixture.appearance,
         "loc": [place.loc for place in mixture.places],
-        "cov": [place.cov for place in places],
+        "cov": [place.cov for place in mixture.places if isinstance(place, Elliptical)],
         "family": [getattr(place, "dof", place) for place in mixture.places],
     }
-
-
-def family_of(site: Message) -> Family | None:
-    """The site's prior, if it is one that can be conjugate."""
-    if site["scale"] is not None:
-        return None
-    return "normal" if is_normal(site["fn"]) else _FAMILIES.get(type(unexpanded(site["fn"])))
-
-
-def _prior_parameters(site: Message) -> Draw:
-    family = unexpanded(site["fn"])
-    if normal := normal_parameters(family):
-        return {"loc": normal[0], "cov": normal[1]}
-    return {"concentration": family.concentration} if family_of(site) == "dirichlet" else {}
+    return {name: program.sources(nodes) for name, nodes in parameters.items()}

@@ -1,7 +1,7 @@
 """Models that never call `observe`: copies of the first release's, and the runs made with them.
 
-This is the only file that guesses. It takes sites by their names, and then compares the model's log
-density with the one that those names suggest.
+This is the only file that guesses. It takes sites by their names, and then compares the model's
+likelihood at trial values with the one that those names suggest.
 """
 
 import dataclasses
@@ -10,26 +10,32 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 import xarray as xr
 
 from sharedparts.inference.conditionals import gaussians_of
-from sharedparts.inference.problem import read_problem
-from sharedparts.inference.reading.conjugacy import FORMS, EditError, check_families, with_roles
-from sharedparts.inference.reading.outline import Outline
-from sharedparts.model.call import Draw, ModelCall, prior_sites, unscaled
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.reading.axes import sites_of
+from sharedparts.inference.reading.conjugacy import (
+    FORMS,
+    EditError,
+    cast_in_roles,
+    check_family,
+    check_paper_form,
+)
+from sharedparts.model.call import Draw
+from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.plane import Gaussian, Vector, take
-from sharedparts.model.parameters import AXES, Parameters
-from sharedparts.model.probing import probe, probing
+from sharedparts.model.parameters import AXES
+from sharedparts.model.program import Program
 from sharedparts.model.structure import Origin, Site, Structure
 
 _ORIGIN = "part_mean", "reference_mean", "reference"
 _ADVICE = "Write the model with sharedparts.model.observe."
 
 
-def structure_by_names(outline: Outline) -> Structure:
+def structure_by_names(program: Program) -> Structure:
     """With the stock likelihood a model can be scored, and with the stock priors too, sampled."""
-    trace, sites = outline.trace, outline.sites()
+    trace, sites = program.sites, sites_of(program)
     structure = Structure(
         sites,
         0,
@@ -40,19 +46,20 @@ def structure_by_names(outline: Outline) -> Structure:
     )
     try:
         if roles := _roles_among(trace):
-            structure = with_roles(outline, structure, roles)
+            structure = cast_in_roles(program, structure, roles)
         _check_complete(structure)
-        _compare(outline.call, structure)
+        _compare_likelihoods(Problem(program, structure))
     except EditError as edit:
         return _of_unknown_likelihood(structure, edit)
     try:
-        if others := sorted(prior_sites(trace).keys() - {*roles, "word", "position"}):
+        if others := sorted(program.priors.keys() - {*roles, "word", "position"}):
             raise EditError(f"site {others[0]!r} is not part of the shared-parts model")
         for name in trace.keys() & {"word", "position"}:
-            if trace[name]["scale"] is not None:
+            if trace[name].scale is not None:
                 raise EditError(f"site {name!r} is tempered")
-        check_families(outline, roles)
-        _compare(outline.call, dataclasses.replace(structure, edit=None))
+        for role in roles:
+            check_family(program, role, role)
+        check_paper_form(Problem(program, dataclasses.replace(structure, edit=None)))
     except EditError as edit:
         return _of_stock_likelihood(structure, str(edit))
     return _of_stock_likelihood(structure, None)
@@ -130,49 +137,51 @@ def _origin(structure: Structure, free: bool) -> Origin | None:
     return Origin(*_ORIGIN, free) if sampled else None
 
 
-def _compare(call: ModelCall, structure: Structure) -> None:
-    """At random values of every site, in float64 and on the whole corpus, whose size may matter."""
-    with probing(call) as call:
-        # Tight covariances expose a small jitter, but drown the other terms: so try both.
-        for tightness in (1.0, 1e-5):
-            values = probe(call, seed=0)
-            for name in values.keys() & {"part_cov", "reference_cov"}:
-                values[name] = values[name] * tightness * call.corpus.spread**2
-            stated, assumed = _densities(call, structure, values)
-            for name in sorted(assumed, key=[*AXES, "word", "position"].index):
-                if not np.isclose(stated.get(name, np.nan), assumed[name], rtol=1e-5, atol=1e-3):
-                    form = FORMS.get(name, (None, "the paper's model"))[1]
-                    raise EditError(f"site {name!r} does not have the log density of {form}")
+def trial_values(program: Program) -> Draw:
+    """A value for each latent site, with normal noise in its unconstrained coordinates."""
+    rng, shapes = np.random.default_rng(0), jax.eval_shape(Program.coordinates, program, {})
+    shapes |= {name: site.value for name, site in program.of_kind("discrete").items()}
+    noise = {name: rng.normal(0, 0.7, shapes[name].shape) for name in sorted(shapes)}
+    return jax.device_get(_values_at(program, noise))
 
 
-@jax.jit
-def _densities(call: ModelCall, structure: Structure, values: Draw) -> tuple[Draw, Draw]:
-    corpus, sites = call.corpus, call.trace(values)
-    by_role = {role: sites[role]["value"] for role in structure.roles}
-    parameters = Parameters.of(by_role, structure.unshared)
-    mixture = parameters.mixture(corpus.category_index, structure.weights_by_image)
-    features = (corpus.words, corpus.positions, corpus.image_index)
-    gaussians = gaussians_of(parameters)
+@run_rarely
+def _values_at(program: Program, noise: Draw) -> Draw:
+    options = program.at()(
+        {x: s.options for x, s in program.latent.items() if s.options is not None}
+    )
+    discrete = {
+        x: each[(1000 * jnp.abs(noise[x])).astype(int) % len(each)] for x, each in options.items()
+    }
+    return program.values(discrete, {name: noise[name] for name in program.of_kind("continuous")})
+
+
+def _compare_likelihoods(problem: Problem) -> None:
+    """On the whole corpus, whose size may matter."""
+    # Tight covariances expose a small jitter, but drown the other terms: so try both.
+    for tightness in (1.0, 1e-5):
+        values = trial_values(problem.program)
+        for name in values.keys() & {"part_cov", "reference_cov"}:
+            values[name] = values[name] * tightness * problem.corpus.spread**2
+        stated, assumed = _densities(problem, values)
+        for name in sorted(assumed, key=[*AXES, "word", "position"].index):
+            if not np.isclose(stated.get(name, np.nan), assumed[name], rtol=1e-5, atol=1e-3):
+                form = FORMS.get(name, (None, "the paper's model"))[1]
+                raise EditError(f"site {name!r} does not have the log density of {form}")
+
+
+@run_rarely
+def _densities(problem: Problem, values: Draw) -> tuple[Draw, Draw]:
+    corpus, sites, mixture = problem.corpus, problem.program.priors, problem.mixture(values)
+    features, every_value = (
+        mixture.features(corpus),
+        problem.at(values)({n: x.value for n, x in problem.program.sites.items()}),
+    )
     assumed = {"word": dataclasses.replace(mixture, places=()).log_likelihoods(*features)}
     if mixture.places:
         assumed["position"] = mixture.log_likelihoods(*features) - assumed["word"]
-    if "reference" in gaussians:
+    if "reference" in (gaussians := gaussians_of(problem.parameters(every_value))):
         prior = Gaussian.of(*take(gaussians["reference"], corpus.category_index))
-        assumed["reference"] = prior.log_density(Vector.of(parameters.reference))
-    if structure.conjugate:
-        priors = read_problem(call, structure).priors
-        alpha, beta = priors.concentrations(parameters)
-        assumed = {
-            "part_weights": dist.Dirichlet(alpha).log_prob(parameters.part_weights),
-            "word_probs": dist.Dirichlet(beta.mT).log_prob(parameters.word_probs),
-        }
-        for owner, family in {"part": priors.parts, "reference": priors.references}.items():
-            if family is not None:
-                assumed[f"{owner}_mean"], assumed[f"{owner}_cov"] = family.log_densities(
-                    *gaussians[owner]
-                )
-        for name, (_, learned) in {"alpha": priors.alpha, "beta": priors.beta}.items():
-            if learned is not None:
-                assumed[name] = learned.log_prob(by_role[name])
-    stated = {name: unscaled(sites[name]) for name in assumed if "fn" in sites.get(name, {})}
+        assumed["reference"] = prior.log_density(Vector.of(every_value["reference"]))
+    stated = problem.at(values)({name: sites[name].log_prob for name in assumed if name in sites})
     return jax.tree.map(jnp.sum, (stated, assumed))

@@ -1,20 +1,19 @@
 """Any model's draws as the paper's `Parameters`, for relabelling, diagnosis and plots."""
 
-from collections.abc import Callable
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sharedparts.inference.problem import read_problem
 from sharedparts.model.appearances import WordTable
-from sharedparts.model.call import Draw, ModelCall, deterministic_values, mixture_in
+from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.moments import sum_by
-from sharedparts.model.numerics.plane import Tree
 from sharedparts.model.parameters import Parameters
-from sharedparts.model.places import normal_parameters
+from sharedparts.model.program import Program, at_each_draw
 from sharedparts.model.rows import Rows
+from sharedparts.model.scoring.new_images import one_image_program
+from sharedparts.model.scoring.planar import planar_parameters
 from sharedparts.model.structure import Structure
 
 
@@ -24,16 +23,16 @@ def parameters_of(call: ModelCall, structure: Structure, draws: Draw) -> Paramet
     These are the likelihood itself if `structure.scoring` is "stock". Otherwise they describe a
     typical image of each category: one whose own sites are at the centre of their support.
     """
+    latent, leading = {name: draws[name] for name in structure.latent}, _leading(structure, draws)
     if not structure.roles:
-        return (
-            at_each_draw(_summary, call, structure, draws) if structure.observes else Parameters()
-        )
+        if not structure.observes:
+            return Parameters()
+        if structure.scoring == "stock":
+            return at_each_draw(planar_parameters, latent, len(leading), one_image_program(call))
+        return at_each_draw(_summary, latent, len(leading), call.program, structure)
     if not draws.keys() >= set(structure.roles.values()):
         held = jax.device_get(read_problem(call, structure).held)
-        draws = draws | {
-            name: np.broadcast_to(x, (*_leading(structure, draws), *x.shape))
-            for name, x in held.items()
-        }
+        draws = draws | {name: np.broadcast_to(x, (*leading, *x.shape)) for name, x in held.items()}
     return Parameters.of(
         {role: draws[name] for role, name in structure.roles.items()}, structure.unshared
     )
@@ -43,30 +42,8 @@ def with_deterministic(call: ModelCall, structure: Structure, draws: Draw) -> Dr
     """The draws, with their deterministic sites made anew from the latent ones."""
     if len(structure.latent) == len(structure.sites):
         return draws
-    return draws | at_each_draw(_deterministic, call, structure, draws)
-
-
-def at_each_draw(
-    function: Callable[[ModelCall, Structure, Draw], Tree],
-    call: ModelCall,
-    structure: Structure,
-    draws: Draw,
-) -> Tree:
-    """Apply a function of one draw over any leading axes."""
-    leading = _leading(structure, draws)
-    flat = {
-        name: draws[name].reshape(-1, *draws[name].shape[len(leading) :])
-        for name in structure.latent
-    }
-    found = _mapped(function, call, structure, flat)
-    return jax.tree.map(lambda x: np.asarray(x).reshape((*leading, *x.shape[1:])), found)
-
-
-@jax.jit(static_argnums=0)
-def _mapped(
-    function: Callable[..., Tree], call: ModelCall, structure: Structure, draws: Draw
-) -> Tree:
-    return jax.lax.map(partial(function, call, structure), draws)
+    latent, rank = {name: draws[name] for name in structure.latent}, len(_leading(structure, draws))
+    return draws | at_each_draw(_deterministic, latent, rank, call.program)
 
 
 def _leading(structure: Structure, draws: Draw) -> tuple[int, ...]:
@@ -74,15 +51,16 @@ def _leading(structure: Structure, draws: Draw) -> tuple[int, ...]:
     return draws[first].shape[: draws[first].ndim - len(structure.sites[first].dims)]
 
 
-def _deterministic(call: ModelCall, _: Structure, draw: Draw) -> Draw:
-    return deterministic_values(call, draw)
+@run_rarely
+def _deterministic(program: Program, draw: Draw) -> Draw:
+    return program.values(draw, {}, "deterministic")
 
 
-def _summary(call: ModelCall, structure: Structure, draw: Draw) -> Parameters:
-    corpus, span, own = call.corpus, structure.part_span, structure.image_sites
-    sites = call.trace(draw)
-    actual = mixture_in(sites)
-    typical = mixture_in(call.trace({name: x for name, x in draw.items() if name not in own}))
+@run_rarely
+def _summary(program: Program, structure: Structure, draw: Draw) -> Parameters:
+    corpus, span, own = program.corpus, structure.part_span, structure.image_sites
+    actual = program.at(draw)(program.mixture)
+    typical = program.at({name: x for name, x in draw.items() if name not in own})(program.mixture)
 
     def by_category(rows: Rows[jax.Array]) -> jax.Array:
         """A category without images takes the mean of all."""
@@ -117,14 +95,4 @@ def _summary(call: ModelCall, structure: Structure, draw: Draw) -> Parameters:
     if any(structure.sites[name].kind == "continuous" for name in own):
         gaps = (actual.locations() - typical.locations())[:, span]
         found = found._replace(reference=gaps.mean(axis=1))
-    if own and structure.scoring == "stock":
-        normal = normal_parameters(sites[own[0]]["fn"])
-        assert normal is not None
-        mean, cov = (
-            jnp.broadcast_to(
-                by_category(Rows.of(value, "image", shape)), (corpus.num_categories, *shape)
-            )
-            for value, shape in zip(normal, [(2,), (2, 2)], strict=True)
-        )
-        found = found._replace(reference_mean=mean, reference_cov=cov)
     return found

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sharedparts.model import Corpus
+from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.moments import sum_by
 
 _MOST_SAMPLED, _NUM_STEPS, _NUM_TRIES = 10_000, 15, 3
 _TRIAL_CLUSTERS = 48
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@partial(compiled, static=(2, 3))
 def clustered(
     key: PRNGKeyArray, corpus: Corpus, num_parts: int, clutter: tuple[int, int]
 ) -> Int[Array, " feature"]:
@@ -28,12 +29,15 @@ def clustered(
     return jnp.where(stray, others + num_parts * (others >= clutter[0]), parts)
 
 
-@partial(jax.jit, static_argnums=2)
-def facing(corpus: Corpus, parts: Int[Array, " feature"], num_parts: int) -> Int[Array, " image"]:
+@partial(compiled, static=(2, 3))
+def initial_flips(
+    corpus: Corpus, assignments: Int[Array, " feature"], num_parts: int, first_part: int
+) -> Int[Array, " image"]:
     """Which images are flipped: a side of the main way in which their parts' x differs.
 
     From no flips, a chain would not get there, since some features are tied to the frame.
     """
+    parts = assignments - first_part
     own = (parts >= 0) & (parts < num_parts)
     cells = jnp.zeros((corpus.num_images, num_parts)).at[corpus.image_index, parts]
     count, total = cells.add(own * 1.0), cells.add(own * corpus.positions[:, 0])

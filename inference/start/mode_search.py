@@ -22,7 +22,7 @@ from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Gaussian, Tree, Vector, take
 from sharedparts.model.scoring.placement import CategoryDensity
 
-_MOST_PARTS = 10  # With more, there are too many good modes for a search to find the same one.
+MOST_PARTS = 10  # With more, there are too many good modes for a search to find the same one.
 _SAMPLED_FEATURES, _FEWEST_PER_IMAGE = 4000, 30
 _STEPS_AFTER_SPLIT, _STEPS_AFTER_MERGES = 10, 3
 _FEWEST_ROUNDS, _ROUNDS_PER_RESTART, _MOST_ROUNDS = 3, 6, 18
@@ -63,7 +63,7 @@ def num_rounds(problem: Problem) -> int:
     # The search takes all parts to be alike, which held ones are not.
     if parts is None or not parts.collapses or not problem.structure.samples("word_probs"):
         return 0
-    if not 2 <= problem.num_parts <= min(_MOST_PARTS, corpus.num_features):
+    if not 2 <= problem.num_parts <= min(MOST_PARTS, corpus.num_features):
         return 0
     of_steps = _round_length(problem.num_parts) * 2 * len(corpus) * _num_slots(problem) * room
     of_merges = problem.num_parts * room**2 * corpus.num_words
@@ -92,8 +92,8 @@ def search(
             points,
             (slots < lengths) & member[:, None],
             jax.nn.one_hot(corpus.category_index, corpus.num_categories),
-            priors.alpha.base.mean(),
-            priors.beta.base[bank, :, :1],
+            priors.alpha.mean(),
+            priors.beta[bank, :, :1],
             take(part_priors, (bank, 0)),
             take(priors.references, bank),
         )

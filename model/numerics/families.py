@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import betaln, gammaln, multigammaln
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from sharedparts.model.numerics.moments import Moments
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
@@ -96,26 +96,6 @@ class NormalInverseWishart(NamedTuple):
 
         log_ratio = log_normaliser(self.given(data)) - log_normaliser(self)
         return log_ratio - data.count * jnp.log(2 * jnp.pi)
-
-    def gamma_shapes(self) -> Float[Array, "2 *batch"]:
-        """The shapes of the gamma variates that `draw` needs."""
-        dof = self._given_held_mean().dof
-        return jnp.stack([dof, dof - 1]) / 2
-
-    def draw(
-        self, log_gammas: Float[Array, "2 *batch"], normals: Float[Array, "3 *batch"]
-    ) -> tuple[Vector, Symmetric]:
-        """A mean and a covariance, by Bartlett's decomposition of the Wishart precision."""
-        centre, strength, _, scale, _, held_cov = self._given_held_mean()
-        if held_cov is not None:
-            offset = held_cov.root_times(Vector(normals[1], normals[2]))
-            return centre + offset * jax.lax.rsqrt(strength), held_cov
-        first, second = jnp.exp(-0.5 * log_gammas) / jnp.sqrt(2)
-        # The two rows of the inverse Bartlett factor, coloured by the scale.
-        across = scale.root_times(Vector(first, jnp.zeros_like(first)))
-        along = scale.root_times(Vector(-normals[0] * first * second, second))
-        offset = (across * normals[1] + along * normals[2]) * jax.lax.rsqrt(strength)
-        return centre + offset, across.outer() + along.outer()
 
 
 def dirichlet_log_evidence(concentration: Array, counts: Array, axis: int) -> Array:

@@ -1,12 +1,18 @@
-"""Small symmetric matrices of any size, one array an entry. `plane.py` gives the reason."""
+"""Batches of small matrices of any size. `Entries` has one array per entry, as `plane.py` does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import combinations_with_replacement
 from types import ModuleType
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 Entries = list[list[Array]]
+
+LARGEST_UNROLLED = 6  # The code for `Entries` grows with the cube of the size.
 
 
 def inverse(
@@ -38,3 +44,53 @@ def quadratic(matrix: Entries, vector: Sequence[Array]) -> Array:
         for i, v in enumerate(vector)
     ]
     return sum(rows[1:], rows[0])
+
+
+def trace_of_product(first: Entries, second: Sequence[Sequence[Array]]) -> Array:
+    """tr(A B) for symmetric matrices, of which only the upper triangles are read."""
+    pairs = combinations_with_replacement(range(len(first)), 2)
+    terms = [(2 - (i == j)) * first[i][j] * second[i][j] for i, j in pairs]
+    return sum(terms[1:], terms[0])
+
+
+def cholesky(matrix: Float[Array, "*batch size size"]) -> Array:
+    """The lower Cholesky factor, or NaN if the matrix is not positive definite.
+
+    This and `solve_lower` stand in for LAPACK. Its batched routines wait for XLA's own threads, and
+    in jaxlib 0.10 two of them at once can wait for each other for ever.
+    """
+    index = jnp.arange(matrix.shape[-1])
+
+    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
+        column = jnp.where(index >= k, rest[..., k], 0) * jax.lax.rsqrt(rest[..., k, k, None])
+        return rest - column[..., None] * column[..., None, :], column
+
+    return jnp.moveaxis(_scan(eliminate, matrix, len(index)), 0, -1)
+
+
+def solve_lower(lower: Float[Array, "*batch size size"], right: Array) -> Array:
+    """L⁻¹ B by forward substitution, for a lower triangular L and a matrix B."""
+
+    def substitute(rest: Array, k: Array) -> tuple[Array, Array]:
+        row = rest[..., k, :] / lower[..., k, k, None]
+        return rest - lower[..., k, None] * row[..., None, :], row
+
+    batch = jnp.broadcast_shapes(lower.shape[:-2], right.shape[:-2])
+    right = jnp.broadcast_to(right, (*batch, *right.shape[-2:]))
+    return jnp.moveaxis(_scan(substitute, right, lower.shape[-1]), 0, -2)
+
+
+def product(first: Array, second: Array) -> Array:
+    """The product of small matrices, as arithmetic that XLA can fuse with its neighbours."""
+    return (first[..., None] * second[..., None, :, :]).sum(axis=-2)
+
+
+def _scan(step: Callable[[Array, Any], tuple[Array, Array]], state: Array, count: int) -> Array:
+    """A short loop is written out, since it then compiles to a single operation."""
+    if count > 3:
+        return jax.lax.scan(step, state, jnp.arange(count))[1]
+    results = []
+    for k in range(count):
+        state, result = step(state, k)
+        results.append(result)
+    return jnp.stack(results)

@@ -29,7 +29,10 @@ def precision(float64: bool) -> AbstractContextManager[None]:
 def in_present_precision(tree: Tree) -> Tree:
     """As JAX's arrays, whatever precision they were made in."""
     arrays = jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.asarray(x), tree)
-    return jax.tree.map(lambda x: jnp.asarray(x, float if x.dtype.kind == "f" else None), arrays)
+    real = jax.dtypes.canonicalize_dtype(float)
+    return jax.device_put(
+        jax.tree.map(lambda x: x.astype(real) if x.dtype.kind == "f" else x, arrays)
+    )
 
 
 def warn_if_too_coarse(positions: ArrayLike, spread: ArrayLike) -> None:

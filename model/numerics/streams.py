@@ -9,7 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, PRNGKeyArray, UInt32
 
 from sharedparts.model.numerics.loops import as_one_kernel
 
@@ -21,21 +21,26 @@ def split(key: PRNGKeyArray, count: int = 2) -> PRNGKeyArray:
     if not _is_threefry(key):
         return jax.random.split(key, count)
     data = jax.random.key_data(key)
-    words = as_one_kernel(lambda: jnp.stack(_threefry(data, count), axis=-1))
+    words = as_one_kernel(lambda: jnp.stack(_threefry(data, count, np.uint32(0)), axis=-1))
     return (
         words if key.dtype == jnp.uint32 else jax.random.wrap_key_data(words, impl="threefry2x32")
     )
 
 
-def uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    """Uniform numbers strictly between 0 and 1, so that their logs and quantiles are finite."""
+def uniform(key: PRNGKeyArray, shape: tuple[int, ...], stream: ArrayLike = 0) -> Array:
+    """Uniform numbers strictly between 0 and 1, so that their logs and quantiles are finite.
+
+    One key has many independent streams. Using them is quicker to compile than splitting the key.
+    """
     dtype = jax.dtypes.canonicalize_dtype(float)
     if not _is_threefry(key):
-        return jax.random.uniform(key, shape, minval=jnp.finfo(dtype).eps)
+        return jax.random.uniform(
+            jax.random.fold_in(key, stream), shape, minval=jnp.finfo(dtype).eps
+        )
     data = jax.random.key_data(key)
 
     def steps() -> Array:
-        high, low = _threefry(data, math.prod(shape))
+        high, low = _threefry(data, math.prod(shape), jnp.uint32(stream))
         if dtype == jnp.float32:
             return ((high ^ low) >> 9).astype(jnp.int32)
         return high.astype(jnp.int64) << 20 | (low >> 12).astype(jnp.int64)
@@ -44,8 +49,12 @@ def uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     return (as_one_kernel(steps).astype(dtype).reshape(shape) + 0.5) * jnp.finfo(dtype).eps
 
 
-def normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    return math.sqrt(2) * jax.lax.erf_inv(2 * uniform(key, shape) - 1)
+def normal(key: PRNGKeyArray, shape: tuple[int, ...], stream: int = 0) -> Array:
+    return normal_quantile(uniform(key, shape, stream))
+
+
+def normal_quantile(level: Array) -> Array:
+    return math.sqrt(2) * jax.lax.erf_inv(2 * level - 1)
 
 
 def _is_threefry(key: PRNGKeyArray) -> bool:
@@ -53,10 +62,10 @@ def _is_threefry(key: PRNGKeyArray) -> bool:
 
 
 @jax.jit(static_argnums=1)
-def _threefry(key: UInt32[Array, "2"], count: int) -> tuple[Array, Array]:
-    """Threefry-2x32-20 (Salmon et al., 2011) of the counters 0, 1, …"""
+def _threefry(key: UInt32[Array, "2"], count: int, stream: ArrayLike) -> tuple[Array, Array]:
+    """Threefry-2x32-20 (Salmon et al., 2011) of the counters (stream, 0), (stream, 1), …"""
     schedule = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
-    high, low = schedule[0], schedule[1] + jnp.arange(count, dtype=jnp.uint32)
+    high, low = schedule[0] + stream, schedule[1] + jnp.arange(count, dtype=jnp.uint32)
     for block in range(1, 6):
         for rotation in _ROTATIONS[(block - 1) % 2]:
             high = high + low

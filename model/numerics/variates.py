@@ -7,12 +7,10 @@ from functools import partial, reduce
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Float32, Int, PRNGKeyArray
 
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.loops import as_one_kernel, read
-from sharedparts.model.numerics.plane import Tree
 
 _MANY_GAMMAS, _GROUP = 50_000, 16
 
@@ -72,54 +70,54 @@ def _exp(x: Float32[Array, "*batch"]) -> Array:
     return jax.lax.bitcast_convert_type(bits(power) + (whole << 23), jnp.float32)
 
 
-def log_gammas(key: PRNGKeyArray, shapes: Tree) -> Tree:
-    """Logs of gamma variates for a pytree of shapes, by Marsaglia and Tsang's rejection method.
+def log_gammas(key: PRNGKeyArray, shapes: Array) -> Array:
+    """Logs of gamma variates, by Marsaglia and Tsang's (2000) rejection method.
 
-    `jax.random.loggamma` loops over the elements on a CPU. This proposes for all at once.
+    `jax.random.loggamma` loops over the elements on a CPU. This proposes for all at once. It leaves
+    the key's stream 0 to the caller.
     """
-    flat, unravel = ravel_pytree(shapes)
-    # Gamma(a) = Gamma(a + 1) U^(1/a), which in logs does not underflow however small a is.
-    d = flat + 2 / 3
-    key, boost_key = streams.split(key)
-    if len(d) < _MANY_GAMMAS:
-        log_cubes = _until_accepted(key, d[None], jnp.full((1, len(d)), jnp.inf))
+    flat = shapes.ravel()
+    if len(flat) < _MANY_GAMMAS:
+        grids = flat[None], jnp.full((1, len(flat)), jnp.inf)
     else:
-        key, subkey = streams.split(key)
-        grids = (jnp.pad(x, (0, -len(d) % _GROUP)) for x in (d, _propose(subkey, d)))
-        log_cubes = _until_accepted(key, *(x.reshape(_GROUP, -1) for x in grids))
-    boost = jnp.log(streams.uniform(boost_key, d.shape)) / flat
-    return unravel(jnp.log(d) + log_cubes.ravel()[: len(d)] + boost)
+        padded = jnp.pad(flat, (0, -len(flat) % _GROUP), constant_values=1)
+        grids = padded.reshape(_GROUP, -1), _propose(key, 1, padded).reshape(_GROUP, -1)
+    return _until_accepted(key, *grids).ravel()[: len(flat)].reshape(shapes.shape)
 
 
-def _propose(key: PRNGKeyArray, d: Array) -> Array:
-    """The log of a gamma variate over its shape less a third, or ∞ if it is rejected."""
-    uniforms = streams.uniform(key, (2, len(d)))
+def _propose(key: PRNGKeyArray, stream: ArrayLike, shapes: Array) -> Array:
+    """The log of a gamma variate, or ∞ if the proposal is rejected."""
+    uniforms = streams.uniform(key, (3, len(shapes)), stream)
 
     def tested() -> Array:
-        normal = jnp.sqrt(2) * jax.lax.erf_inv(2 * uniforms[0] - 1)
+        d, normal = shapes + 2 / 3, streams.normal_quantile(uniforms[0])
         step = normal * jax.lax.rsqrt(9 * d)
         log_cube = 3 * jnp.log1p(step)
         excess = log_cube - step * (3 + step * (3 + step))
         # Asked this way round, a NaN shape gives NaN instead of an endless loop.
         rejected = (step <= -1) | (jnp.log(uniforms[1]) >= normal**2 / 2 + d * excess)
-        return jnp.where(rejected, jnp.inf, log_cube)
+        # Gamma(a) = Gamma(a + 1) U^(1/a), which in logs does not underflow however small a is.
+        return jnp.where(rejected, jnp.inf, jnp.log(d) + log_cube + jnp.log(uniforms[2]) / shapes)
 
     return as_one_kernel(tested)
 
 
-def _until_accepted(key: PRNGKeyArray, d: Float[Array, "row column"], values: Array) -> Array:
+def _until_accepted(key: PRNGKeyArray, shapes: Float[Array, "row column"], values: Array) -> Array:
     """Few proposals are rejected, so each round proposes for only one entry of each column."""
 
     def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        key, values = state
-        key, subkey = streams.split(key)
-        last, shapes = jnp.full(d.shape[1], -1), d[0]
-        for row, pending in enumerate(jnp.isinf(values)):
-            last, shapes = jnp.where(pending, row, last), jnp.where(pending, d[row], shapes)
-        proposals = _propose(subkey, shapes)
-        return key, jnp.where(jnp.arange(len(d))[:, None] == last, proposals, values)
+        stream, values = state
+        last, chosen = jnp.full(shapes.shape[1], -1), shapes[0]
+        for row, pending in enumerate(values == jnp.inf):
+            last, chosen = jnp.where(pending, row, last), jnp.where(pending, shapes[row], chosen)
+        is_last = jnp.arange(len(shapes))[:, None] == last
+        return stream + 1, jnp.where(is_last, _propose(key, stream, chosen), values)
 
-    return jax.lax.while_loop(lambda state: jnp.isinf(state[1]).any(), retry, (key, values))[1]
+    def unfinished(state: tuple[Array, Array]) -> Array:
+        # The limit only binds for an infinite shape, whose variate is infinite too.
+        return (state[1] == jnp.inf).any() & (state[0] < 1000)
+
+    return jax.lax.while_loop(unfinished, retry, (jnp.uint32(2), values))[1]
 
 
 def dirichlet(key: PRNGKeyArray, concentration: Float[Array, "*batch entry"]) -> Array:

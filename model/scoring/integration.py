@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,29 +17,20 @@ import numpy as np
 import scipy  # Its submodules load on first use, which a short command may never make.
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
-from numpyro import handlers
 
-from sharedparts.model.call import (
-    Draw,
-    ModelCall,
-    Trace,
-    coordinates_of,
-    latent_sites,
-    log_jacobian,
-    mixture_at,
-    mixture_in,
-    unscaled,
-)
+from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import Corpus, seen_at
+from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.loops import read, write
-from sharedparts.model.numerics.plane import Tree
+from sharedparts.model.numerics.plane import Tree, stacked, take
 from sharedparts.model.numerics.precision import (
     float64_is_on,
     in_present_precision,
     needs_float64,
     precision,
 )
-from sharedparts.model.scoring.new_images import alone, own_sites
+from sharedparts.model.program import Program
+from sharedparts.model.scoring.new_images import for_image, one_image_program
 from sharedparts.model.scoring.placement import Tiles, for_each_image
 
 _NUM_STARTS, _NUM_MODES, _MOST_STEPS = 128, 4, 40
@@ -74,47 +65,51 @@ def integrate_states(
             )
     float64 = float64_is_on() or needs_float64(corpus.positions, train.spread)
     with precision(float64):
-        small = alone(call, 0, 0, {name: rows[0] for name, rows in train.covariates.items()})
-        small, states = in_present_precision((small, states))
-        seen = seen_at(corpus, mixture_at.eval_shape(small, {}).appearance.site)
-    tiles_of = Tiles.of_each(corpus, seen, 128)
+        single = jax.device_put(one_image_program(call))
+        shared = {name: states[name] for name in single.latent if name not in single.image_sites}
+        count = len(next(iter(states.values())))
+        each_state = [in_present_precision(take(shared, state)) for state in range(count)]
+    tiles_of = Tiles.of_each(corpus, seen_at(corpus, single.mixture.appearance.site), 128)
+    work = corpus.num_features * count * categories.shape[1] * single.mixture.width
 
     def score(image: int) -> tuple[Array, Draw]:
         covariates = {name: corpus.covariates[name][image] for name in train.covariates}
         with precision(float64):
-            arguments = small, states, tiles_of(image), covariates, categories[image]
-            return jax.device_get(_score_image(*arguments))
+            given = jax.device_put((tiles_of(image), covariates, categories[image]))
+            return stacked([_score_image(single, x, *given, size=work) for x in each_state])
 
     scores, best = for_each_image(score, len(corpus))
     return np.asarray(scores, float), best
 
 
-@jax.jit
+@compiled
 def _score_image(
-    call: ModelCall, states: Draw, tiles: Tiles, covariates: Draw, categories: Array
+    single: Program, state: Draw, tiles: Tiles, covariates: Draw, categories: Array
 ) -> tuple[Array, Draw]:
-    sites = call.trace()
-    own = {name: site for name, site in latent_sites(sites).items() if name in own_sites(sites)}
-    options = {
-        name: site["fn"].enumerate_support(expand=False).ravel()
-        for name, site in own.items()
-        if site["fn"].support.is_discrete
-    }
-    combinations = np.array([*itertools.product(*map(range, map(len, options.values())))], int)
+    own = {name: site for name, site in single.latent.items() if name in single.image_sites}
+    discrete = {name: site for name, site in own.items() if site.facts.kind == "discrete"}
+    # Each entry of each discrete site takes each of its values in turn.
+    entries = [range(x.options.size) for x in discrete.values() for _ in range(x.value.size)]
+    combinations = np.array([*itertools.product(*entries)], int)
+    ends = np.cumsum([site.value.size for site in discrete.values()])
 
-    def score(state: Draw, category: Array) -> tuple[Array, Draw]:
-        single = alone(call, category, tiles.length, covariates)
+    def score(category: Array) -> tuple[Array, Draw]:
+        program = for_image(single, category, tiles.length, covariates)
 
         def given(choice: Array) -> tuple[Array, Draw]:
-            discrete = {name: x[choice[i], None] for i, (name, x) in enumerate(options.items())}
-            log_mass, best = _Integrand(single, state | discrete, tiles).integral()
-            return log_mass, {name: best[name]["value"] for name in own}
+            chosen = {
+                name: program.at(state)(site.options)[part].reshape(site.value.shape)
+                for (name, site), part in zip(
+                    discrete.items(), jnp.split(choice, ends), strict=False
+                )
+            }
+            log_mass, best = _Integrand(program, state | chosen, tiles).integral()
+            return log_mass, {name: best[name] for name in own}
 
         log_masses, best = jax.lax.map(given, combinations)
         return jax.nn.logsumexp(log_masses), read(best, log_masses.argmax())
 
-    shared = {name: states[name] for name in latent_sites(sites) if name not in own}
-    return jax.lax.map(lambda state: jax.lax.map(partial(score, state), categories), shared)
+    return jax.lax.map(score, categories)
 
 
 class _Mode(NamedTuple):
@@ -134,19 +129,18 @@ _Climb = tuple[Array, _Mode, Array, Point, Array]
 class _Integrand:
     """One image's joint density, over the unconstrained coordinates of its continuous sites."""
 
-    def __init__(self, call: ModelCall, fixed: Draw, tiles: Tiles) -> None:
-        self.call, self.fixed, self.tiles = call, fixed, tiles
-        sites = call.trace(fixed)
-        self.own = own_sites(sites)
-        self.centre, self.unravel = ravel_pytree(self._free(sites))
-        self.terms = jax.jit(self._terms)  # Traces the model once for its many uses.
+    def __init__(self, program: Program, fixed: Draw, tiles: Tiles) -> None:
+        self.program, self.fixed, self.tiles = program, fixed, tiles
+        self.centre, self.unravel = ravel_pytree(self._coordinates(fixed))
+        self.terms = jax.jit(self._terms)  # Traced once for its many uses.
 
-    def integral(self) -> tuple[Array, Trace]:
+    def integral(self) -> tuple[Array, Draw]:
         """Its logarithm, and the model's sites at the highest mode."""
         size = len(self.centre)
         if size == 0:
-            return self._summed(partial(self.terms, self.centre))[0], self._trace(self.centre)
-        starts = jax.vmap(self._from_prior)(jax.random.split(jax.random.key(0), _NUM_STARTS))
+            return self._summed(partial(self.terms, self.centre))[0], self._values(self.centre)
+        keys = np.random.default_rng(0).integers(2**32, size=(_NUM_STARTS, 2), dtype=np.uint32)
+        starts = jax.vmap(self._from_prior)(keys)
         modes = self._modes(starts.at[-1].set(starts.mean(axis=0)))
 
         shares = jax.nn.softmax(modes.log_mass)
@@ -171,7 +165,7 @@ class _Integrand:
             return _finite(log_joint - proposed)
 
         log_mass = jax.nn.logsumexp(jax.lax.map(log_weight, points, batch_size=32))
-        return log_mass, self._trace(modes.point[modes.log_mass.argmax()])
+        return log_mass, self._values(modes.point[modes.log_mass.argmax()])
 
     def _modes(self, starts: Float[Array, "start coordinate"]) -> _Mode:
         """Climb from the best start that is not near a mode already found, a few times over."""
@@ -235,14 +229,15 @@ class _Integrand:
 
     def _terms(self, point: Point, tile: Array) -> tuple[Array, Array]:
         """One tile's share of the log joint, and of the prior that `_from_prior` draws from."""
-        free, sites = self.unravel(point), self._trace(point)
-        jacobians = sum(log_jacobian(sites[name], value).sum() for name, value in free.items())
+        program, free = self.program, self.unravel(point)
+        values_of = program.at(self.fixed, free)
+        jacobians = sum(x.sum() for x in program.log_jacobians(values_of, free).values())
         every, drawn = (
-            sum(unscaled(sites[name]).sum() for name in names) + jacobians
-            for names in (self.own, free)
+            sum(values_of(program.sites[name].log_prob).sum() for name in names) + jacobians
+            for names in (program.image_sites, free)
         )
         seen, axes, real = self.tiles.tile(tile)
-        log_joints = jax.vmap(mixture_in(sites).log_joints(), (0, 0, None))
+        log_joints = jax.vmap(values_of(program.mixture).log_joints(), (0, 0, None))
         terms = jax.nn.logsumexp(log_joints(seen, jnp.stack(axes, axis=-1), jnp.int32(0)), axis=-1)
         return jnp.where(real, terms, 0).sum() + (tile == 0) * every, (tile == 0) * drawn * 1.0
 
@@ -255,17 +250,19 @@ class _Integrand:
             zero,
         )
 
-    def _from_prior(self, key: Array) -> Point:
-        model = handlers.substitute(handlers.seed(self.call.model, key), self.fixed)
-        sites = handlers.trace(model).get_trace(*self.call.args, **self.call.kwargs)
-        point = ravel_pytree(self._free(sites))[0]
+    def _from_prior(self, key: Any) -> Point:
+        drawn = self.program.at(self.fixed, key=key)(
+            {n: x.value for n, x in self.program.latent.items()}
+        )
+        point = ravel_pytree(self._coordinates(drawn))[0]
         return jnp.where(jnp.isfinite(point), point, 0)
 
-    def _trace(self, point: Point) -> Trace:
-        return self.call.trace(self.fixed, self.unravel(point))
+    def _values(self, point: Point) -> Draw:
+        return self.program.values(self.fixed, self.unravel(point))
 
-    def _free(self, sites: Trace) -> Draw:
-        return {name: x for name, x in coordinates_of(sites).items() if name in self.own}
+    def _coordinates(self, draw: Draw) -> Draw:
+        own = self.program.image_sites
+        return {name: x for name, x in self.program.coordinates(draw).items() if name in own}
 
 
 def _finite(log_values: Array) -> Array:

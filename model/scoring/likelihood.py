@@ -13,6 +13,7 @@ from scipy.special import logsumexp
 from sharedparts.model.call import Model
 from sharedparts.model.corpus import Corpus, check_has_words
 from sharedparts.model.models import MODELS
+from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.loops import as_one_kernel, read, write
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
 from sharedparts.model.numerics.precision import (
@@ -21,10 +22,12 @@ from sharedparts.model.numerics.precision import (
     precision,
 )
 from sharedparts.model.parameters import Parameters
+from sharedparts.model.program import at_each_draw
 from sharedparts.model.scoring.integration import integrate_states
 from sharedparts.model.scoring.laplace import find_modes
-from sharedparts.model.scoring.new_images import call_for, check_scorable
+from sharedparts.model.scoring.new_images import call_for, obstacle, one_image_program
 from sharedparts.model.scoring.placement import CategoryDensity, Tiles, for_each_image
+from sharedparts.model.scoring.planar import is_planar, planar_parameters
 
 Method = Literal["integral", "plug-in"]
 
@@ -56,13 +59,18 @@ def log_likelihood(
             raise TypeError(f"The argument {next(iter(model_kwargs))!r} needs model= too.")
         states = Parameters.of_stock_sites(sites)
         states = take(states, None) if states.part_weights.ndim == 2 else states
-        choices = every_category(corpus, states.part_weights.shape[1])
-        return averaged(score_states(corpus, states, choices, method)[0])
-    check_integral(method)
-    call, draws = call_for(model, corpus, sites, model_kwargs)
-    check_scorable(call)
-    choices = every_category(corpus, call.corpus.num_categories)
-    return averaged(integrate_states(call, corpus, draws, choices)[0])
+    else:
+        call, draws = call_for(model, corpus, sites, model_kwargs)
+        if reason := obstacle(call):
+            raise ValueError(f"This model cannot score new images: {reason}")
+        if not is_planar(call):
+            check_integral(method)
+            choices = every_category(corpus, call.corpus.num_categories)
+            return averaged(integrate_states(call, corpus, draws, choices)[0])
+        with precision(float64_is_on() or needs_float64(corpus.positions, corpus.spread)):
+            states = at_each_draw(planar_parameters, draws, 1, one_image_program(call))
+    choices = every_category(corpus, states.part_weights.shape[1])
+    return averaged(score_states(corpus, states, choices, method)[0])
 
 
 def every_category(corpus: Corpus, num_categories: int) -> Int[np.ndarray, "image category"]:
@@ -100,12 +108,13 @@ def score_states(
     with precision(float64):
         tables, heights = _tables(states)
     tiles_of, num_states = Tiles.of_each(corpus, corpus.words, 256), len(states.part_weights)
+    work = corpus.num_features * num_states * states.part_weights[0].size / 100
 
     def score(image: int) -> Float[np.ndarray, "state choice 3"]:
         cases = np.dstack(np.meshgrid(range(num_states), categories[image], indexing="ij"))
         given = tiles_of(image), _roomy(cases), num_states * categories.shape[1]
         with precision(float64):
-            found = np.asarray(_score_cases(tables, heights, *given, method), float)
+            found = np.asarray(_score_cases(tables, heights, *given, method, size=work), float)
         return found[: given[2]].reshape(*cases.shape[:2], 3)
 
     found = for_each_image(score, len(corpus))
@@ -129,7 +138,7 @@ def _roomy(values: np.ndarray) -> np.ndarray:
     return np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), rows.dtype)])
 
 
-@partial(jax.jit, static_argnames="method")
+@partial(compiled, static=(5,))
 def _score_cases(
     tables: Parameters, heights: Parameters, tiles: Tiles, cases: Array, count: int, method: Method
 ) -> Float[Array, "case 3"]:

@@ -4,110 +4,102 @@ import dataclasses
 import inspect
 import itertools
 from collections.abc import Mapping
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from sharedparts.model.call import (
-    Draw,
-    Model,
-    ModelCall,
-    Trace,
-    feature_sites,
-    latent_sites,
-    mixture_in,
-    plates_of,
-    prior_sites,
-    unscaled,
-)
+from sharedparts.model.call import Draw, Model, ModelCall
 from sharedparts.model.corpus import Corpus
-from sharedparts.model.probing import alike, probe, probing, run_once
+from sharedparts.model.fingerprints import fingerprints
+from sharedparts.model.numerics.identities import Expression, identical
+from sharedparts.model.numerics.precision import precision
+from sharedparts.model.program import Program
 
-_PROBED_IMAGES = 8
 
-
-def alone(call: ModelCall, category: ArrayLike, length: ArrayLike, covariates: Draw) -> ModelCall:
-    """The call for a corpus of one image. Its features are scored apart, so one stands for all."""
-    corpus = call.corpus
-    return call.with_corpus(
-        dataclasses.replace(
+def one_image_program(call: ModelCall) -> Program:
+    """The model on a corpus of one image. Features are scored apart, so one stands for them all."""
+    if "one image" not in call.cache:
+        corpus = call.corpus
+        single = dataclasses.replace(
             corpus,
-            words=jnp.zeros(1, jnp.int32),
-            descriptors=jnp.zeros((1, corpus.num_entries)),
-            positions=jnp.zeros((1, corpus.num_axes)),
-            image_index=jnp.zeros(1, jnp.int32),
-            offsets=jnp.array([0, length]),
-            category_index=jnp.array([category]),
+            words=np.zeros(1, np.int32),
+            descriptors=np.zeros((1, corpus.num_entries)),
+            positions=np.zeros((1, corpus.num_axes)),
+            image_index=np.zeros(1, np.int32),
+            offsets=np.array([0, 1], np.int32),
+            category_index=np.zeros(1, np.int32),
             image_sizes=None,
-            names=("0",),
-            covariates={name: jnp.asarray(row)[None] for name, row in covariates.items()},
+            covariates={name: np.asarray(rows)[:1] for name, rows in corpus.covariates.items()},
         )
+        call.cache["one image"] = call.with_corpus(single)
+    return call.cache["one image"].program
+
+
+def for_image(single: Program, category: ArrayLike, length: ArrayLike, covariates: Draw) -> Program:
+    """The program of one image, set to this category, number of features and covariates."""
+    corpus = dataclasses.replace(
+        single.corpus,
+        offsets=jnp.array([0, length]),
+        category_index=jnp.array([category]),
+        covariates={name: jnp.asarray(row)[None] for name, row in covariates.items()},
     )
-
-
-def own_sites(sites: Trace) -> dict[str, int]:
-    """The sites in the plate "image", each with that plate's axis."""
-    plates, priors = plates_of(sites), prior_sites(sites)
-    return {
-        name: axis for name in priors for axis, plate in plates[name].items() if plate == "image"
-    }
-
-
-def check_scorable(call: ModelCall) -> None:
-    if reason := obstacle(call):
-        raise ValueError(f"This model cannot score new images: {reason}")
+    return dataclasses.replace(single, corpus=corpus)
 
 
 def obstacle(call: ModelCall) -> str | None:
     """Why an image by itself does not get the density that it has within the corpus, if so."""
-    with probing(call) as call:
-        values = probe(call, seed=0)
-        count = len(call.corpus)
-        images = np.unique(np.linspace(0, count - 1, _PROBED_IMAGES).astype(int))
+    with precision(True):
+        program = call.program
+        own = program.image_sites
+        for name, site in program.priors.items():
+            if (
+                name not in own
+                and program.sources(site.log_prob) & own.keys() & program.latent.keys()
+            ):
+                return (
+                    f"site {name!r} depends on an image's sites, but is outside the plate 'image'."
+                )
         try:
-            within, by_itself = _both_ways(call, values, images)
+            difference = _difference_when_alone(program, one_image_program(call))
         except (TypeError, ValueError, IndexError, AssertionError) as error:
-            within, by_itself = {str(error).splitlines()[0]: 0}, {}
-    if unlike := [name for name in within if not alike(within[name], by_itself.get(name, np.nan))]:
-        return (
-            f"it treats an image differently when that is alone ({unlike[0]}). Put each image's "
-            "sites in the plate 'image', and its data in corpus.covariates rather than in an array "
-            "of your own. Standardise covariates before the model, not in it."
-        )
-    return None
+            difference = str(error).splitlines()[0]
+    return difference and (
+        f"it treats an image differently when that is alone ({difference}). Put each image's "
+        "sites in the plate 'image', and its data in corpus.covariates rather than in an array "
+        "of your own. Standardise covariates before the model, not in it."
+    )
 
 
-@run_once
-def _both_ways(call: ModelCall, values: Draw, images: Array) -> tuple[Draw, Draw]:
-    corpus, sites = call.corpus, call.trace(values)
-    own = own_sites(sites)
+def _difference_when_alone(program: Program, single: Program) -> str | None:
+    corpus, own = program.corpus, program.image_sites
+    for name, site in program.priors.items():
+        shape = [1 if axis == own.get(name) else n for axis, n in enumerate(site.log_prob.shape)]
+        if name not in single.priors or list(single.priors[name].log_prob.shape) != shape:
+            return f"the shape of site {name!r} changes"
 
-    def densities(sites: Trace, image: Array, feature: Array) -> Draw:
+    def densities(program: Program, values: Draw) -> Draw:
+        values_of = program.at(values)
         found = {
-            f"site {name!r}": jnp.take(unscaled(sites[name]), image, axis)
+            f"site {name!r}": jnp.moveaxis(values_of(program.priors[name].log_prob), axis, 0)
             for name, axis in own.items()
         }
-        mixture = mixture_in(sites)
-        seen, positions, _ = mixture.features(corpus)
-        return found | {
-            "its features": mixture.log_joints()(seen[feature], positions[feature], image)
-        }
+        return found | {"its features": fingerprints(values_of(program.mixture))}
 
-    def compared(image: Array) -> tuple[Draw, Draw]:
-        rows = {
-            name: jnp.take(values[name], image[None], own[name]) for name in own.keys() & values
-        }
-        covariates = {name: column[image] for name, column in corpus.covariates.items()}
-        single = alone(call, corpus.category_index[image], corpus.lengths[image], covariates)
-        feature, its_sites = corpus.offsets[image], single.trace(values | rows)
-        for name, site in latent_sites(its_sites).items():
-            if site["fn"].shape() != jnp.shape(site["value"]):
-                raise ValueError(f"the shape of site {name!r} changes")
-        return densities(sites, image, feature), densities(its_sites, jnp.int32(0), feature)
+    def by_itself(shared: Draw, rows: Draw, image: tuple[Array, Array, Draw]) -> Draw:
+        rows = {name: jnp.expand_dims(row, own[name]) for name, row in rows.items()}
+        found = densities(for_image(single, *image), shared | rows)
+        return jax.tree.map(lambda x: x[0], found)
 
-    return jax.lax.map(compared, images)
+    def both(values: Draw) -> tuple[Draw, Draw]:
+        rows = {name: jnp.moveaxis(values[name], own[name], 0) for name in own.keys() & values}
+        images = corpus.category_index, corpus.lengths, corpus.covariates
+        return densities(program, values), jax.vmap(partial(by_itself, values))(rows, images)
+
+    within, alone = Expression(both, {name: x.value for name, x in program.latent.items()})()
+    return next((name for name in within if not identical(within[name], alone[name])), None)
 
 
 def call_for(
@@ -141,15 +133,16 @@ def call_for(
         arguments = dict(zip(unstated, chosen, strict=True)) | dict(stated)
         call = ModelCall(model, (labelled,), arguments)
         try:
-            shapes = jax.eval_shape(_global_sites, call)
+            program = call.program
         except (TypeError, ValueError, AssertionError) as error:
             problem = problem or f" The model raised: {error}"
             continue
-        if shapes is None:
+        if program.recording.mixture is None:
             raise ValueError(
                 "This model does not call observe, so its likelihood cannot be read. If that is "
                 "the built-in one, pass only the built-in sites, and no model."
             )
+        shapes = {n: x.value for n, x in program.latent.items() if n not in program.image_sites}
         leading = {
             site.shape[: site.ndim - like.ndim]
             if site.shape[site.ndim - like.ndim :] == like.shape
@@ -159,16 +152,8 @@ def call_for(
         }
         if shapes.keys() <= sites.keys() and len(leading) == 1 and None not in leading:
             states = {name: sites[name].reshape(-1, *like.shape) for name, like in shapes.items()}
-            return call.pinned(), states
+            return call, states
     raise ValueError(
         f"The sites {sorted(sites)} do not fit this model. Pass its arguments as in the fit, such "
         f"as num_parts=4.{problem}"
     )
-
-
-def _global_sites(call: ModelCall) -> Draw | None:
-    sites = call.trace()
-    if not feature_sites(sites):
-        return None
-    own = own_sites(sites)
-    return {name: site["value"] for name, site in latent_sites(sites).items() if name not in own}

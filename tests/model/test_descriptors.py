@@ -9,7 +9,7 @@ from numpyro import handlers
 from scipy import special, stats
 
 from sharedparts import load_corpus, save_corpus
-from sharedparts.inference.density import log_terms, total
+from sharedparts.inference.density import likelihood_terms, total
 from sharedparts.inference.statistics import Statistics
 from sharedparts.model import (
     Corpus,
@@ -20,7 +20,7 @@ from sharedparts.model import (
     shared_parts,
     simulate,
 )
-from sharedparts.model.call import ModelCall, mixture_in
+from sharedparts.model.call import ModelCall
 
 RNG = np.random.default_rng(0)
 LENGTHS, LABELS, SIZE = (400, 0, 250), np.array([1, 0, 0]), 4
@@ -71,13 +71,15 @@ def test_densities_with_and_without_the_assignments(name):
         observe(corpus, WEIGHTS, appearance(), normal(PLACES, 1.0))
 
     @jax.jit
-    def densities(call):
-        sites, corpus = call.trace(), call.corpus
-        statistics = Statistics.of(mixture := mixture_in(sites), *mixture.features(corpus), z)
-        found = [sites[n]["fn"].log_prob(sites[n]["value"]) for n in ("descriptor", "position")]
-        return *found, total(log_terms(sites, corpus, z, statistics))
+    def densities(program):
+        values_of, corpus = program.at(), program.corpus
+        statistics = Statistics.of(
+            mixture := values_of(program.mixture), *mixture.features(corpus), z
+        )
+        found = values_of([program.sites[name].log_prob for name in ("descriptor", "position")])
+        return *found, total(likelihood_terms(mixture, corpus, z, statistics))
 
-    of_descriptor, of_position, given_z = densities(ModelCall(model, (CORPUS,), {}))
+    of_descriptor, of_position, given_z = densities(ModelCall(model, (CORPUS,), {}).program)
     first = of_looks + np.log(WEIGHTS)
     joint = first + stats.norm.logpdf(CORPUS.positions[:, None], PLACES).sum(axis=-1)
     assert of_descriptor == pytest.approx(special.logsumexp(first, axis=1), abs=2e-3)

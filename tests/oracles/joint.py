@@ -38,6 +38,11 @@ def problem_of(model, priors):
     return read_problem(call, read_structure(call))
 
 
+def with_corpus(problem, corpus):
+    """The same problem for other data of the same shape."""
+    return dataclasses.replace(problem, program=dataclasses.replace(problem.program, corpus=corpus))
+
+
 def with_priors(problem, **changes):
     """The problem with other conjugate priors than its model's, which makes a wrong sampler."""
     return dataclasses.replace(problem, conjugate_priors=problem.priors._replace(**changes))
@@ -84,7 +89,7 @@ def runner(kernel, **jit_options):
         def one(replicate):
             key, draw, (parts, words, positions) = replicate
             corpus = dataclasses.replace(problem.corpus, words=words, positions=positions)
-            own = dataclasses.replace(problem, call=problem.call.with_corpus(corpus))
+            own = with_corpus(problem, corpus)
             state = kernel.start(key, own, {"assignments": parts})._replace(draw=draw)
             state = kernel.step(own, state)
             return state.draw, state.assignments

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import gallery
 import jax
 import jax.numpy as jnp
+import joint
 import numpy as np
 from numpyro import handlers
-from numpyro.distributions import biject_to
 from scipy import special, stats
 
 from sharedparts.inference import BlockedGibbs, Move
@@ -157,7 +157,7 @@ def geweke(edit, num_parts=2, replicates=1000, steps=8):
     name = gallery.EDITS.get(edit, "spread")
 
     def shrink(key, problem, state):
-        transform = biject_to(problem.call.trace(state.draw)[name]["fn"].support)
+        transform = problem.at(state.draw)(problem.program.sites[name].transform)
         shrunk = transform(0.75 * transform.inv(state.draw[name]))
         value = jnp.where(state.tuning[wrong.label], shrunk, state.draw[name])
         return state._replace(draw=state.draw | {name: value}), 1.0
@@ -174,11 +174,9 @@ def geweke(edit, num_parts=2, replicates=1000, steps=8):
     def sweep(tuning, *replicates):
         def one(replicate):
             key, draw, (z, words, positions) = replicate
-            call = problem.call.with_corpus(
-                dataclasses.replace(problem.corpus, words=words, positions=positions)
-            )
+            corpus = dataclasses.replace(problem.corpus, words=words, positions=positions)
             state = first._replace(draw=draw, assignments=z, rng_key=key, tuning=tuning)
-            state = kernel.step(dataclasses.replace(problem, call=call), state)
+            state = kernel.step(joint.with_corpus(problem, corpus), state)
             return state.draw, state.assignments, state.acceptance
 
         return jax.lax.map(one, replicates)

@@ -49,7 +49,7 @@ def run(quick, corpora):
 def test_auto_takes_the_blocked_sampler_and_the_slope_is_found(run, fitted):
     assert (run.inference_, fitted.inference_) == ("blocked", "gibbs-em")
     moves = describe_moves(run.posterior_).set_index("sites")["move"]
-    assert (moves["weights"], moves["slope"]) == ("Dirichlet draw", "Hamiltonian step")
+    assert (moves["weights"], moves["slope"]) == ("Dirichlet draw", "slice sampling")
     slope = run.posterior_["posterior"]["slope"]
     assert abs(slope.mean() - 0.5) < 3 * slope.std() < 0.25
     assert run.estimates_.keys() >= {"slope", "weights", "words", "mean"}
@@ -146,7 +146,6 @@ def test_a_model_that_ignores_the_category_refuses_to_predict(quick, planted):
 
 
 @pytest.mark.parametrize("inference", ["blocked", "nuts", "svi"])
-@pytest.mark.exhaustive
 def test_positions_with_three_axes(quick, inference):
     corpus, truth = simulate(num_parts=2, images_per_category=4, features_per_image=25)
     heights = np.random.default_rng(0).normal(2 * truth["assignments"], 0.2)

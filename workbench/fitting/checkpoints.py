@@ -11,10 +11,15 @@ import numpy as np
 
 from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History
-from sharedparts.inference.reading.symmetry import same_signature
+from sharedparts.model.numerics.plane import take
 from sharedparts.results import Task
 from sharedparts.storage.netcdf import opened, write_groups
-from sharedparts.storage.runfile import history_groups, read_history
+from sharedparts.storage.runfile import (
+    history_groups,
+    read_history,
+    read_signature,
+    signature_groups,
+)
 
 _SHORTEST_INTERVAL = 10.0
 _MOST_OVERHEAD = 0.03
@@ -45,7 +50,7 @@ class Checkpoint:
                     )
             if tree.attrs["data"] != self._fingerprint():
                 raise self._mismatch("other data, or other features or words")
-            if not same_signature(json.loads(tree.attrs["signature"]), self._task.signature or {}):
+            if (signature := read_signature(tree)) and not signature.matches(self._task.call()):
                 raise self._mismatch(
                     "another model: the function has changed, though its name has not"
                 )
@@ -58,8 +63,10 @@ class Checkpoint:
     def write(self, chains: Chains) -> None:
         began, history = time.monotonic(), chains.resumable()
         attrs = {"settings": json.dumps(self._task.recipe), "data": self._fingerprint()}
-        attrs["signature"] = json.dumps(self._task.signature)
-        write_groups(self.path, "checkpoint", history_groups(history, history.draws()), attrs)
+        groups = history_groups(history, history.draws())
+        if self._task.signature:
+            groups |= signature_groups(self._task.signature_at(take(chains.present_draws(), 0)))
+        write_groups(self.path, "checkpoint", groups, attrs)
         now = time.monotonic()
         self._due = now + max(_SHORTEST_INTERVAL, (now - began) / _MOST_OVERHEAD)
 

@@ -21,6 +21,7 @@ from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
+from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.plane import stacked, take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.results import Results, Task
@@ -31,7 +32,7 @@ _NUM_SWEEPS = 25
 def with_new_categories(results: Results, new: Corpus) -> Results:
     """Each stored draw and each Θ̂ is completed by the new categories' sites, given its parts."""
     new = new.with_categories(sorted(set(new.labels.tolist())))
-    old = results.task.structure()
+    call, old = results.task.call(), results.task.structure()  # A changed function is refused.
     own = [name for name in old.latent if {"category", "image"} & {*old.sites[name].dims}]
     held_rows = any(
         not old.samples(role) for role in old.roles if "reference" in role or "weights" in role
@@ -51,8 +52,9 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
     with precision(results.float64):
         problem = results.task.on(new).problem()
     sites = {name: old.sites[name] for name in own}
-    structure = dataclasses.replace(problem.structure, sites=sites, origin=None)
-    kernel = BlockedGibbs(problem.call.model)
+    steps = tuple(step for step in problem.structure.steps if sites.keys() >= {*step.sites})
+    structure = dataclasses.replace(problem.structure, sites=sites, origin=None, steps=steps)
+    kernel = BlockedGibbs(call.model).without_model()
     draws, estimates = sites_in(results.posterior, old), results.estimates
     num_chains, num_draws = draws[own[0]].shape[:2]
 
@@ -137,7 +139,7 @@ def _with_sites(
     return Results(task, results.structure, *fitted, results.float64, None, *backgrounds)
 
 
-_step = jax.jit(BlockedGibbs.step, static_argnums=0)
+_step = compiled(BlockedGibbs.step, static=(0,))
 
 
 def _joined(old: Corpus, new: Corpus) -> Corpus:

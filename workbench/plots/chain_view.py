@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from sharedparts.estimator import SharedParts, results_of
 from sharedparts.inference.posterior.scorer import category_shares
 from sharedparts.model import Corpus
-from sharedparts.model.call import mixture_at
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
+from sharedparts.model.program import mixture_at
 from sharedparts.plots.canvas import NothingToDrawError
 from sharedparts.plots.reliability import alignment_of
 from sharedparts.recognition.explanation import Assigned, assigned
@@ -63,7 +63,7 @@ class ChainView:
                 )
             if results.task.model is None:
                 raise NothingToDrawError("This plot needs your own model: load(path, model=...).")
-            return mixture_at(results.task.call(), take(results.estimates, self.chain))
+            return mixture_at(results.task.call().program, take(results.estimates, self.chain))
 
     @cached_property
     def training(self) -> Assigned:

@@ -18,6 +18,8 @@ from sharedparts.inference.posterior.datatree import sites_in
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.numerics.compilation import compiled
+from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.parameters import Parameters
@@ -123,10 +125,14 @@ def _replicate(
         return corpus, parameters_of(call, structure, draws), made
 
 
-@jax.jit(static_argnames="site")
 def _predict(call: ModelCall, draws: Draw, site: str) -> jax.Array:
-    predictive = Predictive(call.model, draws, return_sites=[site])
-    return jax.numpy.asarray(predictive(jax.random.key(0), *call.args, **call.kwargs)[site])
+    def predict(corpus: Corpus, draws: Draw) -> jax.Array:
+        return Predictive(call.run_on, draws, return_sites=[site])(jax.random.key(0), corpus)[site]
+
+    return _evaluated(Traced.of(predict, call.corpus, draws), call.corpus, draws)
+
+
+_evaluated = compiled(Traced.__call__)
 
 
 def _compare_positions(ax: Axes, observed: Floats, replicated: Floats, box: Floats) -> None:

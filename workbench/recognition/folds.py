@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from numpy.typing import NDArray
 
 from sharedparts.inference.gibbs.estimates import estimate
+from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
 from sharedparts.model.numerics.plane import stacked, take
@@ -44,7 +45,7 @@ def as_if_new(
     cost = corpus.lengths.mean() * results.structure.num_parts * corpus.num_categories
     count = int(np.clip(_BUDGET / max(cost, 1), _FEWEST_IMAGES, _MOST_IMAGES))
     with precision(results.float64):
-        problem = results.task.problem()
+        problem = read_problem(call := results.task.call(), results.task.structure())
         for fold in np.unique(folds[folds >= 0]) if problem.structure.has_estimates else ():
             left_out = folds == fold
             states = stacked(
@@ -53,12 +54,14 @@ def as_if_new(
                     for chain, assignments in enumerate(np.asarray(results.assignments))
                 ]
             )
-            parameters = parameters_of(problem.call, problem.structure, states)
+            parameters = parameters_of(call, problem.structure, states)
             if results.structure.scoring == "lda":  # An image must not be compared with its own θ.
                 parameters.part_weights[:, left_out] = 1 / problem.num_parts
             images = np.flatnonzero(left_out)
             images = np.random.default_rng(fold).permutation(images)[: count // _NUM_FOLDS]
-            without = dataclasses.replace(scorer, states=states, parameters=parameters)
+            without = dataclasses.replace(
+                scorer, states=states, parameters=parameters, call=lambda: call
+            )
             choices = every_category(corpus[images], corpus.num_categories)
             scores[images] = without.by_state(corpus[images], choices)
     scored = np.flatnonzero(~np.isnan(scores).any(axis=(1, 2)))

@@ -52,4 +52,20 @@ def _from_version_1(tree: xr.DataTree) -> xr.DataTree:
     return tree
 
 
-_FROM: dict[int, Callable[[xr.DataTree], xr.DataTree]] = {1: _from_version_1}
+def _from_version_2(tree: xr.DataTree) -> xr.DataTree:
+    """Version 3 keeps the signature of a user's model in two groups, with more than its sums.
+
+    Its samplers also have other moves. One that finds no tuning under its name starts afresh.
+    """
+    sums = None
+    if tree.attrs["sharedparts_file"] == "checkpoint":
+        sums = json.loads(tree.attrs["signature"])
+    elif tree.attrs["sharedparts_file"] == "run":
+        sums = json.loads(tree.attrs["run"])["signature"]
+    if sums:
+        tree["signature"] = as_dataset({}, facts=json.dumps({"sums": sums}))
+        tree["signature_draw"] = as_dataset({})
+    return tree
+
+
+_FROM: dict[int, Callable[[xr.DataTree], xr.DataTree]] = {1: _from_version_1, 2: _from_version_2}

@@ -7,12 +7,14 @@ import xarray as xr
 
 from sharedparts.features import FeatureType
 from sharedparts.files import PathName
+from sharedparts.identity import Signature
 from sharedparts.inference.history import History
 from sharedparts.inference.posterior.alignment import renumbered
 from sharedparts.inference.posterior.datatree import sites_in
 from sharedparts.inference.posterior.diagnosis import Agreement
 from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.model.call import NAMED_MODELS, Draw, Model
+from sharedparts.model.numerics.plane import take
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.structure import Structure
 from sharedparts.results import Background, Results, Task
@@ -28,6 +30,7 @@ from sharedparts.storage.netcdf import Groups, opened, write_groups
 from sharedparts.storage.schema import as_arrays, as_dataset, parameters_dataset
 
 _TO_SCORE = "corpus", "vocabulary", "estimates", "parameters", "assignments"
+_SIGNATURE = "signature", "signature_draw"
 
 
 def write_run(results: Results, path: PathName) -> None:
@@ -50,12 +53,12 @@ def write_run(results: Results, path: PathName) -> None:
         intact = {*results.structure.latent} - results.structure.frame_sites
         moved = {name: x for name, x in history.draws().items() if name not in intact}
         groups |= history_groups(history, moved)
+    groups |= signature_groups(task.signature_at(take(results.estimates, 0)))
     facts = {
         "settings": task.recipe,
         "priors": priors,
         "num_parts": task.num_parts,
         "float64": results.float64,
-        "signature": task.signature,
         "temperature": results.temperature,
         "agreement": results.agreement,
         "familiarities": results.familiarities,
@@ -68,7 +71,7 @@ def read_run(
     path: PathName, model: Model | None, features: FeatureType | None, *, draws: bool = True
 ) -> Results:
     """Without `draws`, which are most of the file, the results can score and do little else."""
-    with opened(path, "run", only=None if draws else _TO_SCORE) as tree:
+    with opened(path, "run", only=None if draws else _TO_SCORE + _SIGNATURE) as tree:
         facts = json.loads(tree.attrs["run"])
         recipe, vocabulary = facts["settings"], read_vocabulary(tree, features)
         if recipe["model"] in NAMED_MODELS and model not in (None, NAMED_MODELS[recipe["model"]]):
@@ -79,7 +82,7 @@ def read_run(
             read_corpus(tree["corpus"], vocabulary, path),
             facts["num_parts"],
             priors_from_data(facts["priors"]),
-            facts["signature"],
+            read_signature(tree),
         )
         groups = {
             name: tree[name].to_dataset() for name in schema.ARVIZ_GROUPS if name in tree.children
@@ -112,6 +115,24 @@ def read_run(
     if model is not None and recipe["model"] not in NAMED_MODELS:
         task.call()  # Refuses a function other than the one that was fitted.
     return results
+
+
+def signature_groups(signature: Signature | None) -> Groups:
+    """None, for a built-in model, needs no group."""
+    if signature is None:
+        return {}
+    facts = {name: getattr(signature, name) for name in ("digest", "environment", "sums")}
+    return {
+        "signature": as_dataset(signature.terms, facts=json.dumps(facts)),
+        "signature_draw": as_dataset(signature.draw),
+    }
+
+
+def read_signature(tree: xr.DataTree) -> Signature | None:
+    if "signature" not in tree.children:
+        return None
+    terms, draw = (as_arrays(tree[name]) for name in _SIGNATURE)
+    return Signature(**json.loads(tree["signature"].attrs["facts"]), terms=terms, draw=draw)
 
 
 def history_groups(history: History, draws: Draw) -> Groups:

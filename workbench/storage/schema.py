@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from sharedparts.model.call import Draw
 from sharedparts.model.parameters import Parameters
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 ARVIZ_GROUPS = "posterior", "sample_stats", "warmup_sample_stats", "alignment", "parts", "moves"
 ARVIZ_ATTRS = "algorithm", "approximate", "structure"

@@ -10,6 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 from sharedparts.inference.conditionals import (
     Belief,
     MeanAndCov,
+    e_step,
+    m_step,
     part_moments,
     reference_conditional,
     reference_moments,
@@ -48,6 +50,18 @@ def _update(
     cache = Cache.build(problem, image_parts, state.belief)
     state, cache = collapsed_pass(uniforms, problem, state, tracker, cache, shortlists)
     return state._replace(belief=cache.belief), 1.0
+
+
+def em_iteration(reference: str) -> Move:
+    """One direct EM iteration for all images, in O(MP), and a draw of r from the new belief."""
+
+    def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
+        assert state.belief is not None
+        image_parts = state.statistics.image_parts
+        belief = e_step(problem, image_parts, m_step(problem, image_parts, state.belief))
+        return state.with_values({reference: belief.draw(key)})._replace(belief=belief), 1.0
+
+    return Move("EM iteration and normal draw", (reference,), update)
 
 
 class Cache(NamedTuple):

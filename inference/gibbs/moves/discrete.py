@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from sharedparts.inference.density import by_row, prior_terms
+from sharedparts.inference.density import by_row
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
-from sharedparts.model.call import mixture_in
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.numerics.variates import pick
@@ -22,20 +21,19 @@ def discrete_draw(step: Step) -> Move:
 
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
         corpus, value = problem.corpus, state.draw[name]
-        options = problem.call.trace(state.draw)[name]["fn"].enumerate_support(expand=False).ravel()
+        options = problem.at(state.draw)(problem.program.sites[name].options)
 
         def log_densities(option: Array) -> Float[Array, " image"]:
-            sites = problem.call.trace(state.draw | {name: jnp.full_like(value, option)})
-            mixture = mixture_in(sites)
+            mixture = problem.mixture(draw := state.draw | {name: jnp.full_like(value, option)})
             terms = mixture.log_likelihoods(*mixture.features(corpus))
-            priors = by_row(prior_terms(sites, step.terms), "image", problem.structure, corpus)
+            priors = by_row(
+                problem.prior_terms(draw, step.terms), "image", problem.structure, corpus
+            )
             return priors + sum_by(terms, corpus.image_index, corpus.num_images)
 
         # Options that go together share whatever does not depend on them, such as the looks.
         shares = jax.nn.softmax(jax.lax.map(log_densities, options, batch_size=4).T)
         chosen = options[jax.vmap(pick)(shares, streams.uniform(key, (corpus.num_images,)))]
-        return state._replace(
-            draw=state.draw | {name: chosen.reshape(value.shape).astype(value.dtype)}
-        ), 1.0
+        return state.with_values({name: chosen.reshape(value.shape).astype(value.dtype)}), 1.0
 
     return Move("draw with z summed out", step.sites, update)

@@ -1,4 +1,4 @@
-"""The density that one step of an edited model aims at, and its Gaussian approximations."""
+"""The density that a step aims at when it has no closed form, and its local curvature."""
 
 from __future__ import annotations
 
@@ -11,31 +11,88 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from sharedparts.inference.density import Terms, difference, log_terms, total
+from sharedparts.inference.density import Term, Terms, by_row, difference, total
+from sharedparts.inference.gibbs.moves.dirichlet import site_counts
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import State
 from sharedparts.model.call import Draw
-from sharedparts.model.numerics import streams
+from sharedparts.model.numerics import matrices
+from sharedparts.model.numerics.families import log_rising
+from sharedparts.model.structure import Step
 
 _LARGEST_BLOCK = 64
+_NEWTON_LENGTHS = (0.0, 0.01, 0.1, 0.4, 1.0, 2.5)
 
 Point = Float[Array, " coordinate"]
 Blocks = list[Int[np.ndarray, "block entry"]]
 
 
-@jax.jit(static_argnames="names")
-def terms_at(problem: Problem, state: State, values: Draw, names: tuple[str, ...]) -> Terms:
-    """These terms of the log density, with some sites changed."""
-    sites = problem.call.trace(state.draw | values)
-    return log_terms(sites, problem.corpus, state.assignments, state.statistics, names)
+class Target:
+    """The terms of one step as a function of its sites, with the other sites as they are.
+
+    Dirichlet sites that the step integrates out contribute their Dirichlet-multinomial evidence.
+
+    Attributes:
+        free: The unconstrained coordinates of the step's sites.
+        point: Those coordinates as one vector.
+    """
+
+    def __init__(self, step: Step, problem: Problem, state: State) -> None:
+        self.step, self.problem, self.state = step, problem, state
+        coordinates = problem.program.coordinates(state.draw | problem.held)
+        self.free = {name: coordinates[name] for name in step.sites}
+        self.point = ravel_pytree(self.free)[0]
+        plates = {name: problem.program.sites[name].facts.plates for name in step.sites}
+        self.layout = Layout.of(self.free, plates, step.plate)
+        self.counts = {
+            each.sites[0]: site_counts(each, problem, state)
+            for each in step.integrated
+            if each.kind != "normal"
+        }
+        self.terms = jax.jit(lambda x: self.terms_at({}, self.layout.unravel(x)))  # Traced once.
+
+    def terms_at(self, values: Draw, free: Draw) -> Terms:
+        """The terms at new values of some sites and coordinates of others, with Jacobians."""
+        problem, (draw, assignments, statistics, *_) = self.problem, self.state
+        sites, values_of = problem.program.sites, problem.at(draw | values, free)
+        names = [name for name in self.step.terms if name not in self.counts]
+        terms = problem.log_terms(draw | values, assignments, statistics, names, free)
+        for name, counts in self.counts.items():
+            prior, plates = values_of(sites[name].form).concentration, sites[name].facts.plates
+            terms[name] = Term(log_rising(prior, counts), plates)
+            terms[f"{name} total"] = Term(-log_rising(prior.sum(-1), counts.sum(-1)), plates)
+        for name, jacobian in problem.program.log_jacobians(values_of, free).items():
+            terms[f"{name} Jacobian"] = Term(jacobian, sites[name].facts.plates)
+        return terms
+
+    def log_density(self, point: Point) -> Array:
+        return total(self.terms(point))
+
+    def gains(self, new: Terms, old: Terms) -> Array:
+        """The change in the log density, per row of the step's plate."""
+        problem = self.problem
+        return by_row(difference(new, old), self.step.plate, problem.structure, problem.corpus)
+
+    def values(self, values: Draw, free: Draw) -> Draw:
+        """The step's sites. An entry that has overflowed stays as it was."""
+        draw, sites = self.state.draw, self.problem.program.sites
+        found = self.problem.at(draw | values, free)({x: sites[x].value for x in self.step.sites})
+        return {name: jnp.where(jnp.isfinite(x), x, draw[name]) for name, x in found.items()}
 
 
-def log_ratio(problem: Problem, state: State, values: Draw, names: tuple[str, ...]) -> Array:
-    """By how much these terms gain if some sites are changed."""
-    before = {name: state.draw[name] for name in values}
-    return total(difference(*(terms_at(problem, state, x, names) for x in (values, before))))
+def newton_step(step: Step, problem: Problem, state: State) -> Draw:
+    """One step of Newton's method towards the mode, of whichever length does best in each row."""
+    target = Target(step, problem, state)
+    gradient, precisions = expand(target.log_density, target.point, target.layout.blocks)
+    whitening = Whitening.of(precisions, target.layout.blocks)
+    direction = jnp.nan_to_num(whitening.times(whitening.times(gradient, True)), posinf=0, neginf=0)
+    lengths = jnp.array(_NEWTON_LENGTHS)
+    tried = jax.lax.map(lambda length: target.terms(target.point + length * direction), lengths)
+    gains = jax.vmap(target.gains, (0, None))(tried, jax.tree.map(lambda x: x[0], tried))
+    best = lengths[jnp.nan_to_num(gains, nan=-jnp.inf).argmax(axis=0)][target.layout.rows]
+    return target.values({}, target.layout.unravel(target.point + best * direction))
 
 
 @dataclass(frozen=True)
@@ -53,14 +110,16 @@ class Layout:
 
     @classmethod
     def of(
-        cls, values: Draw, plates: dict[str, dict[int, str]], plate: str | None, join: bool = True
+        cls, values: Draw, plates: dict[str, tuple[str | None, ...]], plate: str | None
     ) -> Layout:
-        """A block is a row of `plate`, or a cell of a site's plates. `join` makes one of a few."""
+        """A block is a row of `plate`, a cell of a site's plates, or all of a short vector."""
         flat, unravel = ravel_pytree(values)
         tables, first = [], 0
         for name in sorted(values):
             index = first + np.arange(values[name].size).reshape(values[name].shape)
-            axes = [axis for axis, each in plates[name].items() if plate in (None, each)]
+            axes = [
+                axis for axis, each in enumerate(plates[name]) if each and plate in (None, each)
+            ]
             index = np.moveaxis(index, axes, range(len(axes)))
             tables.append(index.reshape(math.prod(index.shape[: len(axes)]), -1))
             first += index.size
@@ -68,7 +127,7 @@ class Layout:
         if plate is not None:
             tables = [np.hstack(tables)]
             rows[tables[0]] = np.arange(len(tables[0]))[:, None]
-        elif join and len(flat) <= _LARGEST_BLOCK:
+        elif len(flat) <= _LARGEST_BLOCK:
             tables = [np.arange(len(flat))[None]]
         return cls(unravel, [_cut(table, len(flat)) for table in tables], rows)
 
@@ -98,9 +157,10 @@ def expand(log_density: Callable[[Point], Array], point: Point, blocks: Blocks) 
     size, rng = len(point), np.random.default_rng(0)
     signs, tangents = [rng.choice([-1.0, 1.0], (len(table), 1)) for table in blocks], []
     for table, sign in zip(blocks, signs, strict=True):
-        tangents.append(
-            jnp.zeros((table.shape[1], size + 1)).at[np.arange(table.shape[1]), table].set(sign)
-        )
+        # For each coordinate, its place in its block and that block's sign.
+        place, own_sign = np.full(size + 1, -1), np.zeros(size + 1)
+        place[table], own_sign[table] = np.arange(table.shape[1]), sign
+        tangents.append(jnp.where(jnp.arange(table.shape[1])[:, None] == place, own_sign, 0))
     gradient, product = jax.linearize(jax.grad(log_density), point)
     products = jnp.pad(jax.vmap(product)(jnp.vstack(tangents)[:, :size]), [(0, 0), (0, 1)])
     precisions, ends = [], np.cumsum([table.shape[1] for table in blocks])[:-1]
@@ -126,44 +186,16 @@ class Whitening(NamedTuple):
             scales = jnp.where(jnp.isfinite(diagonal) & (diagonal > 0), jax.lax.rsqrt(diagonal), 1)
             if len(identity) == 1:
                 return scales[..., None]
-            root = jnp.linalg.cholesky(precision)
-            inverse = jax.scipy.linalg.solve_triangular(root, identity + 0 * root, lower=True).mT
+            inverse = matrices.solve_lower(matrices.cholesky(precision), identity).mT
             definite = jnp.isfinite(inverse).all(axis=(1, 2), keepdims=True)
             return jnp.where(definite, inverse, scales[..., None] * identity)
 
         return cls([*map(factor, precisions)], blocks)
 
     def times(self, vector: Point, transposed: bool = False) -> Point:
-        padded, result = jnp.append(vector, 0), jnp.zeros(len(vector) + 1)
-        for factor, table in zip(self.factors, self.blocks, strict=True):
-            factor = factor.mT if transposed else factor
-            result = result.at[table].set((factor * padded[table][:, None]).sum(axis=-1))
-        return result[:-1]
-
-    def log_determinant(self) -> Array:
-        return jnp.array([jnp.log(factor.diagonal(0, 1, 2)).sum() for factor in self.factors]).sum()
-
-
-class Normal(NamedTuple):
-    """The Gaussian that matches a log density's slope and curvature at a point."""
-
-    mean: Point
-    whitening: Whitening
-
-    @classmethod
-    def at(cls, log_density: Callable[[Point], Array], point: Point, blocks: Blocks) -> Normal:
-        gradient, precisions = expand(log_density, point, blocks)
-        whitening = Whitening.of(precisions, blocks)
-        return cls(point + whitening.times(whitening.times(gradient, True)), whitening)
-
-    def draw(self, key: PRNGKeyArray) -> Point:
-        return self.mean + self.whitening.times(streams.normal(key, self.mean.shape))
-
-    def log_density(self, point: Point) -> Array:
-        """Up to a constant that only the dimension sets."""
-        gap, squares = jnp.append(point - self.mean, 0), jnp.zeros(())
-        for factor, table in zip(*self.whitening, strict=True):
-            solve = jax.scipy.linalg.solve_triangular if table.shape[1] > 1 else lambda a, b: b / a
-            white = solve(factor, gap[table][..., None])
-            squares += jnp.sum(white**2)
-        return -squares / 2 - self.whitening.log_determinant()
+        padded, places = jnp.append(vector, 0), np.concatenate([x.ravel() for x in self.blocks])
+        pieces = [
+            ((factor.mT if transposed else factor) * padded[table][:, None]).sum(axis=-1).ravel()
+            for factor, table in zip(self.factors, self.blocks, strict=True)
+        ]
+        return jnp.concatenate(pieces)[np.argsort(places)[: len(vector)]]

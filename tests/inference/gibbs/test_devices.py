@@ -66,7 +66,6 @@ def test_two_devices_share_a_sweep_or_run_a_chain_each(tmp_path, on_one_device):
     np.testing.assert_array_equal(found["parallel"], found["sequential"])
 
 
-@pytest.mark.exhaustive
 def test_two_processes_share_a_sweep(tmp_path, on_one_device):
     for found in launch(tmp_path, num_processes=2, devices_each=1):
         assert_alike(found, on_one_device)

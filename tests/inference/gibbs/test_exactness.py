@@ -88,8 +88,10 @@ def test_assignments_follow_the_enumerated_posterior(kernel, model, unoptimised)
     np.testing.assert_allclose(reported, log_joints[visits], atol=1e-3)
     assert p_value(visits) > 1e-3
 
-    beta = problem.priors.beta
-    wrong = joint.with_priors(problem, beta=beta._replace(base=beta.base * 3))
+    other = ModelCall(
+        model, (CORPUS, 2, dataclasses.replace(PRIORS, beta=3 * PRIORS.beta), False), {}
+    )
+    wrong = read_problem(other, problem.structure)
     assert p_value(np.asarray(run(wrong, state)[0]) @ 2 ** np.arange(5)[::-1]) < 1e-3
 
 
@@ -111,8 +113,8 @@ def test_geweke_with_reference_positions(kernel, model, priors, unoptimised):
 
     assert worst(problem) < 4  # For 25 scores, a false alarm has probability 0.002.
     # A conditional for the covariances with one degree of freedom too many.
-    wrong = problem.priors.parts._replace(dof=problem.priors.parts.dof + 1)
-    assert worst(joint.with_priors(problem, parts=wrong)) > 4
+    wrong = dataclasses.replace(priors, part_cov_dof=priors.part_cov_dof + 1)
+    assert worst(joint.problem_of(model, wrong)) > 4
 
 
 @pytest.mark.slow

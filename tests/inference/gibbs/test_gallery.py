@@ -1,4 +1,4 @@
-"""The edits of `benchmarks/gallery.py` against their likelihoods in NumPy, which lack `observe`."""
+"""The edits of `oracles/gallery.py` against their likelihoods in NumPy, which lack `observe`."""
 
 from operator import attrgetter
 
@@ -15,13 +15,7 @@ from sharedparts.model import log_likelihood
 NAME = attrgetter("__name__")
 
 
-def cases(edits):
-    """These four have most kinds of move between them."""
-    usual = gallery.hierarchy, gallery.image_scale, gallery.flip, gallery.clutter
-    return [pytest.param(x, marks=() if x in usual else pytest.mark.exhaustive) for x in edits]
-
-
-@pytest.mark.parametrize("edit", cases([*gallery.EDITS, gallery.category_logits]), ids=NAME)
+@pytest.mark.parametrize("edit", [*gallery.EDITS, gallery.category_logits], ids=NAME)
 @pytest.mark.slow
 def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit):
     # Three axes have a skewed statistic, whose t test needs more replicates to be trusted.
@@ -35,7 +29,7 @@ def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit
     assert min(acceptance.values()) > 0.2
 
 
-@pytest.mark.parametrize("edit", cases(gallery.EDITS), ids=NAME)
+@pytest.mark.parametrize("edit", gallery.EDITS, ids=NAME)
 @pytest.mark.slow
 def test_the_likelihood_and_the_score_of_a_new_image(edit):
     corpus, truth, _ = literal.planted(edit, literal.blank(edit, (3, 16), (0, 1), 6), 3)

@@ -103,7 +103,7 @@ def test_a_large_problem_is_not_searched(num_images, num_parts):
     words = np.zeros((num_images, 100))
     corpus = Corpus.from_arrays(words, np.zeros((*words.shape, 2)), [0] * num_images, 600)
     call = ModelCall(shared_parts, (corpus, num_parts), {})
-    problem = read_problem.eval_shape(call, read_structure(call))
+    problem = read_problem(call, read_structure(call))
     assert mode_search.num_rounds(problem) == 0
 
 
@@ -170,8 +170,8 @@ def test_the_registry_takes_new_names_and_keeps_its_own(monkeypatch):
 
 def test_a_corpus_used_in_float32_can_then_be_used_in_float64(planted):
     corpus = planted[0]
-    positions = jax.jit(lambda call: call.corpus.positions + 0)
-    as_mcmc_does = jax.jit(lambda: positions(ModelCall(shared_parts, (corpus,), {})))
+    positions = jax.jit(lambda program: program.corpus.positions + 0)
+    as_mcmc_does = jax.jit(lambda: positions(ModelCall(shared_parts, (corpus, 4), {}).program))
     assert as_mcmc_does().dtype == np.float32
     with jax.enable_x64():
-        assert_same(positions(ModelCall(shared_parts, (corpus,), {})), corpus.positions)
+        assert_same(positions(ModelCall(shared_parts, (corpus, 4), {}).program), corpus.positions)

@@ -23,9 +23,10 @@ from sharedparts.inference import (
     to_arviz,
 )
 from sharedparts.inference.gradient import coordinates
+from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.model import author_topic, lda, shared_parts, simulate, unshared_parts
-from sharedparts.model.call import ModelCall, latent_values
+from sharedparts.model.call import ModelCall
 
 pytestmark = pytest.mark.slow
 CORPUS, TRUTH = simulate(
@@ -112,7 +113,6 @@ def test_svi_lands_on_the_posterior_and_both_give_assignments(
 
 
 @pytest.mark.parametrize("model", [unshared_parts, author_topic, lda])
-@pytest.mark.exhaustive
 def test_related_models_agree_under_plain_nuts_and_gibbs(model, priors):
     """One part has no modes or labels to disagree on. Topics are compared through θφ."""
     num_parts, found = (1 if model is unshared_parts else 2), []
@@ -129,15 +129,15 @@ def test_related_models_agree_under_plain_nuts_and_gibbs(model, priors):
 @pytest.mark.parametrize("model", [shared_parts, unshared_parts])
 def test_coordinates_are_invertible_with_a_unit_jacobian(model):
     call = ModelCall(model, (CORPUS, 3), {})
-    shapes = latent_values.eval_shape(call)
-    structure = read_structure(call)
+    shapes = {name: site.value for name, site in call.program.latent.items()}
+    problem = read_problem(call, read_structure(call))
     names = ("part_mean", "reference_mean", "reference")
     flat, unravel = jax.flatten_util.ravel_pytree({n: np.zeros(shapes[n].shape) for n in names})
 
     @jax.jit(static_argnums=0)
     def matrix(to_sites):
         def moved(values):
-            values = coordinates._moved(call, structure, unravel(values), to_sites=to_sites)
+            values = coordinates._moved(problem, unravel(values), to_sites=to_sites)
             return jax.flatten_util.ravel_pytree(values)[0]
 
         return jax.jacfwd(moved)(flat)
@@ -148,7 +148,6 @@ def test_coordinates_are_invertible_with_a_unit_jacobian(model):
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
 @pytest.mark.filterwarnings("ignore:The inplace keyword", "ignore:Dataset.to_array")  # In ArviZ.
-@pytest.mark.exhaustive
 def test_arviz_works_on_gibbs_and_on_plain_nuts(learning):
     plt.switch_backend("agg")
     start = starting_point(shared_parts, jax.random.key(0), CORPUS, 3, learning)

@@ -139,5 +139,5 @@ def test_a_scope_and_a_deterministic_site_change_no_draw(kernel):
 
 
 def test_a_structure_survives_json():
-    structure = dataclasses.replace(read(shared_parts), clutter=(0, 2))
+    structure = dataclasses.replace(read(shared_parts), clutter=(0, 2), steps=())
     assert type(structure).from_json(structure.to_json()) == structure

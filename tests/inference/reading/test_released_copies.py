@@ -80,7 +80,7 @@ def test_another_prior_mean_and_an_asymmetric_alpha_are_honoured():
     ours, theirs = (
         read_problem(call, read_structure(call)).priors for call in (call_of(model), stated)
     )
-    np.testing.assert_array_equal(ours.alpha.base, [[0.5, 1, 4]] * 2)
+    np.testing.assert_array_equal(ours.alpha, [[0.5, 1, 4]] * 2)
     np.testing.assert_array_equal(ours.parts.centre.array(), [[[3, -1]] * 3])
     jax.tree.map(np.testing.assert_allclose, ours, theirs)
 

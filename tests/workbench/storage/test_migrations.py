@@ -84,7 +84,6 @@ def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(RUNS.keys() - {"version_1/added"}))
-@pytest.mark.exhaustive
 def test_each_goes_on_from_where_it_stopped(name):
     path = path_of(name)
     run = load(path, model=MODELS.get(path.stem))

@@ -1,0 +1,175 @@
+"""Draw the mean or the covariance of Gaussian terms from its conditional.
+
+The plan has shown that every term that involves the site is Gaussian, that a normal site enters
+only the residuals and does so linearly, and that an inverse-Wishart site Λ enters only covariances
+of the form A Λ Aᵀ. The conditional is then in the prior's family. Its parameters are sums over the
+terms, and transposing the model's linear maps gathers those sums without knowing the indexing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.sweep import Move, State
+from sharedparts.inference.symmetries import origin_path
+from sharedparts.model.call import Draw
+from sharedparts.model.factors import Gaussians
+from sharedparts.model.numerics import streams
+from sharedparts.model.numerics.matrices import cholesky, product, solve_lower
+from sharedparts.model.numerics.variates import log_gammas
+from sharedparts.model.structure import Step
+
+
+class NormalConditional(NamedTuple):
+    """Independent normal blocks. The covariance of each is `root` times its transpose."""
+
+    mean: Float[Array, "block entry"]
+    root: Float[Array, "block entry entry"]
+
+    @classmethod
+    def along(
+        cls, path: Callable[[Array], Draw], point: Array, step: Step, problem: Problem, state: State
+    ) -> NormalConditional:
+        """The conditional of a vector on which some sites depend linearly, as `path` says.
+
+        The log density is quadratic, so one step of Newton's method from any `point` finds it.
+        """
+
+        def energy(blocks: Array) -> Array:
+            forms = problem.forms(state.draw | path(blocks), state.statistics, step.terms)
+            squares = (x.terms()[0].sum() for x in forms.values() if isinstance(x, Gaussians))
+            return sum(squares, jnp.zeros(())) / 2
+
+        point, identity = point.reshape(-1, step.block), jnp.eye(step.block)
+        gradient, times_hessian = jax.linearize(jax.grad(energy), point)
+        # The blocks are independent, so one product finds the same column of them all.
+        precision = jax.vmap(
+            lambda x: times_hessian(jnp.broadcast_to(x, point.shape)), out_axes=-1
+        )(identity)
+        root = solve_lower(_stable_cholesky(precision), identity).mT
+        return cls(point - product(root, product(root.mT, gradient[..., None]))[..., 0], root)
+
+    @classmethod
+    def of_site(cls, step: Step, problem: Problem, state: State) -> NormalConditional:
+        value = state.draw[name := step.sites[0]]
+        return cls.along(lambda x: {name: x.reshape(value.shape)}, value, step, problem, state)
+
+    def offset(self, key: PRNGKeyArray) -> Float[Array, "block entry"]:
+        """A draw, less the mean."""
+        return product(self.root, streams.normal(key, (*self.mean.shape, 1)))[..., 0]
+
+
+class InverseWishartConditional(NamedTuple):
+    dof: Float[Array, "*batch"]
+    scale: Float[Array, "*batch size size"]
+
+    @classmethod
+    def of_site(
+        cls, name: str, step: Step, problem: Problem, state: State
+    ) -> InverseWishartConditional:
+        """The other terms are −(tr(S Λ⁻¹) + n log |Λ|) / 2, whose derivatives at I give S and n."""
+        others, identity = (
+            [term for term in step.terms if term != name],
+            _identities(state.draw[name]),
+        )
+
+        def sums(cov: Array) -> tuple[Array, Array]:
+            forms = problem.forms(state.draw | {name: cov}, state.statistics, others)
+            pairs = [form.terms() for form in forms.values()]
+            squares, volume = (sum((x[k].sum() for x in pairs), jnp.zeros(())) for k in (0, 1))
+            return squares, volume
+
+        of_squares, of_volume = jax.jacrev(sums)(identity)
+        prior = problem.at(state.draw)(problem.program.sites[name].form)
+        count = jnp.sum(of_volume * identity, axis=(-2, -1)) / identity.shape[-1]
+        return cls(prior.dof + count, prior.scale - (of_squares + of_squares.mT) / 2)
+
+    def draw_root(self, key: PRNGKeyArray, normals: Float[Array, "*batch size size"]) -> Array:
+        """An R for which R Rᵀ is a draw, by Bartlett's decomposition of the Wishart precision."""
+        size = self.scale.shape[-1]
+        log_squares = log_gammas(key, (self.dof[..., None] - jnp.arange(size)) / 2) + jnp.log(2)
+        bartlett = jnp.tril(normals, -1) + jnp.exp(log_squares / 2)[..., None] * jnp.eye(size)
+        return solve_lower(bartlett, _stable_cholesky(self.scale).mT).mT
+
+    def mode(self) -> Array:
+        """In the plane, and with the mean's prior counted, this is the paper's Ψ / (n + ν + 3)."""
+        return self.scale / (self.dof[..., None, None] + self.scale.shape[-1])
+
+
+def normal_draw(step: Step) -> Move:
+    (name,) = step.sites
+
+    def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
+        found = NormalConditional.of_site(step, problem, state)
+        value = (found.mean + found.offset(key)).reshape(state.draw[name].shape)
+        return state.with_values({name: value}), 1.0
+
+    def mode(problem: Problem, state: State) -> Draw:
+        mean = NormalConditional.of_site(step, problem, state).mean
+        return {name: mean.reshape(state.draw[name].shape)}
+
+    return Move("normal draw", step.sites, update, mode=mode)
+
+
+def covariance_draw(step: Step) -> Move:
+    """Draw an inverse-Wishart site Λ, and jointly with it any mean μ whose covariances are all cΛ.
+
+    The conditional mean of such a μ does not depend on Λ. Integrating μ out therefore amounts to
+    setting it to that mean and giving up one degree of freedom.
+    """
+    *means, name = step.sites
+
+    def conditionals(
+        problem: Problem, state: State
+    ) -> tuple[Draw, Draw, InverseWishartConditional]:
+        state, centres, roots = state.with_values({name: _identities(state.draw[name])}), {}, {}
+        for mean in means:
+            normal = NormalConditional.of_site(step, problem, state)
+            centres[mean] = normal.mean.reshape(state.draw[mean].shape)
+            roots[mean] = normal.root[:, 0, :1].reshape(*state.draw[mean].shape[:-1], 1)
+        given = state.with_values(centres)
+        return centres, roots, InverseWishartConditional.of_site(name, step, problem, given)
+
+    def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
+        centres, roots, found = conditionals(problem, state)
+        normals = streams.normal(key, found.scale.shape)
+        root = found._replace(dof=found.dof - len(means)).draw_root(key, normals)
+        # Bartlett's factor has no use for the normals on the diagonal.
+        offset = product(root, jnp.sum(normals * _identities(normals), -1, keepdims=True))[..., 0]
+        values = {mean: centres[mean] + roots[mean] * offset for mean in means}
+        return state.with_values(values | {name: product(root, root.mT)}), 1.0
+
+    def mode(problem: Problem, state: State) -> Draw:
+        centres, _, found = conditionals(problem, state)
+        return centres | {name: found.mode()}
+
+    return Move("normal-" * len(means) + "inverse-Wishart draw", step.sites, update, mode=mode)
+
+
+def origin_draw(step: Step) -> Move:
+    """Add c to every μ and take it from every r and ζ, with c drawn from its normal conditional.
+
+    The likelihood does not depend on c, so updates of one site at a time hardly move it.
+    """
+
+    def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
+        path, zero = origin_path(problem, state.draw), jnp.zeros((problem.num_banks, step.block))
+        found = NormalConditional.along(path, zero, step, problem, state)
+        return state.with_values(path(found.mean + found.offset(key))), 1.0
+
+    return Move("shift of the origin", step.sites, update)
+
+
+def _identities(like: Array) -> Array:
+    return jnp.broadcast_to(jnp.eye(like.shape[-1]), like.shape)
+
+
+def _stable_cholesky(matrix: Array) -> Array:
+    """Rounding can make a nearly singular matrix indefinite, so its diagonal is rounded upwards."""
+    return cholesky(matrix * (1 + 4 * jnp.finfo(matrix.dtype).eps * jnp.eye(matrix.shape[-1])))

@@ -1,0 +1,167 @@
+"""Slice sampling (Neal, 2003) along a path through the present state.
+
+One sampler serves every update with a single degree of freedom. The paths differ:
+
+- A scalar site moves along its own coordinate.
+- A hyperparameter moves together with a site that depends on it, to avoid a funnel. A conjugate
+  normal site is integrated out and drawn afresh. Any other keeps its standardised value, as if it
+  were not centred (Yu and Meng, 2011).
+- A scale grows while the sites that it multiplies shrink.
+- The origin shifts, in a model in which that shift has no normal conditional.
+
+Each path is the orbit of a group, so sampling it in proportion to the density times the Jacobian
+leaves the posterior as it is (Liu and Sabatti, 2000). No gradient is needed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from sharedparts.inference.density import Term, difference, total
+from sharedparts.inference.gibbs.moves.gaussian import NormalConditional
+from sharedparts.inference.gibbs.moves.target import Target, newton_step
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.sweep import Move, State, label_of
+from sharedparts.inference.symmetries import origin_path, rescaled
+from sharedparts.model.call import Draw
+from sharedparts.model.numerics import streams
+from sharedparts.model.structure import Step
+
+_FIRST_WIDTH, _MOST_TRIES = 4.0, 40
+# With this many tries, the interval is about ten standard deviations wide.
+_TARGET_TRIES = 2.5
+
+# From a distance to some sites' values, other sites' coordinates, and the log of the Jacobian.
+Path = Callable[[Array], tuple[Draw, Draw, ArrayLike]]
+
+
+class Width(NamedTuple):
+    """The first interval's width, and how many sweeps of warm-up have adapted it."""
+
+    log_width: Array
+    num_adapted: Array
+
+
+def slice_step(step: Step) -> Move:
+    name, make_path = {
+        "slice": ("slice sampling", _straight),
+        "marginal slice": ("slice sampling", _marginal),
+        "non-centred slice": (f"slice sampling, with {step.sites[-1]} not centred", _non_centred),
+        "rescaling": ("joint rescaling", _rescaling),
+        "origin": ("shift of the origin, by slice sampling", _origin),
+    }[step.kind]
+    label = label_of(name := name + step.integrated_phrase, step.sites)
+
+    def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, Array]:
+        target, (log_width, count) = Target(step, problem, state), state.tuning[label]
+        values, tries = _sample(key, target, make_path(key, target), jnp.exp(log_width))
+        log_width += (
+            state.adapting * (_TARGET_TRIES - jnp.minimum(tries, 8)) / (2 * jnp.sqrt(count + 4))
+        )
+        tuning = state.tuning | {label: Width(log_width, count + state.adapting)}
+        return state.with_values(values)._replace(tuning=tuning), tries < _MOST_TRIES
+
+    def tuning(problem: Problem, state: State) -> Width:
+        return Width(jnp.log(jnp.full((), _FIRST_WIDTH, float)), jnp.zeros(()))
+
+    mode = partial(newton_step, step) if step.kind == "slice" else None
+    return Move(name, step.sites, update, tuning=tuning, mode=mode)
+
+
+def _sample(key: PRNGKeyArray, target: Target, path: Path, width: Array) -> tuple[Draw, Array]:
+    """Place an interval at random, and shrink it towards the start until a point is in the slice.
+
+    Returns:
+        The sites' new values, and the number of points that were tried.
+    """
+
+    @jax.jit
+    def visit(distance: Array) -> Any:
+        values, free, log_jacobian = path(distance)
+        terms = target.terms_at(values, free) | {"path": Term(jnp.asarray(log_jacobian, float), ())}
+        return terms, target.values(values, free)
+
+    uniforms = streams.uniform(key, (_MOST_TRIES + 3,), stream=1)
+    level, low = jnp.log(uniforms[-1]), -width * uniforms[-2]
+
+    # Turn 0 visits the start, so that the density is compiled only once.
+    def turn(state: Any) -> Any:
+        number, _, low, high, start, _ = state
+        distance = jnp.where(number == 0, 0, low + uniforms[number] * (high - low))
+        terms, values = visit(distance)
+        start = jax.tree.map(partial(jnp.where, number == 0), terms, start)
+        inside = (number > 0) & (total(difference(terms, start)) > level)
+        low, high = jnp.where(distance < 0, distance, low), jnp.where(distance > 0, distance, high)
+        return number + 1, inside, low, high, start, values
+
+    blank = jax.tree.map(jnp.zeros_like, visit.eval_shape(low))
+    first: Any = 0, False, low, low + width, *blank
+    last = jax.lax.while_loop(lambda state: ~state[1] & (state[0] <= _MOST_TRIES), turn, first)
+    (number, inside, *_, values), draw = last, target.state.draw
+    return {name: jnp.where(inside, x, draw[name]) for name, x in values.items()}, number - 1
+
+
+def _direction(key: PRNGKeyArray, shape: tuple[int, ...]) -> ArrayLike:
+    """A random direction. The interval is placed symmetrically, so one number needs no sign."""
+    if all(size == 1 for size in shape):
+        return jnp.ones(shape)
+    normals = streams.normal(key, shape, stream=2)
+    return normals / jnp.sqrt(jnp.sum(normals**2))
+
+
+def _straight(key: PRNGKeyArray, target: Target) -> Path:
+    start = target.free[name := target.step.sites[0]]
+    direction = _direction(key, start.shape)
+    return lambda distance: ({}, {name: start + distance * direction}, 0.0)
+
+
+def _marginal(key: PRNGKeyArray, target: Target) -> Path:
+    """With the noise of the normal site's draw held fixed, the density is the marginal one."""
+    straight, (step, problem, state) = (
+        _straight(key, target),
+        (target.step, target.problem, target.state),
+    )
+    (walker, name), (normal_step,) = step.sites, step.integrated
+    noise = streams.normal(key, (state.draw[name].size // normal_step.block, 1, normal_step.block))
+
+    def path(distance: Array) -> tuple[Draw, Draw, Array]:
+        free = straight(distance)[1]
+        there = state.with_values({walker: target.values({}, free)[walker]})
+        mean, root = NormalConditional.of_site(normal_step, problem, there)
+        value = (mean + jnp.sum(root * noise, axis=-1)).reshape(state.draw[name].shape)
+        return {name: value}, free, jnp.log(jnp.sum(root * jnp.eye(normal_step.block), axis=-1))
+
+    return path
+
+
+def _non_centred(key: PRNGKeyArray, target: Target) -> Path:
+    straight, problem, draw = _straight(key, target), target.problem, target.state.draw
+    nodes = problem.program.sites[name := target.step.sites[1]].location_scale
+    loc, scale = problem.at(draw)(nodes)
+
+    def path(distance: Array) -> tuple[Draw, Draw, Array]:
+        free = straight(distance)[1]
+        new_loc, new_scale = problem.at(draw, free)(nodes)
+        ratio = jnp.broadcast_to(new_scale / scale, target.free[name].shape)
+        return {}, free | {name: new_loc + ratio * (target.free[name] - loc)}, jnp.log(ratio)
+
+    return path
+
+
+def _rescaling(key: PRNGKeyArray, target: Target) -> Path:
+    powers = dict(zip(target.step.sites, target.step.powers, strict=True))
+    growth = sum(power * target.free[name].size for name, power in powers.items())
+    return lambda distance: (rescaled(target.state.draw, powers, distance), {}, growth * distance)
+
+
+def _origin(key: PRNGKeyArray, target: Target) -> Path:
+    problem = target.problem
+    moved = origin_path(problem, target.state.draw)
+    direction = (
+        _direction(key, (problem.num_banks, problem.corpus.num_axes)) * problem.corpus.spread
+    )
+    return lambda distance: (moved(distance * direction), {}, 0.0)

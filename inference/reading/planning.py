@@ -1,0 +1,157 @@
+"""Choosing an update for each site, given the assignments.
+
+A site gets a draw from its conditional wherever that has a closed form. The others get slice
+sampling or Hamiltonian Monte Carlo, together with moves along the ridges that the model has.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.reading.closed_forms import ClosedForms
+from sharedparts.inference.reading.outline import Outline, likelihood_sources
+from sharedparts.inference.reading.symmetry import find_rescalings
+from sharedparts.inference.symmetries import origin_path
+from sharedparts.model.numerics.identities import Expression, random_residues
+from sharedparts.model.structure import Step
+
+_LARGEST_HYPERPARAMETER = 3  # One direction per sweep is too slow for more entries.
+# The collapsed samplers integrate out the first three kinds, so those must be redrawn first.
+_ORDER = "dirichlet", "beta", "normal-inverse-wishart", "inverse-wishart", "normal"
+
+
+class Planner:
+    def __init__(self, problem: Problem, outline: Outline) -> None:
+        self.problem, self.outline, self.sites = problem, outline, problem.program.sites
+        self.closed_forms = ClosedForms(problem, outline)
+        self.terms = {name: {name, *outline.changed_by(name)} for name in problem.program.latent}
+
+    def steps(self) -> Iterator[Step]:
+        """The plan, in the order of a sweep."""
+        program = self.problem.program
+        for name, site in program.of_kind("discrete").items():
+            is_finite = site.options is not None and site.value.size == len(program.corpus)
+            possible = is_finite and self._independent((name,), "image")
+            yield Step(
+                "discrete" if possible else "none", (name,), self._terms(name), plate="image"
+            )
+
+        found = {
+            x: self.closed_forms.step(x, self._terms(x)) for x in program.of_kind("continuous")
+        }
+        single = [step for step in found.values() if step]
+        others = [name for name, step in found.items() if step is None]
+        remaining = [self._general_step(sites, single) for sites in self._groups(others)]
+        # A site that has been integrated out is stale, so it is drawn before anything else moves.
+        children = dict.fromkeys(step.integrated for step in remaining if step.integrated)
+        for integrated in children:
+            yield from (step for step in remaining if step.integrated == integrated)
+            yield from integrated
+        draws = [step for step in self._joined(single) if not any(step in x for x in children)]
+        yield from sorted(draws, key=lambda step: _ORDER.index(step.kind))
+        yield from self._funnel_steps(others, single)
+        yield from (step for step in remaining if not step.integrated)
+        for powers in find_rescalings(self.problem, others) if others else ():
+            yield Step("rescaling", tuple(powers), self._terms(*powers), powers=(*powers.values(),))
+        if self.problem.structure.origin:
+            yield self._origin_step()
+
+    def _terms(self, *sites: str) -> tuple[str, ...]:
+        return tuple(sorted(set().union(*(self.terms[name] for name in sites))))
+
+    def _joined(self, steps: list[Step]) -> list[Step]:
+        """The steps, with each normal-inverse-Wishart pair as one."""
+        for cov in [step for step in steps if step.kind == "inverse-wishart"]:
+            for mean in [step for step in steps if step.kind == "normal"]:
+                if joint := self.closed_forms.joint_step(mean, cov):
+                    steps = [joint if step == cov else step for step in steps if step != mean]
+                    break
+        return steps
+
+    def _groups(self, names: list[str]) -> list[tuple[str, ...]]:
+        """Sites that feed one parameter of the likelihood trade off, so they move together."""
+        groups, program = [{name} for name in names], self.problem.program
+        for sources in likelihood_sources(program).values() if program.recording.mixture else ():
+            if feeding := {*names} & sources:
+                apart = [group for group in groups if not group & feeding]
+                groups = [*apart, feeding.union(*(g for g in groups if g & feeding))]
+        return [tuple(name for name in names if name in group) for group in groups]
+
+    def _general_step(self, sites: tuple[str, ...], closed: list[Step]) -> Step:
+        """A hyperparameter hardly moves given its Dirichlet sites, so those are integrated out."""
+        integrated: tuple[Step, ...] = ()
+        taken = {*(terms := self._terms(*sites))}
+        for child in (step for step in closed if step.kind in ("dirichlet", "beta")):
+            if child.sites[0] in terms and not ({*child.terms} - {*child.sites}) & taken:
+                integrated, taken = (*integrated, child), taken | {*child.terms}
+        if sum(self.sites[name].value.size for name in sites) == 1:
+            return Step("slice", sites, terms, integrated=integrated)
+        plates = (x for x in ("image", "part", "category") if self._independent(sites, x, fewest=2))
+        plate = next(plates, None)
+        return Step("hmc", sites, terms, 0, plate, integrated, len(sites) > 1 and plate is None)
+
+    def _funnel_steps(self, names: list[str], closed: list[Step]) -> Iterator[Step]:
+        """Update each small site jointly with the largest site that depends on it."""
+        for name in (x for x in names if self.sites[x].value.size <= _LARGEST_HYPERPARAMETER):
+            terms = self.terms[name] - {name}
+            candidates = [
+                Step("marginal slice", (name, *step.sites), (), integrated=(step,))
+                for step in closed
+                if step.kind == "normal" and terms & {*step.terms}
+            ]
+            candidates += [
+                Step("non-centred slice", (name, other), ())
+                for other in names
+                if other in terms and self.sites[other].location_scale
+            ]
+            if step := max(
+                candidates, key=lambda x: self.sites[x.sites[1]].value.size, default=None
+            ):
+                yield step._replace(terms=self._terms(*step.sites))
+
+    def _origin_step(self) -> Step:
+        problem, outline, size = self.problem, self.outline, self.problem.corpus.num_axes
+        shift = random_residues((problem.num_banks, size), "shift")
+        moved = Expression(
+            lambda values: origin_path(problem, values)(values["<shift>"]),
+            outline.like | {"<shift>": shift},
+            outline.base,
+        )
+        terms = tuple(sorted(outline.changed(moved())))
+        is_normal = self.closed_forms.is_normal(lambda x: moved({"<shift>": x}), shift, terms, size)
+        origin = problem.structure.origin or ()
+        return Step(
+            "origin", tuple(x for x in origin[:3] if isinstance(x, str)), terms, size * is_normal
+        )
+
+    def _independent(self, sites: tuple[str, ...], plate: str, fewest: int = 1) -> bool:
+        """Whether every term that changes with a row of the plate belongs to that row."""
+        axes = {
+            name: axis for name, axis in self.outline.plate_axes(plate).items() if name in sites
+        }
+        if (
+            len(axes) < len(sites)
+            or (count := self.sites[sites[0]].value.shape[axes[sites[0]]]) < fewest
+        ):
+            return False
+        # Any two rows differ in some bit, and so fall in different halves at least once.
+        for bit in range(max(count - 1, 1).bit_length()):
+            for half in (np.arange(count) >> bit & 1 == side for side in (0, 1)):
+                for term, changed in self.outline.changed_by_rows(axes, half).items():
+                    if not np.append(half, False)[self._rows(term, plate, changed)].all():
+                        return False
+        return True
+
+    def _rows(self, term: str, plate: str, cells: np.ndarray) -> np.ndarray:
+        """The row of the plate that each of these cells of a term belongs to, or −1."""
+        index, structure = (
+            dict(zip(self.outline.plates(term), np.nonzero(np.atleast_1d(cells)), strict=False)),
+            self.problem.structure,
+        )
+        if plate == "part" and "component" in index:
+            parts = index["component"] - structure.clutter[0]
+            return np.where((parts >= 0) & (parts < structure.num_parts), parts, -1)
+        if plate == "category" and plate not in index and "image" in index:
+            return np.asarray(self.problem.corpus.category_index)[index["image"]]
+        return index.get(plate, np.array([-1]))

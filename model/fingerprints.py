@@ -1,0 +1,66 @@
+"""Numbers that stand for everything that a mixture says about each image and component.
+
+Each is a combination of the parameters with weights that `Expression` treats as unknowns. If two
+fingerprints are identical there, so are the densities of every possible feature.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from sharedparts.model.appearances import Look, WordTable
+from sharedparts.model.mixture import Mixture, spans
+from sharedparts.model.places import AnyFamily, Place
+from sharedparts.model.rows import Rows
+
+# The names of the likelihood's terms. Every other term of the log density has the name of its site.
+WEIGHTS, WEIGHTS_TOTAL, WORDS = "<weights>", "<sum of weights>", "<words>"
+LOOKS, PLACES = "<looks {}>", "<places {}>"
+
+
+def is_likelihood(term: str) -> bool:
+    return term.startswith("<")
+
+
+def fingerprints(mixture: Mixture) -> dict[str, Float[Array, "image component"]]:
+    """One table per term of the likelihood, with zeros for components that it does not cover."""
+    categories, shape = mixture.categories, (len(mixture.categories), mixture.num_parts)
+
+    def combined(*tables: Rows[Array]) -> Array:
+        found = jnp.zeros(())
+        for number, table in enumerate(tables):
+            flat = table.values.reshape(*table.values.shape[:2], -1)
+            found += Rows(flat @ _unknowns(flat.shape[2:], number), table.owner).by_image(
+                categories
+            )
+        return found
+
+    found = {WEIGHTS: combined(mixture.weights)}
+    found[WEIGHTS_TOTAL] = found[WEIGHTS].sum(axis=1, keepdims=True)
+    if isinstance(mixture.appearance, WordTable):
+        found[WORDS] = combined(mixture.appearance.probs)
+    for name, family, span in families_of(mixture):
+        if isinstance(family, AnyFamily):
+            point = _unknowns(family.loc.values.shape[2:], 0)
+            cells = jax.vmap(family.density(), (None, 0, 0, None))(
+                point, jnp.arange(shape[0]), categories, None
+            )
+        else:
+            cells = combined(*(table for table in vars(family).values() if table is not None))
+        found[name] = jnp.pad(cells, [(0, 0), (span.start, shape[1] - span.stop)])
+    return {name: jnp.broadcast_to(x, shape) for name, x in found.items()}
+
+
+def families_of(mixture: Mixture) -> list[tuple[str, Place | Look, slice]]:
+    """Each family of positions or descriptors, with its term's name and its components."""
+    return [
+        (name.format(number), *pair)
+        for name, families in ((PLACES, mixture.places), (LOOKS, mixture.looks))
+        for number, pair in enumerate(spans(families))
+    ]
+
+
+def _unknowns(shape: tuple[int, ...], seed: int) -> Array:
+    return jnp.sin(jnp.arange(math.prod(shape)) + 1 / (seed + 2)).reshape(shape)

@@ -1,0 +1,73 @@
+"""Compiling no harder than the data deserves, and keeping the result on disk if asked to."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
+from typing import Any
+
+import jax
+from jax._src import config
+
+# Below this many array entries, optimising takes the compiler longer than it could save.
+SMALL = 60_000
+
+_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+
+
+def compiled(
+    function: Callable[..., Any], static: tuple[int, ...] = (), small: float = SMALL
+) -> Callable[..., Any]:
+    """`jax.jit`, which for small arguments trades the code's speed for the compiler's.
+
+    Args:
+        function: A function with positional arguments only.
+        static: The positions of its static arguments.
+        small: The code is not optimised if its arguments have fewer entries than this. A call
+            may state `size=` instead, if it is one of many.
+    """
+
+    @cache
+    def jitted(optimised: bool | None) -> Callable[..., Any]:
+        options = None if optimised is None else _options(optimised)
+        return jax.jit(function, static_argnums=static, compiler_options=options)
+
+    @wraps(function)
+    def call(*args: Any, size: float | None = None) -> Any:
+        leaves = jax.tree.leaves([x for place, x in enumerate(args) if place not in static])
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jitted(None)(*args)  # Only the outermost function is compiled.
+        size = sum(getattr(leaf, "size", 1) for leaf in leaves) if size is None else size
+        with jax.core.eval_context(), _caching_everything():
+            return jitted(size >= small)(*args)
+
+    return call
+
+
+def run_rarely(function: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
+    """`compiled`, for a function that runs a few times per fit rather than at every sweep."""
+    return compiled(function, static, 20 * SMALL)
+
+
+def _options(optimised: bool) -> dict[str, Any]:
+    if optimised or jax.default_backend() != "cpu":
+        return {}
+    # JAX 0.10 still has XLA's older code generator, which compiles twice as fast.
+    older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+    return _UNOPTIMISED | older | {"xla_cpu_parallel_codegen_split_count": 1}
+
+
+@contextlib.contextmanager
+def _caching_everything() -> Iterator[None]:
+    """If JAX has a disk cache, let it keep even what compiles in under a second.
+
+    A fit has many such functions. JAX reads its variable on import, which in a notebook may be
+    before the user sets it.
+    """
+    if (
+        folder := os.environ.get("JAX_COMPILATION_CACHE_DIR")
+    ) and not config.compilation_cache_dir.value:
+        jax.config.update("jax_compilation_cache_dir", folder)
+    threshold = config.persistent_cache_min_compile_time_secs
+    with threshold(0.0 if threshold.value == 1 else threshold.value):
+        yield

@@ -1,0 +1,185 @@
+"""A model as a traced program. Everything that is known about a model is read from this.
+
+The model function runs under JAX's tracing, and never inside compiled code. The program's numbers
+are arguments, so compiled code is shared by all models that differ only in their numbers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from sharedparts.model.corpus import Corpus
+from sharedparts.model.mixture import Mixture
+from sharedparts.model.numerics.compilation import run_rarely
+from sharedparts.model.numerics.graphs import Node, Traced, evaluate, sources_of
+from sharedparts.model.numerics.plane import Tree, stacked, take
+from sharedparts.model.tracing import Draw, Recording, SiteRecord, prior_values, record
+
+__all__ = ["CATEGORY", "OTHER_DATA", "Draw", "Program", "at_each_draw", "mixture_at"]
+
+# The corpus's fields, as sources of dependence. Its spread is a constant of the fit.
+CATEGORY, OTHER_DATA = "<category>", "<data>"
+_OTHER_FIELDS = "words", "descriptors", "positions", "image_index", "offsets", "covariates"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Program:
+    """A function from the sites' values to a `Recording`, together with its corpus.
+
+    `sites` and `mixture` hold nodes of the graph, which have shapes. `at` gives their values.
+    """
+
+    traced: Traced
+    corpus: Corpus
+
+    @classmethod
+    def of(cls, model: Callable[[Corpus], object], corpus: Corpus) -> Program:
+        # Names and the vocabulary are static, so a change in them would force a compilation.
+        names = tuple(map(str, range(len(corpus))))
+        corpus = dataclasses.replace(corpus, names=names, vocabulary=None, folder="")
+        # JAX remembers an array's float32 copy by identity, even once float64 is turned on.
+        corpus = jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, corpus)
+        try:
+            shapes = jax.eval_shape(partial(prior_values, model), corpus)
+            like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in shapes.items()}
+            return cls(
+                Traced.of(partial(record, model), corpus, like, np.zeros(2, np.uint32)), corpus
+            )
+        except jax.errors.TracerArrayConversionError as error:
+            raise ValueError(
+                "The model uses NumPy on the corpus or on a site, which are JAX's arrays here. Use "
+                "jax.numpy, and turn an array of your own into one with jnp.asarray."
+            ) from error
+
+    @property
+    def recording(self) -> Recording:
+        return self.traced.graph.outputs
+
+    @property
+    def sites(self) -> dict[str, SiteRecord]:
+        """Every site, in the model's order."""
+        return {name: self.recording.sites[name] for name in self.recording.order}
+
+    @property
+    def mixture(self) -> Mixture:
+        assert self.recording.mixture is not None
+        return self.recording.mixture
+
+    def of_kind(self, *kinds: str) -> dict[str, SiteRecord]:
+        return {name: site for name, site in self.sites.items() if site.facts.kind in kinds}
+
+    @property
+    def latent(self) -> dict[str, SiteRecord]:
+        return self.of_kind("continuous", "discrete")
+
+    @property
+    def priors(self) -> dict[str, SiteRecord]:
+        """The sites that have a density and are not `observe`'s, whether latent or observed."""
+        return self.of_kind("continuous", "discrete", "observed")
+
+    @property
+    def image_sites(self) -> dict[str, int]:
+        """Those of the `priors` that are in the plate "image", each with that plate's axis."""
+        plates = {name: site.facts.plates for name, site in self.priors.items()}
+        return {name: each.index("image") for name, each in plates.items() if "image" in each}
+
+    def sources(self, nodes: Any) -> set[str]:
+        """The sites that some nodes are computed from, with `CATEGORY` and `OTHER_DATA`."""
+        (corpus, values, _), found = self.traced.graph.inputs, sources_of(nodes)
+        data = {
+            CATEGORY: corpus.category_index,
+            OTHER_DATA: [getattr(corpus, x) for x in _OTHER_FIELDS],
+        }
+        return {name for name, x in (values | data).items() if found & {*jax.tree.leaves(x)}}
+
+    def at(
+        self, values: Mapping[str, Any] = {}, free: Mapping[str, Any] = {}, key: Array | None = None
+    ) -> Callable[[Any], Any]:
+        """Set the sites, in order to evaluate parts of the program.
+
+        Args:
+            values: The values of some sites.
+            free: The unconstrained coordinates of some continuous sites. These come first.
+            key: If given, other sites that have a `prior_draw` take that. Otherwise a site that
+                is not named takes its `default`.
+
+        Returns:
+            A function from any pytree of nodes, such as `mixture`, to its values. It computes only
+            what those need. Use it at the level of `jit` or of a loop at which it was made.
+        """
+        corpus, inputs, key_node = self.traced.graph.inputs
+        names, known = {node: name for name, node in inputs.items()}, self.traced.constants()
+        data = dict(zip(jax.tree.leaves(corpus), jax.tree.leaves(self.corpus), strict=True))
+
+        def input_value(node: Node) -> Any:
+            if node not in names:
+                return key if node is key_node else data[node]
+            name, site = names[node], self.recording.sites[names[node]]
+            if name in free:
+                return values_of(site.transform)(free[name])
+            if name in values:
+                return values[name]
+            return values_of(
+                site.default if key is None or site.prior_draw is None else site.prior_draw
+            )
+
+        def values_of(nodes: Any) -> Any:
+            return evaluate(nodes, known, lambda node: jnp.asarray(input_value(node), node.dtype))
+
+        return values_of
+
+    def values(
+        self, values: Mapping[str, Any] = {}, free: Mapping[str, Any] = {}, *kinds: str
+    ) -> Draw:
+        """The value of every latent site, or of every site of these kinds, as `at` sets them."""
+        sites = self.of_kind(*kinds) if kinds else self.latent
+        return self.at(values, free)({name: site.value for name, site in sites.items()})
+
+    def with_deterministic(self, draw: Draw) -> Draw:
+        return draw | self.values(draw, {}, "deterministic")
+
+    def coordinates(self, draw: Draw) -> Draw:
+        """The unconstrained coordinates of each continuous site."""
+        values_of = self.at(draw)
+        return {
+            name: values_of(site.transform).inv(values_of(site.value))
+            for name, site in self.of_kind("continuous").items()
+        }
+
+    def log_jacobians(self, values_of: Callable[[Any], Any], free: Draw) -> Draw:
+        """What each free site's log density gains in unconstrained coordinates, per batch entry."""
+        sites = {name: self.recording.sites[name] for name in free}
+        return {
+            name: values_of(site.transform)
+            .log_abs_det_jacobian(free[name], values_of(site.value))
+            .reshape(*site.log_prob.shape, -1)
+            .sum(axis=-1)
+            for name, site in sites.items()
+        }
+
+
+@run_rarely
+def mixture_at(program: Program, draw: Draw) -> Mixture:
+    """What the model tells `observe` at this draw."""
+    return program.at(draw)(program.mixture)
+
+
+def at_each_draw(function: Callable[..., Tree], draws: Draw, rank: int, *shared: Any) -> Tree:
+    """Apply a compiled `function(*shared, draw)` along the first `rank` axes of the draws.
+
+    The loop is Python's, so that every number of draws uses the same compiled code.
+    """
+    leading, shared = np.shape(next(iter(draws.values())))[:rank], jax.device_put(shared)
+    draws = jax.device_get(draws)
+    found = stacked([function(*shared, take(draws, index)) for index in np.ndindex(leading)])
+    return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), found)

@@ -1,0 +1,237 @@
+"""Running a model function under NumPyro's handlers, and recording what each site says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jaxtyping import Array
+from numpyro import handlers
+from numpyro.distributions import biject_to, constraints
+from numpyro.primitives import Messenger
+
+from sharedparts.model.corpus import Corpus
+from sharedparts.model.factors import Form, form_of, log_prob
+from sharedparts.model.mixture import Mixture
+from sharedparts.model.observation import Descriptors, Positions, Words
+from sharedparts.model.places import unexpanded
+
+Draw = dict[str, Any]  # NumPy's or JAX's arrays, by the name of their site.
+Message = dict[str, Any]  # NumPyro's record of one site.
+
+_SUPPORTS = {"real": constraints.real, "positive": constraints.positive}
+_SUPPORTS |= {"positive definite": constraints.positive_definite, "simplex": constraints.simplex}
+_LOCATION_SCALE = (
+    dist.Normal,
+    dist.LogNormal,
+    dist.Laplace,
+    dist.StudentT,
+    dist.Cauchy,
+    dist.Logistic,
+)
+
+
+class UnsupportedModelError(ValueError):
+    """The chosen algorithm cannot sample this model exactly. The message says what can."""
+
+    @classmethod
+    def at(cls, site: str, cause: str) -> UnsupportedModelError:
+        return cls(
+            f"The Gibbs kernels cannot sample this model: site {site!r} {cause}. "
+            "NUTS and SVI can run it."
+        )
+
+
+class Facts(NamedTuple):
+    """What is known of a site without any number.
+
+    Attributes:
+        kind: A "feature" site is one that `observe` recorded, and an "altered" one has been
+            masked, repeated or left unobserved since. The first two kinds are latent.
+        plates: The plate of each axis of the site's batch, or None, without any `handlers.scope`.
+        declared: The names of its last axes, as given by `infer={"dims": ...}`.
+        support: "real", "positive", "positive definite" or "simplex", if it is one of those.
+    """
+
+    kind: Literal["continuous", "discrete", "observed", "deterministic", "feature", "altered"]
+    plates: tuple[str | None, ...]
+    declared: tuple[str, ...] = ()
+    support: str | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SiteRecord:
+    """One site. A field that does not apply to it is None.
+
+    Attributes:
+        log_prob: The log density, per entry of the batch, whatever weight it has in the fit.
+        scale: That weight, if `handlers.scale` gives one.
+        form: The density in conjugate form, if it has one.
+        default: The observed value, or for a latent site the centre of its support.
+        transform: The bijection from unconstrained coordinates to a continuous site's support.
+        location_scale: The parameters that place and scale those coordinates, if the prior has any.
+        options: The values of a discrete site, if there are finitely many.
+        prior_draw: A draw from the prior, for a continuous site of an image.
+    """
+
+    facts: Facts = field(metadata={"static": True})
+    value: Any
+    log_prob: Any = None
+    scale: Any = None
+    form: Form | None = None
+    default: Any = None
+    transform: Any = None
+    location_scale: Any = None
+    options: Any = None
+    prior_draw: Any = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Recording:
+    """One run of a model.
+
+    Attributes:
+        order: The sites' names in the order in which the model reached them.
+        mixture: What the model told `observe`, or None if it never calls that.
+        observes_corpus: For each of `observe`'s sites, whether its data are the corpus's own.
+        scope: What `handlers.scope` puts before the names of `observe`'s sites.
+    """
+
+    sites: dict[str, SiteRecord]
+    mixture: Mixture | None
+    observes_corpus: dict[str, Any]
+    order: tuple[str, ...] = field(metadata={"static": True})
+    scope: str = field(metadata={"static": True})
+
+
+class _Placeholders(Messenger):
+    """Keeps each site's observation before it is substituted, or zeros if it has none."""
+
+    def process_message(self, msg: Message) -> None:
+        if msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0]):
+            raise UnsupportedModelError(
+                f"The plate {msg['name']!r} is subsampled, which no sampler here can treat "
+                "exactly. Leave out its subsample_size."
+            )
+        if msg["type"] != "sample":
+            return
+        if (value := msg["value"]) is None:
+            shape, support = msg["fn"].shape(msg["kwargs"]["sample_shape"]), msg["fn"].support
+            value = jnp.zeros(shape, int if support.is_discrete else float)
+        # A NumPy array that was given to `condition` could not be indexed by the traced corpus.
+        msg["value"] = msg["observation"] = jnp.asarray(value)
+
+
+def run_model(
+    model: Callable[[Corpus], object], corpus: Corpus, values: Draw
+) -> dict[str, Message]:
+    """NumPyro's trace of the sample and deterministic sites, at these values."""
+    substituted = handlers.substitute(_Placeholders(model), values)
+    messages = handlers.trace(handlers.seed(substituted, 0)).get_trace(corpus)
+    return {name: x for name, x in messages.items() if x["type"] in ("sample", "deterministic")}
+
+
+def prior_values(model: Callable[[Corpus], object], corpus: Corpus) -> Draw:
+    """An array of the right shape and type for each site that has a prior, observed or not."""
+    messages = run_model(model, corpus, {})
+    return {
+        name: message["value"]
+        for name, message in messages.items()
+        if message["type"] == "sample" and _feature_distribution(message) is None
+    }
+
+
+def record(
+    model: Callable[[Corpus], object], corpus: Corpus, values: Draw, key: Array
+) -> Recording:
+    """Run the model at these values of its sites. `key` is used for draws from the priors."""
+    messages = run_model(model, corpus, values)
+    features = {name: fn for name, x in messages.items() if (fn := _feature_distribution(x))}
+    scope = re.sub("(word|descriptor)$", "", next(iter(features), ""))
+    observes_corpus = {}
+    for name, fn in features.items():
+        pairs = [(messages[name]["value"], corpus.positions)]
+        if not isinstance(fn, Positions):
+            seen, _, images = fn.mixture.features(corpus)
+            pairs = [(messages[name]["value"], seen), (fn.images, images)]
+            pairs += [(fn.mixture.categories, corpus.category_index)]
+        observes_corpus[name] = [jnp.array_equal(a, b) for a, b in pairs if a is not b]
+    sites = {
+        name: _site_record(message, scope, jax.random.fold_in(key, number))
+        for number, (name, message) in enumerate(messages.items())
+    }
+    mixture = next((fn.mixture for fn in features.values()), None)
+    return Recording(sites, mixture, observes_corpus, tuple(sites), scope)
+
+
+def _site_record(message: Message, scope: str, key: Array) -> SiteRecord:
+    def plates(rank: int) -> tuple[str | None, ...]:
+        frames = message["cond_indep_stack"]
+        named = {x.dim: re.split(r"[/.:]", x.name.replace(scope, ""))[-1] for x in frames}
+        return tuple(named.get(dim) for dim in range(-rank, 0))
+
+    if message["type"] == "deterministic":
+        if isinstance(message["value"], dict):
+            raise UnsupportedModelError(
+                f"The deterministic site {message['name']!r} holds a dict, and a posterior holds "
+                "only arrays. Record each of its entries as a site of its own."
+            )
+        value = jnp.asarray(message["value"])
+        # Its plates say how many leading axes are a batch, if their sizes bear that out.
+        frames = message["cond_indep_stack"]
+        rank = max((-frame.dim for frame in frames), default=0)
+        fits = rank <= value.ndim and all(value.shape[rank + x.dim] == x.size for x in frames)
+        return SiteRecord(Facts("deterministic", plates(rank) if fits else ()), value)
+
+    fn, value, support = message["fn"], message["value"], message["fn"].support
+    densities = log_prob(fn, value)
+    scale = None if message["scale"] is None else jnp.asarray(message["scale"], float)
+    if feature := _feature_distribution(message):
+        kind: Any = "feature" if feature is fn and message["is_observed"] else "altered"
+        return SiteRecord(Facts(kind, plates(densities.ndim)), value, densities, scale)
+
+    kind = (
+        "observed"
+        if message["is_observed"]
+        else "discrete"
+        if support.is_discrete
+        else "continuous"
+    )
+    entries = getattr(support, "base_constraint", support)
+    named = next((name for name, each in _SUPPORTS.items() if entries is each), None)
+    facts = Facts(kind, plates(densities.ndim), tuple(message["infer"].get("dims", ())), named)
+    found: Draw = {"form": form_of(fn, value) if scale is None else None}
+    if kind == "observed":
+        found["default"] = message["observation"]
+    elif kind == "discrete":
+        found["default"] = jnp.asarray(support.feasible_like(message["observation"]), int)
+        if fn.has_enumerate_support:
+            found["options"] = fn.enumerate_support(expand=False).ravel()
+    else:
+        found["transform"] = transform = biject_to(support)
+        found["default"] = transform(jnp.zeros(transform.inverse_shape(value.shape)))
+        base = fn
+        while isinstance(base, dist.ExpandedDistribution | dist.Independent):
+            base = base.base_dist
+        if isinstance(base, _LOCATION_SCALE):
+            found["location_scale"] = jnp.asarray(base.loc, float), jnp.asarray(base.scale, float)
+        if ("image", 1) in zip(facts.plates, value.shape, strict=False):  # It is a new image's.
+            with suppress(NotImplementedError):
+                found["prior_draw"] = fn.sample(key)
+    return SiteRecord(facts, value, densities, scale, **found)
+
+
+def _feature_distribution(message: Message) -> Any:
+    """The distribution that `observe` made for this site, or None if it is another kind of site."""
+    fn = unexpanded(message.get("fn"))
+    while isinstance(fn, dist.MaskedDistribution):
+        fn = unexpanded(fn.base_dist)
+    return fn if isinstance(fn, Words | Descriptors | Positions) else None

@@ -1,0 +1,128 @@
+"""Telling whether a model function is the one that a run was fitted with.
+
+A file holds no code, so it holds a digest of the model's exact density instead. Any change to the
+density changes that, and renaming a variable or reordering the arithmetic does not. But another
+version of JAX or NumPyro, or another processor, may trace the same function differently. So the
+file also holds the density's terms at one of the run's own draws, which decide in that case.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import platform
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import sharedparts.model
+from sharedparts.inference.problem import Problem
+from sharedparts.inference.reading.outline import Outline
+from sharedparts.inference.reading.released import trial_values
+from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.numerics.compilation import run_rarely
+from sharedparts.model.numerics.precision import in_present_precision, precision
+from sharedparts.model.program import Program
+from sharedparts.model.structure import Structure
+
+
+@dataclass
+class Signature:
+    """What identifies a model.
+
+    Attributes:
+        digest: Of the density, evaluated exactly at a fixed random point.
+        environment: A hash of the software and the machine that made the digest.
+        draw: Values of the latent sites.
+        terms: The density's terms at that draw, component by component.
+        sums: All that a file of format version 2 has: each term's sum at some trial values.
+    """
+
+    digest: str = ""
+    environment: str = ""
+    draw: Draw = field(default_factory=dict)
+    terms: Draw = field(default_factory=dict)
+    sums: dict[str, float] | None = None
+
+    @classmethod
+    def of(cls, call: ModelCall, draw: Draw | None = None) -> Signature:
+        """Only a signature with a `draw` can recognise the model in another environment."""
+        with precision(True):
+            if draw is None:
+                return cls(_digest(call), _environment())
+            draw = {name: np.asarray(draw[name]) for name in call.program.latent}
+            return cls(_digest(call), _environment(), draw, _terms_at(call.program, draw, 32))
+
+    def matches(self, call: ModelCall) -> bool:
+        with precision(True):
+            program = call.program
+            if self.sums is not None:
+                return _close(self.sums, _sums(program))
+            if self.digest == _digest(call) or self.environment == _environment():
+                return self.digest == _digest(call)
+            shapes = {name: site.value.shape for name, site in program.latent.items()}
+            if shapes != {name: value.shape for name, value in self.draw.items()}:
+                return False
+            return _close(self.terms, _terms_at(program, self.draw, 32))
+
+
+def _digest(call: ModelCall) -> str:
+    if "digest" not in call.cache:
+        program = call.program
+        observes = program.recording.mixture is not None
+        structure = Structure({}, 0, observes=observes, has_mixture=observes)
+        terms = Outline(Problem(program, structure)).terms()
+        digest = hashlib.sha256(
+            repr([(x, site.facts) for x, site in sorted(program.latent.items())]).encode()
+        )
+        for name, values in sorted(terms.items()):
+            digest.update(name.encode() + np.ascontiguousarray(values).tobytes())
+        call.cache["digest"] = digest.hexdigest()
+    return call.cache["digest"]
+
+
+@cache
+def _environment() -> str:
+    versions = [importlib.metadata.version(name) for name in ("jax", "numpyro", "numpy")]
+    sources = [
+        x.read_bytes() for x in sorted(Path(sharedparts.model.__file__).parent.rglob("*.py"))
+    ]
+    return hashlib.sha256(repr((versions, sources, platform.uname())).encode()).hexdigest()
+
+
+def _close(first: Draw, second: Draw) -> bool:
+    return first.keys() == second.keys() and all(
+        np.shape(x) == np.shape(second[name]) and np.allclose(x, second[name], 1e-6, equal_nan=True)
+        for name, x in first.items()
+    )
+
+
+def _sums(program: Program) -> dict[str, float]:
+    terms = _terms_at(program, trial_values(program), 200)
+    return {name: float(np.sum(x[np.isfinite(x)])) for name, x in terms.items()}
+
+
+def _terms_at(program: Program, draw: Draw, num_features: int) -> Draw:
+    chosen = np.linspace(0, program.corpus.num_features - 1, num_features).astype(int)
+    return jax.device_get(_terms(program, in_present_precision(draw), chosen))
+
+
+@run_rarely
+def _terms(program: Program, draw: Draw, chosen: jax.Array) -> Draw:
+    """Each site's log density, and for `observe`'s sites the log joints of the chosen features."""
+    values_of = program.at(draw)
+    scales = {
+        name: 1.0 if x.scale is None else values_of(x.scale) for name, x in program.sites.items()
+    }
+    found = {name: values_of(site.log_prob) * scales[name] for name, site in program.priors.items()}
+    if features := program.of_kind("feature", "altered"):
+        mixture = values_of(program.mixture)
+        seen, positions, images = (x[chosen] for x in mixture.features(program.corpus))
+        found["<words>"] = jax.vmap(mixture.appearance_log_joints())(seen, images)
+        found["<places>"] = jax.vmap(mixture.log_joints())(seen, positions, images)
+        found["<scale>"] = sum(jnp.sum(scales[name]) for name in features)
+    return found
