@@ -1,4 +1,4 @@
-"""What the edits in `gallery.py` cost, and how well they mix. Name a study, and any edits.
+"""What the gallery's edits cost, and how well they mix. Name a study, and any edits.
 
 cost: A sweep on 192,000 features with 32 parts, as a multiple of the plain blocked sweep, and
     whether that run recovers the edit's planted hyperparameter.
@@ -37,22 +37,22 @@ class Chain:
         self.call, self.seconds = ModelCall(kernel.model, args, {}), []
         self.state = kernel.init(jax.random.key(0), num_warmup, given, args, {})
 
-        def chunk(call, state):
+        def chunk(state):
             def advance(state, _):
-                state = kernel.sample(state, call.args, {})
+                state = kernel.sample(state, args, {})
                 sites = getattr(state, kernel.sample_field)
-                return state, kernel.postprocess_fn(call.args, {})(sites)
+                return state, kernel.postprocess_fn(args, {})(sites)
 
             return jax.lax.scan(advance, state, length=CHUNK)
 
-        self.chunk = jax.jit(chunk).lower(self.call, self.state).compile()
+        self.chunk = jax.jit(chunk).lower(self.state).compile()
         self.run(num_warmup)
 
     def run(self, count):
         self.seconds, kept = [], []
         for _ in range(count // CHUNK):
             begun = time.process_time()
-            self.state, draws = jax.block_until_ready(self.chunk(self.call, self.state))
+            self.state, draws = jax.block_until_ready(self.chunk(self.state))
             self.seconds.append(time.process_time() - begun)
             kept.append(jax.device_get(draws))
         return jax.tree.map(lambda *chunks: np.concatenate(chunks), *kept)

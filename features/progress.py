@@ -1,6 +1,8 @@
-"""Progress bars on standard error."""
+"""Progress bars and status lines on standard error."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -13,3 +15,10 @@ def progress_bar(title: str | None, total: int, unit: str, done: int = 0) -> tqd
     pause = 0.1 if redraws else _SECONDS_BETWEEN_LOG_LINES
     pauses = {"mininterval": pause, "maxinterval": max(pause, 10)}
     return tqdm(desc=title, total=total, initial=done, unit=unit, disable=title is None, **pauses)
+
+
+@contextmanager
+def status_line(shown: bool) -> Iterator[Callable[[str], object]]:
+    """Gives a function that names the present stage of a wait. The line is erased at the end."""
+    with tqdm(bar_format="{desc}", leave=False, disable=not shown) as line:
+        yield lambda stage: line.set_description_str(f"{stage}...")

@@ -81,10 +81,6 @@ class Problem:
         return self.corpus.num_categories if self.structure.unshared else 1
 
     @property
-    def category_bank(self) -> Int[Array, " category"]:
-        return jnp.arange(self.corpus.num_categories, dtype=jnp.int32) * self.structure.unshared
-
-    @property
     def image_bank(self) -> Int[Array, " image"]:
         return self.corpus.category_index * self.structure.unshared
 

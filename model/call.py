@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.descriptor_model import descriptor_parts
 from sharedparts.model.models import MODELS
-from sharedparts.model.numerics.precision import float64_is_on
+from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
 from sharedparts.model.priors import check_static
 from sharedparts.model.program import Draw, Program
 
@@ -25,6 +26,7 @@ class ModelCall:
     """What a user runs. Compiled code never sees this, but only its `program`.
 
     Attributes:
+        float64: Whether JAX had float64 turned on when the user made this call.
         cache: What has been worked out from this call. A new call starts afresh, and so notices a
             global that has changed.
     """
@@ -32,11 +34,8 @@ class ModelCall:
     model: Model
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    float64: bool = field(default_factory=float64_is_on)
     cache: dict[Any, Any] = field(default_factory=dict, init=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """JAX's primitives cannot be pickled, so a copy traces the model again."""
-        return vars(self) | {"cache": {}}
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -58,6 +57,10 @@ class ModelCall:
             self.cache[key] = Program.of(self.run_on, self.corpus)
         return self.cache[key]
 
+    def reading(self) -> AbstractContextManager[None]:
+        """The precision in which the model is read, which is the one that Gibbs sampling uses."""
+        return precision(self.float64 or needs_float64(self.corpus.positions, self.corpus.spread))
+
     def run_on(self, corpus: Corpus) -> object:
         call = self.with_corpus(corpus)
         return self.model(*call.args, **call.kwargs)
@@ -67,4 +70,4 @@ class ModelCall:
             return corpus if isinstance(argument, Corpus) else argument
 
         kwargs = {name: swapped(argument) for name, argument in self.kwargs.items()}
-        return ModelCall(self.model, tuple(map(swapped, self.args)), kwargs)
+        return ModelCall(self.model, tuple(map(swapped, self.args)), kwargs, self.float64)

@@ -149,6 +149,9 @@ def log_prob(distribution: dist.Distribution, value: Array) -> Array:
     if isinstance(form, Gaussians | InverseWishart) and 0 < size <= matrices.LARGEST_UNROLLED:
         return form.log_density() if isinstance(form, Gaussians) else form.log_prob(value)
     found = distribution.log_prob(value)
-    if hasattr(support := distribution.support, "lower_bound"):  # It may follow other sites.
+    # A bound may follow other sites. An entry that is masked out may lie anywhere.
+    if hasattr(support := base.support, "lower_bound") and not isinstance(
+        base, dist.MaskedDistribution
+    ):
         found = jnp.where(support(value), found, -jnp.inf)
     return found

@@ -124,10 +124,8 @@ class Descriptors(dist.Distribution):
         return of_all(value, self.images, self.images)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
-        mixture, images = (
-            self.mixture,
-            jnp.broadcast_to(self.images, sample_shape + self.batch_shape),
-        )
+        mixture = self.mixture
+        images = jnp.broadcast_to(self.images, sample_shape + self.batch_shape)
 
         def log_weights(image: Array) -> Array:
             return safe_log(mixture.weights.at(image, mixture.categories[image]))

@@ -7,6 +7,7 @@ are arguments, so compiled code is shared by all models that differ only in thei
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,9 +20,9 @@ from jaxtyping import Array
 
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.mixture import Mixture
-from sharedparts.model.numerics.compilation import run_rarely
+from sharedparts.model.numerics.compilation import caching_everything, run_rarely
 from sharedparts.model.numerics.graphs import Node, Traced, evaluate, sources_of
-from sharedparts.model.numerics.plane import Tree, stacked, take
+from sharedparts.model.numerics.plane import Tree, take
 from sharedparts.model.tracing import Draw, Recording, SiteRecord, prior_values, record
 
 __all__ = ["CATEGORY", "OTHER_DATA", "Draw", "Program", "at_each_draw", "mixture_at"]
@@ -29,6 +30,7 @@ __all__ = ["CATEGORY", "OTHER_DATA", "Draw", "Program", "at_each_draw", "mixture
 # The corpus's fields, as sources of dependence. Its spread is a constant of the fit.
 CATEGORY, OTHER_DATA = "<category>", "<data>"
 _OTHER_FIELDS = "words", "descriptors", "positions", "image_index", "offsets", "covariates"
+_BATCH = 8
 
 
 @jax.tree_util.register_dataclass
@@ -50,11 +52,11 @@ class Program:
         # JAX remembers an array's float32 copy by identity, even once float64 is turned on.
         corpus = jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, corpus)
         try:
-            shapes = jax.eval_shape(partial(prior_values, model), corpus)
-            like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in shapes.items()}
-            return cls(
-                Traced.of(partial(record, model), corpus, like, np.zeros(2, np.uint32)), corpus
-            )
+            with caching_everything():  # NumPyro compiles its checks of constant arguments.
+                like = jax.eval_shape(partial(prior_values, model), corpus)
+                like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in like.items()}
+                traced = Traced.of(partial(record, model), corpus, like, np.zeros(2, np.uint32))
+            return cls(traced, corpus)
         except jax.errors.TracerArrayConversionError as error:
             raise ValueError(
                 "The model uses NumPy on the corpus or on a site, which are JAX's arrays here. Use "
@@ -175,11 +177,21 @@ def mixture_at(program: Program, draw: Draw) -> Mixture:
 
 
 def at_each_draw(function: Callable[..., Tree], draws: Draw, rank: int, *shared: Any) -> Tree:
-    """Apply a compiled `function(*shared, draw)` along the first `rank` axes of the draws.
+    """Apply `function(*shared, draw)` along the first `rank` axes of the draws.
 
-    The loop is Python's, so that every number of draws uses the same compiled code.
+    They go in batches of one size, so that every number of draws uses the same compiled code.
     """
     leading, shared = np.shape(next(iter(draws.values())))[:rank], jax.device_put(shared)
-    draws = jax.device_get(draws)
-    found = stacked([function(*shared, take(draws, index)) for index in np.ndindex(leading)])
-    return jax.tree.map(lambda x: x.reshape((*leading, *x.shape[1:])), found)
+    count, draws = math.prod(leading), jax.device_get(draws)
+    batches = np.arange(count + -count % _BATCH).clip(max=count - 1).reshape(-1, _BATCH)
+    indices = (np.unravel_index(batch, leading or 1) for batch in batches)
+    draws = draws if rank else take(draws, None)
+    found = [jax.device_get(_at_each(function, shared, take(draws, x))) for x in indices]
+    return jax.tree.map(
+        lambda *x: np.concatenate(x)[:count].reshape(leading + x[0].shape[1:]), *found
+    )
+
+
+@partial(run_rarely, static=(0,))
+def _at_each(function: Callable[..., Tree], shared: tuple[Any, ...], draws: Draw) -> Tree:
+    return jax.lax.map(partial(function, *shared), draws)

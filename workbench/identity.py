@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import sharedparts.model
+import sharedparts
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.outline import Outline
 from sharedparts.inference.reading.released import trial_values
@@ -51,19 +51,23 @@ class Signature:
     @classmethod
     def of(cls, call: ModelCall, draw: Draw | None = None) -> Signature:
         """Only a signature with a `draw` can recognise the model in another environment."""
+        if draw is None:
+            return cls(_digest(call), _environment(call))
         with precision(True):
-            if draw is None:
-                return cls(_digest(call), _environment())
             draw = {name: np.asarray(draw[name]) for name in call.program.latent}
-            return cls(_digest(call), _environment(), draw, _terms_at(call.program, draw, 32))
+            return cls(_digest(call), _environment(call), draw, _terms_at(call.program, draw, 32))
 
     def matches(self, call: ModelCall) -> bool:
+        if self.digest == _digest(call):
+            return True
         with precision(True):
             program = call.program
             if self.sums is not None:
                 return _close(self.sums, _sums(program))
-            if self.digest == _digest(call) or self.environment == _environment():
-                return self.digest == _digest(call)
+            # A callback is known only by its address, which differs from process to process.
+            calls_back = any("callback" in x.primitive.name for x in program.traced.graph.equations)
+            if self.environment == _environment(call) and not calls_back:
+                return False
             shapes = {name: site.value.shape for name, site in program.latent.items()}
             if shapes != {name: value.shape for name, value in self.draw.items()}:
                 return False
@@ -72,26 +76,28 @@ class Signature:
 
 def _digest(call: ModelCall) -> str:
     if "digest" not in call.cache:
-        program = call.program
-        observes = program.recording.mixture is not None
-        structure = Structure({}, 0, observes=observes, has_mixture=observes)
-        terms = Outline(Problem(program, structure)).terms()
-        digest = hashlib.sha256(
-            repr([(x, site.facts) for x, site in sorted(program.latent.items())]).encode()
-        )
+        with call.reading():
+            program = call.program
+            observes = program.recording.mixture is not None
+            structure = Structure({}, 0, observes=observes, has_mixture=observes)
+            terms = Outline(Problem(program, structure)).terms()
+        facts = [(name, site.facts) for name, site in sorted(program.latent.items())]
+        digest = hashlib.sha256(repr(facts).encode())
         for name, values in sorted(terms.items()):
             digest.update(name.encode() + np.ascontiguousarray(values).tobytes())
         call.cache["digest"] = digest.hexdigest()
     return call.cache["digest"]
 
 
+def _environment(call: ModelCall) -> str:
+    return hashlib.sha256(repr((_software(), platform.uname(), call.float64)).encode()).hexdigest()
+
+
 @cache
-def _environment() -> str:
+def _software() -> str:
     versions = [importlib.metadata.version(name) for name in ("jax", "numpyro", "numpy")]
-    sources = [
-        x.read_bytes() for x in sorted(Path(sharedparts.model.__file__).parent.rglob("*.py"))
-    ]
-    return hashlib.sha256(repr((versions, sources, platform.uname())).encode()).hexdigest()
+    sources = sorted(Path(sharedparts.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(repr((versions, [x.read_bytes() for x in sources])).encode()).hexdigest()
 
 
 def _close(first: Draw, second: Draw) -> bool:

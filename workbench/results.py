@@ -47,6 +47,10 @@ class Task:
     signature: Signature | None = None
     _call: ModelCall | None = field(default=None, init=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A trace cannot be pickled, so a copy checks the function against the signature."""
+        return vars(self) | {"_call": None}
+
     def call(self) -> ModelCall:
         """The model with its arguments. A user's function is traced anew, as it may change."""
         if self.model is None:
@@ -54,27 +58,34 @@ class Task:
                 f"This run was made with your own model ({self.recipe['model']}), which a file "
                 "cannot hold. Pass it again: load(path, model=...)."
             )
-        arguments = model_arguments(self.model, self.recipe, self.num_parts, self.priors)
-        call = ModelCall(
-            self.model, (dataclasses.replace(self.corpus, image_sizes=None),), arguments
-        )
-        if self.recipe["model"] not in NAMED_MODELS:
+        call = self._new_call(self.model)
+        if self.recipe["model"] not in NAMED_MODELS and not _traces_alike(call, self._call):
             if self.signature is not None and not self.signature.matches(call):
                 raise ValueError(
                     f"The model ({self.recipe['model']}) is not the one that was fitted: its "
                     "density has changed. Restore the function and any global that it reads, or "
                     "fit again."
                 )
-            self.signature = Signature.of(call)
+            self.signature = self.signature or Signature.of(call)
         self._call = self._call or call
         return self._call
 
+    def fitted_call(self) -> ModelCall:
+        """The call as it was first made, for steps that follow a check of the function."""
+        return self._call or self.call()
+
     def signature_at(self, draw: Draw) -> Signature | None:
         """The signature for a file. It is that of the fitted function, even if that has changed."""
-        return Signature.of(self._call, draw) if self.signature and self._call else self.signature
+        if (
+            self.signature
+            and self.model
+            and _traces_alike(call := self._new_call(self.model), self._call)
+        ):
+            return Signature.of(call, draw)
+        return self.signature
 
     def structure(self) -> Structure:
-        return read_structure(self._call or self.call())
+        return read_structure(self.fitted_call())
 
     def problem(self) -> Problem:
         return read_problem(self.call(), self.structure())
@@ -82,6 +93,19 @@ class Task:
     def on(self, corpus: Corpus) -> Task:
         """The same model, for other images."""
         return dataclasses.replace(self, corpus=corpus, signature=None)
+
+    def _new_call(self, model: Model) -> ModelCall:
+        arguments = model_arguments(model, self.recipe, self.num_parts, self.priors)
+        call = ModelCall(model, (dataclasses.replace(self.corpus, image_sizes=None),), arguments)
+        return dataclasses.replace(call, float64=(self._call or call).float64)
+
+
+def _traces_alike(call: ModelCall, earlier: ModelCall | None) -> bool:
+    """A quick proof that the function is unchanged."""
+    if earlier is None:
+        return False
+    with earlier.reading():
+        return call.program.traced.equals(earlier.program.traced)
 
 
 @dataclass(eq=False)

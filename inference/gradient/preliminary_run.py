@@ -12,8 +12,7 @@ from sharedparts.inference.gibbs.estimates import estimate
 from sharedparts.inference.gibbs.kernel import GibbsKernel, GibbsState
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
-from sharedparts.inference.start.first_assignments import nearest_built_in
-from sharedparts.model import shared_parts
+from sharedparts.model import Priors, author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.call import Draw, Model, ModelCall
 from sharedparts.model.numerics.compilation import compiled
 
@@ -38,10 +37,9 @@ def preliminary_run(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
     if not (structure.has_estimates or (structure.has_parameters and problem.corpus.num_words)):
         return {}, {}
     if not structure.has_estimates:
-        problem = nearest_built_in(problem)
-    kernel = (CollapsedGibbs if problem.structure.conjugate else BlockedGibbs)(
-        shared_parts
-    ).without_model()
+        problem = _nearest_built_in(problem)
+    sampler = CollapsedGibbs if problem.structure.conjugate else BlockedGibbs
+    kernel = sampler(shared_parts).without_model()
     state = kernel.start(key, problem, {})
     state, kept = _sweeps(kernel, problem, state._replace(iteration=state.iteration - NUM_SWEEPS))
     point = estimate(problem, state.assignments, state.draw)
@@ -49,6 +47,17 @@ def preliminary_run(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
         name for name in kept if name in sites and sites[name].value.shape == point[name].shape
     ]
     return {name: point[name] for name in usable}, {name: kept[name] for name in usable}
+
+
+def _nearest_built_in(problem: Problem) -> Problem:
+    structure, corpus = problem.structure, jax.device_get(problem.corpus)
+    model = unshared_parts if structure.unshared else shared_parts
+    if not structure.has_positions:
+        model = lda if structure.weights_by_image else author_topic
+    priors = jax.device_get(problem.stated_priors) or Priors(origin=corpus.positions.mean(axis=0))
+    call = ModelCall(model, (corpus, structure.num_parts, priors, structure.images_move), {})
+    with jax.core.eval_context():
+        return read_problem(call, read_structure(call))
 
 
 @partial(compiled, static=(0,))

@@ -16,7 +16,6 @@ from sharedparts.inference.reading.summary import parameters_of, with_determinis
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import seen_at
-from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.program import at_each_draw
 from sharedparts.model.structure import Structure
@@ -207,7 +206,6 @@ def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
     return at_each_draw(_mean_log_likelihood, latent, 2, problem, features)
 
 
-@compiled
 def _mean_log_likelihood(
     problem: Problem, features: tuple[jax.Array, ...], draw: Draw
 ) -> jax.Array:

@@ -26,7 +26,6 @@ from sharedparts.inference.reading import read_structure
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import seen_at
-from sharedparts.model.numerics.compilation import compiled, run_rarely
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import Program, at_each_draw
 from sharedparts.model.scoring.likelihood import score_states
@@ -171,7 +170,6 @@ def with_groups(
     return tree
 
 
-@run_rarely
 def _log_priors(problem: Problem, draw: Draw) -> Draw:
     """An image's own sites count with its likelihood, unless that is LDA's, which is given them."""
     structure = problem.structure
@@ -180,7 +178,6 @@ def _log_priors(problem: Problem, draw: Draw) -> Draw:
     return {name: term.values.sum() for name, term in terms.items()}
 
 
-@compiled
 def _feature_terms(program: Program, structure: Structure, draw: Draw) -> jax.Array:
     """Each feature's log likelihood given its image's sites, as its replicates are drawn."""
     names = (structure.scope + name for name in (structure.appearance, "position"))

@@ -124,11 +124,9 @@ def check_paper_form(bare: Problem) -> None:
 
     def stated_and_assumed(values: Draw) -> Draw:
         problem = with_roles(bare)
-        priors, parameters, values_of = (
-            problem.priors,
-            problem.parameters(values),
-            program.at(values),
-        )
+        priors = problem.priors
+        parameters = problem.parameters(values)
+        values_of = program.at(values)
         forms = values_of({role: program.sites[name].form for role, name in roles.items()})
         alpha, beta = priors.concentrations(parameters)
         pairs: Draw = {

@@ -145,10 +145,8 @@ class Planner:
 
     def _rows(self, term: str, plate: str, cells: np.ndarray) -> np.ndarray:
         """The row of the plate that each of these cells of a term belongs to, or −1."""
-        index, structure = (
-            dict(zip(self.outline.plates(term), np.nonzero(np.atleast_1d(cells)), strict=False)),
-            self.problem.structure,
-        )
+        index = dict(zip(self.outline.plates(term), np.nonzero(np.atleast_1d(cells)), strict=False))
+        structure = self.problem.structure
         if plate == "part" and "component" in index:
             parts = index["component"] - structure.clutter[0]
             return np.where((parts >= 0) & (parts < structure.num_parts), parts, -1)

@@ -27,12 +27,12 @@ def read_structure(call: ModelCall) -> Structure:
     if call.corpus.positions is None:
         raise ValueError("This corpus has no observations, so there is nothing to fit.")
     if "structure" not in call.cache:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(call.arguments)):
+            raise TypeError(
+                "The model is read at the start of a run, so do not jit or vmap the run."
+            )
         # Chains may be starting under pmap or vmap, whose tracing this steps out of.
-        with jax.core.eval_context(), precision(True):
-            if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(call.program)):
-                raise TypeError(
-                    "The model is read at the start of a run, so do not jit or vmap the run."
-                )
+        with jax.core.eval_context(), call.reading():
             call.cache["structure"] = _read(call)
     return call.cache["structure"]
 
@@ -40,7 +40,8 @@ def read_structure(call: ModelCall) -> Structure:
 def _read(call: ModelCall) -> Structure:
     program = call.program
     if program.recording.mixture is None:
-        structure = released.structure_by_names(program)
+        with precision(True):  # Its trial values are compared up to rounding.
+            structure = released.structure_by_names(call.program)
         if not structure.has_parameters:
             return structure
         outline = Outline(Problem(program, structure))

@@ -173,10 +173,8 @@ def _compare_likelihoods(problem: Problem) -> None:
 @run_rarely
 def _densities(problem: Problem, values: Draw) -> tuple[Draw, Draw]:
     corpus, sites, mixture = problem.corpus, problem.program.priors, problem.mixture(values)
-    features, every_value = (
-        mixture.features(corpus),
-        problem.at(values)({n: x.value for n, x in problem.program.sites.items()}),
-    )
+    features = mixture.features(corpus)
+    every_value = problem.at(values)({n: x.value for n, x in problem.program.sites.items()})
     assumed = {"word": dataclasses.replace(mixture, places=()).log_likelihoods(*features)}
     if mixture.places:
         assumed["position"] = mixture.log_likelihoods(*features) - assumed["word"]

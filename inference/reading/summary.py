@@ -7,7 +7,6 @@ import numpy as np
 from sharedparts.inference.problem import read_problem
 from sharedparts.model.appearances import WordTable
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import Program, at_each_draw
@@ -51,12 +50,10 @@ def _leading(structure: Structure, draws: Draw) -> tuple[int, ...]:
     return draws[first].shape[: draws[first].ndim - len(structure.sites[first].dims)]
 
 
-@run_rarely
 def _deterministic(program: Program, draw: Draw) -> Draw:
     return program.values(draw, {}, "deterministic")
 
 
-@run_rarely
 def _summary(program: Program, structure: Structure, draw: Draw) -> Parameters:
     corpus, span, own = program.corpus, structure.part_span, structure.image_sites
     actual = program.at(draw)(program.mixture)

@@ -129,10 +129,8 @@ def find_mirror(outline: Outline, structure: Structure) -> Mirror | None:
             and site.options
             and site.options.size == 2
         ):
-            mirror, flips = (
-                Mirror(name, of_parts(size), of_parts(size, size)),
-                outline.base[name] % 2,
-            )
+            mirror = Mirror(name, of_parts(size), of_parts(size, size))
+            flips = outline.base[name] % 2
             # Each image is tried both ways round.
             states = [outline.base | {name: x.astype(int)} for x in (flips, 1 - flips)]
             pairs = [(state, mirrored(state, mirror, np.array(True))) for state in states]
@@ -173,7 +171,7 @@ def find_rescalings(problem: Problem, among: list[str]) -> list[dict[str, int]]:
         pair = values, values | rescaled(values, powers, 0.3)
         before, after = (jax.device_get(_fingerprints(program, x)) for x in pair)
         return all(
-            np.allclose(x, after[term], 1e-9, 1e-9 * np.abs(x).max()) for term, x in before.items()
+            np.allclose(x, after[term], 1e-4, 1e-5 * np.abs(x).max()) for term, x in before.items()
         )
 
     found = (next(filter(is_symmetry, trials(scale)), None) for scale in sizes)

@@ -2,21 +2,25 @@
 
 import dataclasses
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
+from numpyro.distributions import Distribution
 
-from sharedparts.inference.problem import Problem, read_problem
-from sharedparts.inference.reading import read_structure
+from sharedparts.inference.problem import ConjugatePriors, Problem
 from sharedparts.inference.start.clusters import clustered, initial_flips
-from sharedparts.inference.start.mode_search import MOST_PARTS, num_rounds, search
-from sharedparts.model import Corpus, Priors, author_topic, lda, shared_parts, unshared_parts
-from sharedparts.model.call import Draw, ModelCall
+from sharedparts.inference.start.mode_search import num_rounds, search
+from sharedparts.model import Corpus, Priors
+from sharedparts.model.call import Draw
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import compiled, run_rarely
+from sharedparts.model.numerics.families import NormalInverseWishart
 from sharedparts.model.numerics.moments import sum_by
+from sharedparts.model.numerics.plane import Symmetric, Vector
+from sharedparts.model.numerics.precision import in_present_precision
 
 
 def first_assignments(
@@ -24,8 +28,8 @@ def first_assignments(
 ) -> tuple[Int[Array, " feature"], Draw]:
     """Assignments that occupy every part, unless they are given, and guesses at the images' sites.
 
-    Descriptors are clustered. With words, a small problem is searched for its best mode, under the
-    nearest built-in model if need be, and a large one starts from random assignments.
+    Descriptors are clustered. With words, a small problem is searched for the best mode of the
+    paper's model, and a large one starts from random assignments.
     """
     structure, corpus = problem.structure, problem.corpus
     reference = structure.roles["reference"] if structure.samples("reference") else None
@@ -39,33 +43,47 @@ def first_assignments(
                 corpus, assignments, structure.num_parts, structure.clutter[0]
             )
         return assignments, guesses
-    may_search &= (
-        reference not in given and structure.has_positions and structure.num_parts <= MOST_PARTS
-    )
-    plain = nearest_built_in(problem) if may_search and not structure.conjugate else problem
-    if not (may_search and num_rounds(plain)):
-        return _dealt(key, corpus.num_features, structure.num_parts, structure.clutter[0]), guesses
-    assignments, references = _searched(key, plain, structure.clutter[0])
+    sizes, first_part = (structure.num_parts, structure.unshared), structure.clutter[0]
+    # The search takes all parts to be alike, which held ones are not.
+    may_search &= structure.has_positions and structure.roles.get("part_cov") not in problem.held
+    if not (may_search and reference not in given and num_rounds(corpus, *sizes)):
+        return _dealt(key, corpus.num_features, structure.num_parts, first_part), guesses
+    assignments, references = _searched(key, *_paper_model_near(problem), *sizes, first_part)
     return assignments, {reference: references} if reference else {}
 
 
-def nearest_built_in(problem: Problem) -> Problem:
-    """The built-in model most like an edited one, under its `Priors` or the default ones."""
-    structure, (corpus, stated) = (
-        problem.structure,
-        jax.device_get((problem.corpus, problem.stated_priors)),
+def _paper_model_near(problem: Problem) -> tuple[Corpus, ConjugatePriors]:
+    """The corpus in the plane of its greatest spread, and the priors of one part and category.
+
+    An edited model gets the `Priors` among its arguments, or else the default ones.
+    """
+    corpus, stated, known = jax.device_get(
+        (problem.corpus, problem.stated_priors, problem.conjugate_priors)
     )
-    model = unshared_parts if structure.unshared else shared_parts
-    if not structure.has_positions:
-        model = lda if structure.weights_by_image else author_topic
-    if corpus.num_axes != 2:  # The search works in the plane of greatest spread.
+    if known is not None:
+        of_one = jax.tree.map(lambda x: x.flat[0], (known.parts, known.references))
+        return corpus, ConjugatePriors(known.alpha.mean(), known.beta[0, :, :1], *of_one)
+    if corpus.num_axes != 2:
         centred = np.pad(corpus.positions - corpus.positions.mean(axis=0), [(0, 0), (0, 1)])
         plane = np.linalg.eigh(centred.T @ centred).eigenvectors[:, -2:]
         corpus, stated = dataclasses.replace(corpus, positions=centred @ plane), None
-    priors = stated or Priors(origin=corpus.positions.mean(axis=0))
-    plain = ModelCall(model, (corpus, structure.num_parts, priors, structure.images_move), {})
-    with jax.core.eval_context():
-        return read_problem(plain, read_structure(plain))
+    p = (stated or Priors(origin=corpus.positions.mean(axis=0))).for_corpus(corpus)
+    alpha, beta = (1.0 if isinstance(x, Distribution) else x for x in (p.alpha, p.beta))
+
+    def normal_inverse_wishart(owner: str, centre: Any) -> NormalInverseWishart:
+        strength, dof, scale = (
+            getattr(p, f"{owner}_{x}") for x in ("mean_strength", "cov_dof", "cov_scale")
+        )
+        return NormalInverseWishart(Vector.of(centre), strength, dof, Symmetric.of(scale))
+
+    references = (
+        normal_inverse_wishart("reference", np.zeros(2)) if problem.structure.images_move else None
+    )
+    of_words = np.reshape(beta, (-1, 1)) * np.ones((corpus.num_words, 1))
+    priors = ConjugatePriors(
+        np.mean(alpha), of_words, normal_inverse_wishart("part", p.origin), references
+    )
+    return corpus, in_present_precision(priors)
 
 
 def check_given(given: Draw, problem: Problem) -> None:
@@ -88,16 +106,21 @@ def check_given(given: Draw, problem: Problem) -> None:
             )
 
 
-@compiled
-def _searched(key: PRNGKeyArray, problem: Problem, first_part: int) -> tuple[Array, Array]:
+@partial(compiled, static=(3, 4))
+def _searched(
+    key: PRNGKeyArray,
+    corpus: Corpus,
+    priors: ConjugatePriors,
+    num_parts: int,
+    unshared: bool,
+    first_part: int,
+) -> tuple[Array, Array]:
     """An empty part would rarely revive by itself, so each is given a feature."""
-    references = _centroids(problem.corpus) * (problem.priors.references is not None)
-    assignments, references = search(key, problem, references)
-    parts = jnp.arange(problem.num_parts, dtype=jnp.int32)
-    empty, chosen = (
-        jnp.bincount(assignments, length=len(parts)) == 0,
-        parts * (len(assignments) // len(parts)),
-    )
+    references = _centroids(corpus) * (priors.references is not None)
+    assignments, references = search(key, corpus, priors, references, num_parts, unshared)
+    parts = jnp.arange(num_parts, dtype=jnp.int32)
+    empty = jnp.bincount(assignments, length=num_parts) == 0
+    chosen = parts * (len(assignments) // num_parts)
     assignments = assignments.at[chosen].set(jnp.where(empty, parts, assignments[chosen]))
     return assignments + jnp.int32(first_part), references
 

@@ -7,7 +7,7 @@ Meanwhile each image tries other reference positions.
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,15 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sharedparts.inference.conditionals import Belief, reference_conditional
-from sharedparts.inference.problem import Problem
+from sharedparts.inference.problem import ConjugatePriors
+from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.families import NormalInverseWishart
 from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Gaussian, Tree, Vector, take
 from sharedparts.model.scoring.placement import CategoryDensity
 
-MOST_PARTS = 10  # With more, there are too many good modes for a search to find the same one.
+_MOST_PARTS = 10  # With more, there are too many good modes for a search to find the same one.
 _SAMPLED_FEATURES, _FEWEST_PER_IMAGE = 4000, 30
 _STEPS_AFTER_SPLIT, _STEPS_AFTER_MERGES = 10, 3
 _FEWEST_ROUNDS, _ROUNDS_PER_RESTART, _MOST_ROUNDS = 3, 6, 18
@@ -39,7 +40,7 @@ class _Sample(NamedTuple):
     members: Float[Array, "image category"]  # One-hot.
     alpha: Float[Array, ""]
     beta: Float[Array, "word 1"]
-    parts: NormalInverseWishart
+    parts: Any
     references: NormalInverseWishart | None
 
 
@@ -56,29 +57,32 @@ class _Fit(NamedTuple):
     score: Float[Array, ""]
 
 
-def num_rounds(problem: Problem) -> int:
+def num_rounds(corpus: Corpus, num_parts: int, unshared: bool) -> int:
     """As many as the budget allows, which is none for a large corpus or for many parts."""
-    corpus, room = problem.corpus, 2 * problem.num_parts
-    parts = problem.priors.parts
-    # The search takes all parts to be alike, which held ones are not.
-    if parts is None or not parts.collapses or not problem.structure.samples("word_probs"):
+    if not 2 <= num_parts <= min(_MOST_PARTS, corpus.num_features):
         return 0
-    if not 2 <= problem.num_parts <= min(MOST_PARTS, corpus.num_features):
-        return 0
-    of_steps = _round_length(problem.num_parts) * 2 * len(corpus) * _num_slots(problem) * room
-    of_merges = problem.num_parts * room**2 * corpus.num_words
-    left = _BUDGET / problem.num_banks - 10 * corpus.num_features * room
+    of_steps = _round_length(num_parts) * 4 * len(corpus) * _num_slots(corpus) * num_parts
+    of_merges = 4 * num_parts**3 * corpus.num_words
+    left = (
+        _BUDGET / (corpus.num_categories if unshared else 1) - 20 * corpus.num_features * num_parts
+    )
     affordable = int(left / (of_steps + of_merges))
     return min(affordable, _MOST_ROUNDS) if affordable >= _FEWEST_ROUNDS else 0
 
 
 def search(
-    key: PRNGKeyArray, problem: Problem, references: Float[Array, "image 2"]
+    key: PRNGKeyArray,
+    corpus: Corpus,
+    priors: ConjugatePriors,
+    references: Float[Array, "image 2"],
+    num_parts: int,
+    unshared: bool,
 ) -> tuple[Int[Array, " feature"], Float[Array, "image 2"]]:
-    """Each feature's most likely part and each image's r, under the best fit found."""
-    corpus, priors, num_slots = problem.corpus, problem.priors, _num_slots(problem)
-    part_priors = priors.parts
-    assert part_priors is not None
+    """Each feature's most likely part and each image's r, under the best fit found.
+
+    The search takes all parts to be alike, so `priors` are those of one part and one category.
+    """
+    num_slots, rounds = _num_slots(corpus), num_rounds(corpus, num_parts, unshared)
     slots, lengths = jnp.arange(num_slots), corpus.lengths[:, None]
     # Slots step through a long image by the golden ratio, so that no order of features biases it.
     spread_out = (slots * 0.618034 % 1 * lengths).astype(slots.dtype)
@@ -86,48 +90,39 @@ def search(
     words, points = take((corpus.words, Vector.of(corpus.positions)), chosen)
 
     def of_bank(bank: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        member = problem.image_bank == bank
-        sample = _Sample(
-            words,
-            points,
-            (slots < lengths) & member[:, None],
-            jax.nn.one_hot(corpus.category_index, corpus.num_categories),
-            priors.alpha.mean(),
-            priors.beta[bank, :, :1],
-            take(part_priors, (bank, 0)),
-            take(priors.references, bank),
-        )
-        fit = _best_fit(key, sample, Vector.of(references), problem)
+        member = corpus.category_index * unshared == bank
+        members = jax.nn.one_hot(corpus.category_index, corpus.num_categories)
+        sample = _Sample(words, points, (slots < lengths) & member[:, None], members, *priors)
+        fit = _best_fit(key, sample, Vector.of(references), num_parts, rounds)
         offsets = Vector.of(corpus.positions) - take(fit.belief.mean, corpus.image_index)
         logits = fit.mixture.log_joints(corpus.words, offsets) + fit.log_weights[corpus.image_index]
-        parts = logits[:, : problem.num_parts].argmax(-1)
+        parts = logits[:, :num_parts].argmax(-1)
         return (
             jnp.where(member[corpus.image_index], parts.astype(jnp.int32), found[0]),
             jnp.where(member[:, None], fit.belief.mean.array(), found[1]),
         )
 
     nothing = jnp.zeros(corpus.num_features, jnp.int32), references
-    return jax.lax.fori_loop(0, problem.num_banks, of_bank, nothing)
+    return jax.lax.fori_loop(0, corpus.num_categories if unshared else 1, of_bank, nothing)
 
 
-def _num_slots(problem: Problem) -> int:
-    num_images = len(problem.corpus)
-    wanted = max(_SAMPLED_FEATURES // num_images, _FEWEST_PER_IMAGE)
-    return min(wanted, -(-problem.corpus.num_features // num_images))
+def _num_slots(corpus: Corpus) -> int:
+    wanted = max(_SAMPLED_FEATURES // len(corpus), _FEWEST_PER_IMAGE)
+    return min(wanted, -(-corpus.num_features // len(corpus)))
 
 
 def _round_length(num_parts: int) -> int:
     return _STEPS_AFTER_SPLIT + num_parts + _STEPS_AFTER_MERGES
 
 
-def _best_fit(key: PRNGKeyArray, sample: _Sample, references: Vector, problem: Problem) -> _Fit:
+def _best_fit(
+    key: PRNGKeyArray, sample: _Sample, references: Vector, num_parts: int, rounds: int
+) -> _Fit:
     """One flat loop of EM steps, because each appearance of a step would be compiled anew."""
-    num_parts, num_words = problem.num_parts, problem.corpus.num_words
     round_length, room = _round_length(num_parts), jnp.arange(2 * num_parts)
-    restart_length = round_length * _ROUNDS_PER_RESTART
-    num_steps = round_length * num_rounds(problem)
+    restart_length, num_steps = round_length * _ROUNDS_PER_RESTART, round_length * rounds
     # Steps read overlapping windows of these, which is random enough for a search.
-    sizes = len(sample.words), (3 + num_words + sample.members.shape[1]) * num_parts
+    sizes = len(sample.words), (3 + len(sample.beta) + sample.members.shape[1]) * num_parts
     uniforms = streams.uniform(key, (num_steps + max(sizes),))
 
     def step(index: Array, fits: tuple[_Fit, _Fit]) -> tuple[_Fit, _Fit]:

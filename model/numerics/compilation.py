@@ -36,9 +36,13 @@ def compiled(
     def call(*args: Any, size: float | None = None) -> Any:
         leaves = jax.tree.leaves([x for place, x in enumerate(args) if place not in static])
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return jitted(None)(*args)  # Only the outermost function is compiled.
+            # Only the outermost function is compiled. XLA must not fold our arrays as constants.
+            hidden = (
+                x if n in static else jax.lax.optimization_barrier(x) for n, x in enumerate(args)
+            )
+            return jitted(None)(*hidden)
         size = sum(getattr(leaf, "size", 1) for leaf in leaves) if size is None else size
-        with jax.core.eval_context(), _caching_everything():
+        with jax.core.eval_context(), caching_everything():
             return jitted(size >= small)(*args)
 
     return call
@@ -58,7 +62,7 @@ def _options(optimised: bool) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _caching_everything() -> Iterator[None]:
+def caching_everything() -> Iterator[None]:
     """If JAX has a disk cache, let it keep even what compiles in under a second.
 
     A fit has many such functions. JAX reads its variable on import, which in a notebook may be

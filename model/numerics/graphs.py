@@ -91,6 +91,7 @@ class Graph:
     Attributes:
         inputs: A node for each input of the jaxpr, as a pytree.
         outputs: Likewise for its outputs.
+        equations: Those that the outputs need, in order.
         numbers: The values of the jaxpr's own literals and constants. They are not part of the
             graph's identity.
         fixed: The values of the literals inside the functions that it calls, which are.
@@ -108,7 +109,7 @@ class Graph:
         self.outputs: Any = outputs if out_tree is None else out_tree.unflatten(outputs)
 
         # Evaluating with placeholders visits what the outputs need, in a reproducible order.
-        self._equations: list[Equation] = []
+        self.equations: list[Equation] = []
         self._visited = dict.fromkeys(inputs)
         evaluate(outputs, self._visited, lambda _: None, self._record)
         self.numbers = {node: self.numbers[node] for node in self._visited if node in self.numbers}
@@ -140,7 +141,7 @@ class Graph:
         return nodes_of(jaxpr.outvars)
 
     def _record(self, equation: Equation, _: Sequence[Any]) -> list[None]:
-        self._equations.append(equation)
+        self.equations.append(equation)
         return [None] * len(equation.outputs)
 
     @cached_property
@@ -151,7 +152,7 @@ class Graph:
             [(node.shape, str(node.dtype), described(self.fixed.get(node))) for node in index],
             [
                 (primitive.name, described(params), [index[node] for node in inputs])
-                for primitive, params, inputs, _ in self._equations
+                for primitive, params, inputs, _ in self.equations
             ],
             [index[node] for node in jax.tree.leaves(self.outputs)],
         )
@@ -213,6 +214,9 @@ class Traced:
         # The graph lives on in JAX's caches, where it must not keep data or tracers alive.
         numbers, graph.numbers = list(graph.numbers.values()), dict.fromkeys(graph.numbers)
         return cls(numbers, graph)
+
+    def equals(self, other: Traced) -> bool:
+        return self.graph == other.graph and described(self.numbers) == described(other.numbers)
 
     def constants(self) -> dict[Node, Any]:
         """The value of every node that is neither an input nor computed."""

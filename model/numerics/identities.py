@@ -289,7 +289,8 @@ def _opaque(equation: Equation, arguments: list[Residues], salt: int) -> list[Re
     def positions(shape: tuple[int, ...]) -> np.ndarray:
         return np.arange(math.prod(shape[rank:])).reshape(shape[rank:])
 
-    settings = zlib.crc32(repr(described([x for x in params.values() if not callable(x)])).encode())
+    named = [getattr(x, "__qualname__", x) for x in params.values()]
+    settings = zlib.crc32(repr(described(named)).encode())
     sums = [total(_hash(x, positions(x.shape)), tuple(range(rank, x.ndim))) for x in arguments]
     summary = _hash(salt, settings, *sums)
     return [

@@ -15,7 +15,6 @@ from sharedparts.model.call import Draw, Model, ModelCall
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.fingerprints import fingerprints
 from sharedparts.model.numerics.identities import Expression, identical
-from sharedparts.model.numerics.precision import precision
 from sharedparts.model.program import Program
 
 
@@ -51,7 +50,7 @@ def for_image(single: Program, category: ArrayLike, length: ArrayLike, covariate
 
 def obstacle(call: ModelCall) -> str | None:
     """Why an image by itself does not get the density that it has within the corpus, if so."""
-    with precision(True):
+    with call.reading():
         program = call.program
         own = program.image_sites
         for name, site in program.priors.items():

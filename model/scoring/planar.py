@@ -7,9 +7,7 @@ from jaxtyping import Array
 from sharedparts.model.appearances import WordTable
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.factors import Gaussians
-from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.identities import Expression, identical
-from sharedparts.model.numerics.precision import precision
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import CATEGORY, OTHER_DATA, Program
 from sharedparts.model.scoring.new_images import for_image
@@ -21,7 +19,7 @@ def is_planar(call: ModelCall) -> bool:
     That reference position r must be the image's only site, be normal, and be added to every mean.
     The model must have no `obstacle`.
     """
-    with precision(True):
+    with call.reading():
         program = call.program
         mixture, own = program.mixture, {name: program.sites[name] for name in program.image_sites}
         if not mixture.is_planar_gaussian or mixture.looks or len(own) > 1:
@@ -45,14 +43,11 @@ def is_planar(call: ModelCall) -> bool:
         return identical(means(), means({name: 0 * means.base[name]}))
 
 
-@run_rarely
 def planar_parameters(single: Program, draw: Draw) -> Parameters:
     """The paper's parameters at a draw of a model that `is_planar`, from its one-image program."""
     own = {name: single.sites[name] for name in single.image_sites}
-    mixture, covariates = (
-        single.mixture,
-        {name: x[0] for name, x in single.corpus.covariates.items()},
-    )
+    mixture = single.mixture
+    covariates = {name: x[0] for name, x in single.corpus.covariates.items()}
     assert isinstance(mixture.appearance, WordTable)
     tables = {"word_probs": mixture.appearance.probs}
     for place in mixture.places:

@@ -23,7 +23,7 @@ _CHEAP_TO_SCORE = 1024
 
 def assemble(task: Task, chains: Chains) -> Results:
     """Relabel the parts and fix the origin, alike in the draws, estimates and assignments."""
-    history, call, structure = chains.resumable(), task.call(), task.structure()
+    history, call, structure = chains.resumable(), task.fitted_call(), task.structure()
     history = history._replace(blocks=(history.draws(),))
     chains.history = history  # Lets go of the blocks.
     assignments, last = chains.snapshot()

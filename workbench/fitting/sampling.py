@@ -3,6 +3,7 @@
 import dataclasses
 import secrets
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from sharedparts.data import Reader, Source
 from sharedparts.features import Vocabulary
 from sharedparts.features.listing import PhotoList
-from sharedparts.features.progress import progress_bar
+from sharedparts.features.progress import progress_bar, status_line
 from sharedparts.fitting.assembly import assemble
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.limits import check_memory, check_scales
@@ -64,7 +65,9 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
     num_parts, priors = parts_for(settings, *sizes), priors_for(settings, corpus)
     check_scales(priors, corpus)
     task = Task(recipe(settings), model_of(settings), corpus, num_parts, priors)
-    task.recipe["inference"] = resolved(settings.inference, task.structure())
+    with status_line(settings.progress) as announce:
+        announce("Reading the model")
+        task.recipe["inference"] = resolved(settings.inference, task.structure())
     return task
 
 
@@ -93,7 +96,11 @@ def background_of(results: Results) -> Background | None:
 
 
 def start(
-    task: Task, history: History | None = None, time_budget: float | None = None, repeat: int = 0
+    task: Task,
+    history: History | None = None,
+    time_budget: float | None = None,
+    repeat: int = 0,
+    announce: Callable[[str], object] = str,
 ) -> Chains:
     """Each `repeat` of a task has seeds of its own."""
     stated = task.recipe
@@ -104,7 +111,14 @@ def start(
         seed = int(np.random.SeedSequence([seed, repeat]).generate_state(1)[0])
     history = history and history.thinned_for(plan)
     return Chains(
-        stated["inference"], task.call(), task.structure(), plan, seed, history, time_budget
+        stated["inference"],
+        task.fitted_call(),
+        task.structure(),
+        plan,
+        seed,
+        history,
+        time_budget,
+        announce,
     )
 
 
@@ -112,7 +126,8 @@ def sample(
     task: Task, progress: bool, history: History | None = None, checkpoint: Checkpoint | None = None
 ) -> Results:
     """Run the chains to their end, from the start or from a history."""
-    chains = start(task, history)
+    with status_line(progress) as announce:
+        chains = start(task, history, announce=announce)
     done, total = chains.history.iteration, chains.plan.num_iterations
     title, saved = f"Sampling by {task.recipe['inference']}", done
     try:
@@ -124,7 +139,9 @@ def sample(
         if checkpoint and saved < total:  # What follows can take long, and can be killed.
             checkpoint.write(chains)
             saved = total
-        return assemble(task, chains)
+        with status_line(progress) as announce:
+            announce("Relabelling the parts and summarising the draws")
+            return assemble(task, chains)
     except (Exception, KeyboardInterrupt) as error:
         if checkpoint is None and chains.finished:
             checkpoint = Checkpoint(Path(tempfile.mkdtemp("-sharedparts"), "checkpoint"), task)

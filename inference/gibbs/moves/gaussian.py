@@ -74,10 +74,8 @@ class InverseWishartConditional(NamedTuple):
         cls, name: str, step: Step, problem: Problem, state: State
     ) -> InverseWishartConditional:
         """The other terms are −(tr(S Λ⁻¹) + n log |Λ|) / 2, whose derivatives at I give S and n."""
-        others, identity = (
-            [term for term in step.terms if term != name],
-            _identities(state.draw[name]),
-        )
+        others = [term for term in step.terms if term != name]
+        identity = _identities(state.draw[name])
 
         def sums(cov: Array) -> tuple[Array, Array]:
             forms = problem.forms(state.draw | {name: cov}, state.statistics, others)

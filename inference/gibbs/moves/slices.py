@@ -121,10 +121,8 @@ def _straight(key: PRNGKeyArray, target: Target) -> Path:
 
 def _marginal(key: PRNGKeyArray, target: Target) -> Path:
     """With the noise of the normal site's draw held fixed, the density is the marginal one."""
-    straight, (step, problem, state) = (
-        _straight(key, target),
-        (target.step, target.problem, target.state),
-    )
+    straight = _straight(key, target)
+    step, problem, state = target.step, target.problem, target.state
     (walker, name), (normal_step,) = step.sites, step.integrated
     noise = streams.normal(key, (state.draw[name].size // normal_step.block, 1, normal_step.block))
 

@@ -18,10 +18,7 @@ NAME = attrgetter("__name__")
 @pytest.mark.parametrize("edit", [*gallery.EDITS, gallery.category_logits], ids=NAME)
 @pytest.mark.slow
 def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit):
-    # Three axes have a skewed statistic, whose t test needs more replicates to be trusted.
-    right, wrong, acceptance = literal.geweke(
-        edit, replicates=4000 if edit is gallery.solid else 1000
-    )
+    right, wrong, acceptance = literal.geweke(edit, replicates=4000)
     # With at most 21 scores an edit, a false alarm has probability 0.001.
     assert np.abs(list(right.values())).max() < 4
     assert np.abs(list(wrong.values())).max() > 4

@@ -18,7 +18,6 @@ from sharedparts.inference import (
     registry,
 )
 from sharedparts.inference.problem import read_problem
-from sharedparts.inference.reading import read_structure
 from sharedparts.inference.start import mode_search
 from sharedparts.model import Corpus, author_topic, shared_parts, unshared_parts
 from sharedparts.model.call import ModelCall
@@ -102,9 +101,7 @@ def test_the_start_searches_each_category_of_the_unshared_model(planted, priors,
 def test_a_large_problem_is_not_searched(num_images, num_parts):
     words = np.zeros((num_images, 100))
     corpus = Corpus.from_arrays(words, np.zeros((*words.shape, 2)), [0] * num_images, 600)
-    call = ModelCall(shared_parts, (corpus, num_parts), {})
-    problem = read_problem(call, read_structure(call))
-    assert mode_search.num_rounds(problem) == 0
+    assert mode_search.num_rounds(corpus, num_parts, unshared=False) == 0
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""A traced function gives the function's values, and its graph is equal when only numbers differ."""
+"""A traced function gives the right values, and has the same graph if only numbers differ."""
 
 import jax
 import jax.numpy as jnp
