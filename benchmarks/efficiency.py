@@ -30,10 +30,10 @@ def measure(name):
     kernel, call = algorithms()[name](shared_parts), ModelCall(shared_parts, ARGS, {})
 
     @jax.jit
-    def chunk(call, state):
+    def chunk(state):
         def advance(state, _):
-            state = kernel.sample(state, call.args, {})
-            draw = kernel.postprocess_fn(call.args, {})(getattr(state, kernel.sample_field))
+            state = kernel.sample(state, ARGS, {})
+            draw = kernel.postprocess_fn(ARGS, {})(getattr(state, kernel.sample_field))
             return state, (draw, getattr(state, "diverging", 0), getattr(state, "num_steps", 1))
 
         return jax.lax.scan(advance, state, length=CHUNK)
@@ -43,7 +43,7 @@ def measure(name):
         state = kernel.init(jax.random.key(chain), CHUNK * WARMUP_CHUNKS, None, ARGS, {})
         for index in range(WARMUP_CHUNKS + KEPT_CHUNKS):
             begun = time.process_time()
-            state, output = jax.block_until_ready(chunk(call, state))
+            state, output = jax.block_until_ready(chunk(state))
             if index >= WARMUP_CHUNKS:
                 seconds += time.process_time() - begun
                 kept.append(output)

@@ -110,7 +110,7 @@ Form = Counts | Gaussians | Dirichlet | InverseWishart
 
 
 def form_of(distribution: dist.Distribution, value: Array) -> Form | None:
-    """The form of a site's density, or None if it has none of these."""
+    """The form of a site's density, or None. A log-normal's is that of the site's logarithm."""
 
     def real(array: Any) -> Array:
         return jnp.asarray(array, float)
@@ -118,15 +118,13 @@ def form_of(distribution: dist.Distribution, value: Array) -> Form | None:
     base, normal = unexpanded(distribution), is_normal(distribution)
     while isinstance(base, dist.Independent):
         base = unexpanded(base.base_dist)
-    if normal:
-        value = jnp.broadcast_to(
-            real(value), jnp.broadcast_shapes(value.shape, distribution.shape())
-        )
+    if normal or type(base) is dist.LogNormal:
+        value = real(value) if normal else jnp.log(value)
+        value = jnp.broadcast_to(value, jnp.broadcast_shapes(value.shape, distribution.shape()))
         if base.event_shape:
             return Gaussians(real(base.loc), real(base.covariance_matrix), value)
-        return Gaussians(
-            real(base.loc)[..., None], real(base.scale)[..., None, None] ** 2, value[..., None]
-        )
+        variance = real(base.scale)[..., None, None] ** 2
+        return Gaussians(real(base.loc)[..., None], variance, value[..., None])
     if type(base) is dist.Dirichlet:
         return Dirichlet(real(base.concentration))
     if type(base) is dist.Beta:

@@ -70,10 +70,9 @@ def check_family(program: Program, role: str, name: str) -> None:
     site = program.sites[name]
     if site.facts.kind not in ("continuous", "observed") or site.scale is not None:
         raise EditError(f"site {name!r} is not a plain continuous sample site")
-    event_rank = site.value.ndim - site.log_prob.ndim
-    if role in FORMS and not (
-        isinstance(site.form, FORMS[role][0]) and event_rank == 1 + role.endswith("cov")
-    ):
+    has_rank = site.value.ndim - site.log_prob.ndim == 1 + role.endswith("cov")
+    has_form = role in FORMS and isinstance(site.form, FORMS[role][0])
+    if role in FORMS and not (has_form and has_rank and site.facts.support != "positive"):
         raise EditError(f"site {name!r} does not have the prior {FORMS[role][1]}")
 
 

@@ -29,7 +29,8 @@ def is_planar(call: ModelCall) -> bool:
         if not own:
             return True
         ((name, site),) = own.items()
-        is_normal = site.facts.kind == "continuous" and isinstance(site.form, Gaussians)
+        is_real = site.facts.kind == "continuous" and site.facts.support == "real"
+        is_normal = is_real and isinstance(site.form, Gaussians)
         others = mixture.weights, mixture.appearance, [place.cov for place in mixture.places]
         if not (is_normal and mixture.places and site.value.shape == (len(program.corpus), 2)):
             return False

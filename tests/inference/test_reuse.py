@@ -84,11 +84,10 @@ def test_a_changed_number_compiles_nothing_and_changes_the_posterior(monkeypatch
     assert later == []
 
 
-def test_one_kernel_under_mcmc_follows_a_global(monkeypatch):
-    kernel = BlockedGibbs(with_level(1.0))
+def test_one_mcmc_follows_a_global(monkeypatch):
+    mcmc = MCMC(BlockedGibbs(with_level(1.0)), num_warmup=0, num_samples=500, progress_bar=False)
     for centre in (0.0, -6.0):
         monkeypatch.setitem(globals(), "CENTRE", centre)
-        mcmc = MCMC(kernel, num_warmup=0, num_samples=500, progress_bar=False)
         mcmc.run(jax.random.key(0), CORPUS)
         check_level(mcmc.get_samples()["level"], 1.0)
 
