@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -13,10 +14,13 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 from numpyro.infer.mcmc import MCMCKernel
 
+from sharedparts.inference.finiteness import check_finite
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.model.call import Draw, Model, ModelCall
+from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.precision import float64_is_on
 from sharedparts.model.structure import Structure
 
 
@@ -66,13 +70,26 @@ class ProgramKernel(MCMCKernel):
     ) -> Any:
         call = ModelCall(self.model, model_args, model_kwargs)
         self._structure = self.read(call)
+        if not float64_is_on() and call.corpus.needs_float64():
+            warnings.warn(
+                "float32 is too coarse for these positions or covariates. Centre and rescale them, "
+                "or call numpyro.enable_x64() first.",
+                stacklevel=2,
+            )
         with jax.core.eval_context():
             problem = read_problem(call, self._structure)
         given = {name: jnp.asarray(value) for name, value in (init_params or {}).items()}
+
+        def start(key: PRNGKeyArray, given: Draw) -> Any:
+            state = self.first_state(key, problem, num_warmup, given)
+            # `MCMC` cannot be stopped once it runs. The paper's model is always finite.
+            if not (problem.structure.conjugate or isinstance(key, jax.core.Tracer)):
+                check_finite(problem.program, sites_at(self.without_model(), problem, state))
+            return state
+
         if not _is_batch(rng_key):
-            return self.first_state(rng_key, problem, num_warmup, given)
-        starts = [take((rng_key, given), chain) for chain in range(len(rng_key))]
-        states = [self.first_state(key, problem, num_warmup, own) for key, own in starts]
+            return start(rng_key, given)
+        states = [start(*take((rng_key, given), chain)) for chain in range(len(rng_key))]
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
 
     def sample(self, state: Any, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Any:
@@ -106,6 +123,12 @@ class ProgramKernel(MCMCKernel):
 
     def __hash__(self) -> int:
         return hash((type(self), self.model))
+
+
+@partial(run_rarely, static=(0,))
+def sites_at(kernel: Any, problem: Problem, state: Any) -> Draw:
+    """The model's sites in a state of the kernel."""
+    return kernel.sites(problem, getattr(state, kernel.sample_field))
 
 
 def _is_batch(key: PRNGKeyArray) -> bool:

@@ -17,7 +17,8 @@ import joblib
 import numpy as np
 from numpyro.infer.mcmc import MCMCKernel
 
-from sharedparts.inference.adapter import ProgramKernel
+from sharedparts.inference.adapter import ProgramKernel, sites_at
+from sharedparts.inference.finiteness import check_finite
 from sharedparts.inference.gibbs.kernel import GibbsKernel
 from sharedparts.inference.history import History, Plan, coarsened
 from sharedparts.inference.posterior.alignment import with_origin_fixed
@@ -25,15 +26,16 @@ from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.registry import algorithms
 from sharedparts.inference.snapshots import snapshot
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.numerics.compilation import compiled, run_rarely
+from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.plane import stacked
-from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
+from sharedparts.model.numerics.precision import float64_is_on, precision
 from sharedparts.model.structure import Structure
 
 _SECONDS_PER_CHUNK = 0.5
 _LONGEST_CHUNK, _CHUNK_BYTES = 200, 2**23
 # Past this many features × parts, one NUTS trajectory can overrun a time budget by many seconds.
 _SLOW_GRADIENT = 200_000
+_DENSITIES = {"log_joint", "potential_energy", "loss"}
 
 
 class Chains:
@@ -64,7 +66,7 @@ class Chains:
             self.kernel.out_of_time = self._out_of_time
         self.float64 = history.float64 if history else float64_is_on()
         self.float64 |= getattr(self.kernel, "needs_float64", False)
-        self.float64 |= needs_float64(corpus.positions, corpus.spread)
+        self.float64 |= corpus.needs_float64()
         with precision(self.float64):
             announce("Finding a starting point")
             self._problem = read_problem(call, structure)
@@ -102,6 +104,8 @@ class Chains:
                 if self._out_of_time():  # The kernel may have broken off, so the chunk is void.
                     return
                 states, draws, stats = zip(*results, strict=True)
+                for state, found in zip(states, stats, strict=True):
+                    self._check_finite(state, found)
                 history = history.plus(self.plan, draws, stats)
                 if self.plan.averages and history.iteration > self.plan.num_warmup:
                     corpus = jax.device_get(self._problem.corpus)
@@ -125,7 +129,7 @@ class Chains:
     def present_draws(self) -> Draw:
         """Each chain's latest draw."""
         with precision(self.float64):
-            return stacked([_sites(self._stepper, self._problem, x) for x in self._states])
+            return stacked([sites_at(self._stepper, self._problem, x) for x in self._states])
 
     def last_states(self) -> Any:
         """The kernel's state, with a leading axis of chains."""
@@ -137,6 +141,13 @@ class Chains:
 
     def _out_of_time(self) -> bool:
         return time.perf_counter() > self._deadline
+
+    def _check_finite(self, state: Any, stats: Draw) -> None:
+        """The sampler's own figure says when to look for a term that is not finite."""
+        if not all(np.isfinite(stats[name][-1]) for name in stats.keys() & _DENSITIES):
+            with precision(self.float64):
+                draw = sites_at(self._stepper, self._problem, state)
+                check_finite(self._problem.program, draw)
 
     def _start(self, call: ModelCall, seed: int, history: History | None) -> Any:
         def start(key: jax.Array) -> Any:
@@ -172,7 +183,7 @@ class Chains:
 
     def _snapshot(self, states: Any) -> tuple[np.ndarray | None, Draw]:
         with precision(self.float64):
-            found = [snapshot(self._problem, x, partial(_sites, self._stepper)) for x in states]
+            found = [snapshot(self._problem, x, partial(sites_at, self._stepper)) for x in states]
         return stacked(jax.device_get(found))
 
 
@@ -196,12 +207,7 @@ class _Foreign:
         return self.kernel.postprocess_fn(call.args, call.kwargs)(sample)
 
 
-@partial(run_rarely, static=(0,))
-def _sites(kernel: ProgramKernel | _Foreign, problem: Problem, state: Any) -> Draw:
-    return kernel.sites(problem, getattr(state, kernel.sample_field))
-
-
-@partial(compiled, static=(0, 1))
+@partial(compiled, static=(0, 1), is_long=True)
 def _chunk(
     kernel: ProgramKernel | _Foreign, capacity: int, problem: Problem, state: Any, count: int
 ) -> Any:

@@ -125,6 +125,7 @@ def run_sweep(
         log_joint = collapsed_log_joint(problem, state.statistics, state.draw)
     else:
         log_joint = total(problem.log_terms(state.draw, state.assignments, state.statistics))
+        log_joint += 0 * problem.mixture(state.draw).shares().values.sum()  # NaN, if they are.
     used = state.statistics.counts[:, problem.structure.part_span]
     occupied = sum_by(used, problem.image_bank, problem.num_banks) > 0
     return state, Info(log_joint, occupied.sum(dtype=jnp.int32), rates)

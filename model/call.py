@@ -10,7 +10,7 @@ from typing import Any
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.descriptor_model import descriptor_parts
 from sharedparts.model.models import MODELS
-from sharedparts.model.numerics.precision import float64_is_on, needs_float64, precision
+from sharedparts.model.numerics.precision import float64_is_on, precision
 from sharedparts.model.priors import check_static
 from sharedparts.model.program import Draw, Program
 
@@ -59,7 +59,7 @@ class ModelCall:
 
     def reading(self) -> AbstractContextManager[None]:
         """The precision in which the model is read, which is the one that Gibbs sampling uses."""
-        return precision(self.float64 or needs_float64(self.corpus.positions, self.corpus.spread))
+        return precision(self.float64 or self.corpus.needs_float64())
 
     def run_on(self, corpus: Corpus) -> object:
         call = self.with_corpus(corpus)

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from sharedparts.model.numerics.precision import needs_float64
 from sharedparts.model.validation import (
     checked_covariates,
     checked_descriptors,
@@ -293,6 +294,11 @@ class Corpus:
     def without_observations(self) -> Corpus:
         """The same images and categories with nothing observed, for `Predictive`."""
         return dataclasses.replace(self, words=None, positions=None, descriptors=None)
+
+    def needs_float64(self, spread: ArrayLike | None = None) -> bool:
+        """Whether float32 is too coarse for the positions, given their spread, or the covariates."""
+        is_large = any(np.abs(x).max(initial=0) > 10_000 for x in self.covariates.values())
+        return is_large or needs_float64(self.positions, self.spread if spread is None else spread)
 
     def with_observations(
         self, words: ArrayLike | None, positions: ArrayLike, descriptors: ArrayLike | None = None

@@ -21,7 +21,7 @@ LOOKS, PLACES = "<looks {}>", "<places {}>"
 
 
 def is_likelihood(term: str) -> bool:
-    return term.startswith("<")
+    return term in (WEIGHTS, WEIGHTS_TOTAL, WORDS) or term.startswith(("<looks ", "<places "))
 
 
 def fingerprints(mixture: Mixture) -> dict[str, Float[Array, "image component"]]:

@@ -71,7 +71,8 @@ class Mixture:
         return {x.owner for x in (self.weights, self.appearance, *within) if hasattr(x, "owner")}
 
     def shares(self) -> Rows[Float[Array, "row part"]]:
-        weights = self.weights.values
+        """A negative weight makes its row undefined, since logarithms would also sum to one."""
+        weights = jnp.where(self.weights.values < 0, jnp.nan, self.weights.values)
         return Rows(weights / weights.sum(axis=-1, keepdims=True), self.weights.owner)
 
     def locations(self) -> Float[Array, "image part axis"]:

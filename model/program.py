@@ -57,10 +57,15 @@ class Program:
                 like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in like.items()}
                 traced = Traced.of(partial(record, model), corpus, like, np.zeros(2, np.uint32))
             return cls(traced, corpus)
-        except jax.errors.TracerArrayConversionError as error:
+        except KeyError as error:
             raise ValueError(
-                "The model uses NumPy on the corpus or on a site, which are JAX's arrays here. Use "
-                "jax.numpy, and turn an array of your own into one with jnp.asarray."
+                f"The model looked for {error}, and did not find it. If that is a covariate, add it "
+                f"with Corpus.with_covariates: this corpus has {[*corpus.covariates] or 'none'}."
+            ) from error
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise ValueError(
+                "The model uses NumPy, or Python's `if`, on the corpus or on a site, which are JAX's "
+                "arrays here. Use jax.numpy, and turn an array of your own into one with jnp.asarray."
             ) from error
 
     @property
@@ -103,6 +108,41 @@ class Program:
             OTHER_DATA: [getattr(corpus, x) for x in _OTHER_FIELDS],
         }
         return {name for name, x in (values | data).items() if found & {*jax.tree.leaves(x)}}
+
+    def depends_on(self, nodes: Any, field: str) -> bool:
+        """Whether some nodes are computed from this field of the corpus."""
+        return bool(
+            sources_of(nodes) & {*jax.tree.leaves(getattr(self.traced.graph.inputs[0], field))}
+        )
+
+    def lookups(self) -> list[tuple[Node, list[int]]]:
+        """The indices that come from covariates alone, each with its largest valid values."""
+        found = []
+        for primitive, params, inputs, _ in self.traced.graph.equations:
+            if primitive.name == "gather" and params["mode"].name != "CLIP":
+                axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
+                found += [(inputs[1], [inputs[0].shape[axis] - sizes[axis] for axis in axes])]
+            elif primitive.name == "dynamic_slice":
+                rooms = np.subtract(inputs[0].shape, params["slice_sizes"])
+                found += [(index, [room]) for index, room in zip(inputs[1:], rooms, strict=True)]
+        return [
+            x
+            for x in found
+            if self.depends_on(x[0], "covariates") and self.sources(x[0]) == {OTHER_DATA}
+        ]
+
+    def check_lookups(self) -> None:
+        """JAX would take the nearest row in place of one that does not exist."""
+        for node, largest in self.lookups():
+            if (
+                outside := (index := np.asarray(self.at()(node)))[(index < 0) | (index > largest)]
+            ).size:
+                covariates = self.traced.graph.inputs[0].covariates
+                name = next(name for name, x in covariates.items() if x in node.sources)
+                raise ValueError(
+                    f"The model looks up row {outside[0]} by the covariate {name!r}, in an array "
+                    f"whose last row is {max(largest)}."
+                )
 
     def at(
         self, values: Mapping[str, Any] = {}, free: Mapping[str, Any] = {}, key: Array | None = None
@@ -152,11 +192,13 @@ class Program:
 
     def coordinates(self, draw: Draw) -> Draw:
         """The unconstrained coordinates of each continuous site."""
-        values_of = self.at(draw)
-        return {
-            name: values_of(site.transform).inv(values_of(site.value))
-            for name, site in self.of_kind("continuous").items()
-        }
+        found, values_of = {}, self.at(draw)
+        for name, site in self.of_kind("continuous").items():
+            inverse, value = values_of(site.transform).inv, values_of(site.value)
+            # Traced, its Cholesky factorisation does without LAPACK.
+            is_matrix = site.facts.support == "positive definite"
+            found[name] = (Traced.of(inverse, value) if is_matrix else inverse)(value)
+        return found
 
     def log_jacobians(self, values_of: Callable[[Any], Any], free: Draw) -> Draw:
         """What each free site's log density gains in unconstrained coordinates, per batch entry."""

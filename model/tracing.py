@@ -103,6 +103,7 @@ class Recording:
         mixture: What the model told `observe`, or None if it never calls that.
         observes_corpus: For each of `observe`'s sites, whether its data are the corpus's own.
         scope: What `handlers.scope` puts before the names of `observe`'s sites.
+        params: The names of any `numpyro.param`. They keep their first values, as under `MCMC`.
     """
 
     sites: dict[str, SiteRecord]
@@ -110,6 +111,7 @@ class Recording:
     observes_corpus: dict[str, Any]
     order: tuple[str, ...] = field(metadata={"static": True})
     scope: str = field(metadata={"static": True})
+    params: tuple[str, ...] = field(metadata={"static": True})
 
 
 class _Placeholders(Messenger):
@@ -133,10 +135,10 @@ class _Placeholders(Messenger):
 def run_model(
     model: Callable[[Corpus], object], corpus: Corpus, values: Draw
 ) -> dict[str, Message]:
-    """NumPyro's trace of the sample and deterministic sites, at these values."""
+    """NumPyro's trace, without its plates, at these values."""
     substituted = handlers.substitute(_Placeholders(model), values)
     messages = handlers.trace(handlers.seed(substituted, 0)).get_trace(corpus)
-    return {name: x for name, x in messages.items() if x["type"] in ("sample", "deterministic")}
+    return {name: x for name, x in messages.items() if x["type"] != "plate"}
 
 
 def prior_values(model: Callable[[Corpus], object], corpus: Corpus) -> Draw:
@@ -154,6 +156,8 @@ def record(
 ) -> Recording:
     """Run the model at these values of its sites. `key` is used for draws from the priors."""
     messages = run_model(model, corpus, values)
+    params = tuple(name for name, x in messages.items() if x["type"] == "param")
+    messages = {name: x for name, x in messages.items() if x["type"] in ("sample", "deterministic")}
     features = {name: fn for name, x in messages.items() if (fn := _feature_distribution(x))}
     scope = re.sub("(word|descriptor)$", "", next(iter(features), ""))
     observes_corpus = {}
@@ -165,17 +169,20 @@ def record(
             pairs += [(fn.mixture.categories, corpus.category_index)]
         observes_corpus[name] = [jnp.array_equal(a, b) for a, b in pairs if a is not b]
     sites = {
-        name: _site_record(message, scope, jax.random.fold_in(key, number))
+        name: _site_record(message, corpus, scope, jax.random.fold_in(key, number))
         for number, (name, message) in enumerate(messages.items())
     }
     mixture = next((fn.mixture for fn in features.values()), None)
-    return Recording(sites, mixture, observes_corpus, tuple(sites), scope)
+    return Recording(sites, mixture, observes_corpus, tuple(sites), scope, params)
 
 
-def _site_record(message: Message, scope: str, key: Array) -> SiteRecord:
+def _site_record(message: Message, corpus: Corpus, scope: str, key: Array) -> SiteRecord:
     def plates(rank: int) -> tuple[str | None, ...]:
-        frames = message["cond_indep_stack"]
-        named = {x.dim: re.split(r"[/.:]", x.name.replace(scope, ""))[-1] for x in frames}
+        """A plate named "image" or "category" that has another size means something else."""
+        named, sizes = {}, {"image": corpus.num_images, "category": corpus.num_categories}
+        for frame in message["cond_indep_stack"]:
+            name = re.split(r"[/.:]", frame.name.replace(scope, ""))[-1]
+            named[frame.dim] = name if sizes.get(name, frame.size) == frame.size else f"{name}_"
         return tuple(named.get(dim) for dim in range(-rank, 0))
 
     if message["type"] == "deterministic":
@@ -225,7 +232,7 @@ def _site_record(message: Message, scope: str, key: Array) -> SiteRecord:
             found["location_scale"] = jnp.asarray(base.loc, float), jnp.asarray(base.scale, float)
         if ("image", 1) in zip(facts.plates, value.shape, strict=False):  # It is a new image's.
             with suppress(NotImplementedError):
-                found["prior_draw"] = fn.sample(key)
+                found["prior_draw"] = fn.sample(key, message["kwargs"]["sample_shape"])
     return SiteRecord(facts, value, densities, scale, **found)
 
 

@@ -20,7 +20,7 @@ LAYERS = {
         "scoring",
     ],
     "inference": [
-        "history statistics density problem symmetries conditionals sweep",
+        "history finiteness statistics density problem symmetries conditionals sweep",
         "reading",
         "adapter",
         "start",
@@ -121,10 +121,9 @@ def test_only_the_estimator_touches_its_private_attributes():
     assert touching == {"estimator.py"}
 
 
-def test_only_one_file_uses_experimental_features():
-    assert [path.name for path in SOURCES if "jax.experimental" in path.read_text("utf-8")] == [
-        "loops.py"
-    ]
+def test_only_two_files_use_experimental_features():
+    found = [path.name for path in SOURCES if "jax.experimental" in path.read_text("utf-8")]
+    assert found == ["executables.py", "loops.py"]
 
 
 def test_every_folder_is_packaged():

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -68,6 +68,10 @@ class Reader:
         source = self.open(data, labelled=False, images=images)
         if isinstance(y, str | os.PathLike) or not isinstance(y, Iterable):
             raise ValueError(f"y must hold a label for each image, not {y!r:.60}.")
+        if isinstance(y, Mapping):
+            if missing := [name for name in names_of(source) if name not in y]:
+                raise ValueError(f"y is a dict, and has no label for the image {missing[0]!r}.")
+            y = [y[name] for name in names_of(source)]
         labels = np.asarray(y if hasattr(y, "shape") else [*y], object).ravel().tolist()
         if len(labels) != len(source):
             raise ValueError(f"There are {len(source)} images but {len(labels)} labels in y.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import pandas as pd
@@ -34,6 +34,7 @@ from sharedparts.model.call import NAMED_MODELS, Draw, Model
 from sharedparts.model.corpus import UNLABELLED
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import Method
+from sharedparts.model.scoring.replicates import pooled, standard_error
 from sharedparts.recognition.abstention import familiarity, known_familiarities, limit_for
 from sharedparts.recognition.agreement import agreement_of, diagnosis_of
 from sharedparts.recognition.explanation import explained, explanation_frame, part_shares
@@ -42,6 +43,9 @@ from sharedparts.recognition.scores import (
     best_references,
     category_scores,
     check_tells_categories_apart,
+    label_scores,
+    score_replicates,
+    undecided,
 )
 from sharedparts.recognition.temperature import probabilities, temperature_of
 from sharedparts.results import Background, Results
@@ -146,12 +150,13 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         """The most likely category of each image.
 
         With `abstain`, the least familiar images get None: about that share of those that do show
-        a known category, and usually far more of the others.
+        a known category, and usually far more of the others. So does an image with no features.
         """
         check_tells_categories_apart(self._results)
         limit, source = limit_for(self._results, abstain), self._open(data, labelled=False)
         corpus = self._corpus(source)
-        scores = category_scores(self._results, corpus)
+        scores = label_scores(self._results, corpus)
+        scores[undecided(scores, corpus)] = np.nan
         if abstain:
             scores[familiarity(self._results, corpus, scores) < limit] = np.nan
         scores = _rows(source, corpus, scores)
@@ -168,20 +173,43 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
-        scores = category_scores(self._results, corpus)
+        scores = label_scores(self._results, corpus)
         rows = _rows(source, corpus, probabilities(self._results, corpus, scores, calibrated))
         if not as_frame:
             return rows
         return pd.DataFrame(rows, pd.Index(names_of(source), object, name="image"), self.classes_)
 
-    def log_likelihood(self, data: Data, *, method: Method = "integral") -> Scores:
-        """log p(image | category) by eq. (13), image × category.
+    @overload
+    def log_likelihood(
+        self, data: Data, *, method: Method = ..., return_error: Literal[False] = ...
+    ) -> Scores: ...
 
-        `method` is "integral", over the reference position, or the paper's "plug-in".
+    @overload
+    def log_likelihood(
+        self, data: Data, *, method: Method = ..., return_error: Literal[True]
+    ) -> tuple[Scores, Scores]: ...
+
+    def log_likelihood(
+        self, data: Data, *, method: Method = "integral", return_error: bool = False
+    ) -> Scores | tuple[Scores, Scores]:
+        """log p(image | category) by eq. (13).
+
+        Args:
+            data: Photos or a corpus. Their labels, if any, are not used.
+            method: "integral", over the image's own sites, or the paper's "plug-in".
+            return_error: Whether to return the scores' Monte Carlo standard errors too. They are
+                zero where no random numbers are used.
+
+        Returns:
+            The scores, image × category, or a pair of such arrays: the scores and their errors.
         """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
-        return _rows(source, corpus, category_scores(self._results, corpus, method))
+        replicates = score_replicates(self._results, corpus, method)
+        scores = _rows(source, corpus, pooled(replicates))
+        return (
+            (scores, _rows(source, corpus, standard_error(replicates))) if return_error else scores
+        )
 
     def score(
         self,
@@ -196,7 +224,13 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
             source = (
                 self._open(data, True) if y is None else reader_of(self).open_with(data, y, None)
             )
-            pairs = zip(self.predict(source), np.asarray(source.labels, object), strict=True)
+            labels = np.asarray(source.labels, object)
+            if isinstance(labels[0], str) != isinstance(known := self.corpus_.categories[0], str):
+                raise ValueError(
+                    f"The label {labels[0]!r} cannot be compared with the run's, such as {known!r}: "
+                    "one is text and the other a number."
+                )
+            pairs = zip(self.predict(source), labels, strict=True)
             values = np.array([float(found == label) for found, label in pairs])
         return float(np.ma.average(np.ma.masked_invalid(values), weights=sample_weight))
 

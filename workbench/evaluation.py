@@ -20,7 +20,12 @@ from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.recognition.abstention import familiarity, limit_for
 from sharedparts.recognition.background import likelihood_ratios
-from sharedparts.recognition.scores import Scores, category_scores, check_tells_categories_apart
+from sharedparts.recognition.scores import (
+    Scores,
+    category_scores,
+    check_tells_categories_apart,
+    label_scores,
+)
 from sharedparts.recognition.temperature import probabilities
 
 _NUM_BINS = 10
@@ -121,7 +126,7 @@ def evaluated(
     check_known_labels(source, categories)
     clutter = None if negatives is None else reader.open(negatives, labelled=False)
     corpus = reader.in_words_of(run.corpus_, source).with_categories(categories)
-    scores, truth = category_scores(results, corpus), corpus.category_index
+    scores, truth = label_scores(results, corpus), corpus.category_index
     predicted, num_skipped = scores.argmax(axis=1), len(source) - len(corpus)
     counts = np.zeros((len(categories), len(categories)), int)
     np.add.at(counts, (truth, predicted), 1)

@@ -9,22 +9,18 @@ file also holds the density's terms at one of the run's own draws, which decide 
 from __future__ import annotations
 
 import hashlib
-import importlib.metadata
-import platform
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import sharedparts
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.outline import Outline
 from sharedparts.inference.reading.released import trial_values
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.numerics.compilation import run_rarely
+from sharedparts.model.numerics.executables import software
 from sharedparts.model.numerics.precision import in_present_precision, precision
 from sharedparts.model.program import Program
 from sharedparts.model.structure import Structure
@@ -65,8 +61,7 @@ class Signature:
             if self.sums is not None:
                 return _close(self.sums, _sums(program))
             # A callback is known only by its address, which differs from process to process.
-            calls_back = any("callback" in x.primitive.name for x in program.traced.graph.equations)
-            if self.environment == _environment(call) and not calls_back:
+            if self.environment == _environment(call) and not program.traced.graph.calls_back:
                 return False
             shapes = {name: site.value.shape for name, site in program.latent.items()}
             if shapes != {name: value.shape for name, value in self.draw.items()}:
@@ -90,14 +85,7 @@ def _digest(call: ModelCall) -> str:
 
 
 def _environment(call: ModelCall) -> str:
-    return hashlib.sha256(repr((_software(), platform.uname(), call.float64)).encode()).hexdigest()
-
-
-@cache
-def _software() -> str:
-    versions = [importlib.metadata.version(name) for name in ("jax", "numpyro", "numpy")]
-    sources = sorted(Path(sharedparts.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(repr((versions, [x.read_bytes() for x in sources])).encode()).hexdigest()
+    return hashlib.sha256(repr((software(), call.float64)).encode()).hexdigest()
 
 
 def _close(first: Draw, second: Draw) -> bool:

@@ -36,7 +36,7 @@ class Task:
 
     Attributes:
         model: None if a user's own was not given again to `load`.
-        signature: That of a user's model when it was first used. It must not change afterwards.
+        signature: That of a user's model, if it was fitted elsewhere. It must not change.
     """
 
     recipe: dict[str, Any]
@@ -49,7 +49,7 @@ class Task:
 
     def __getstate__(self) -> dict[str, Any]:
         """A trace cannot be pickled, so a copy checks the function against the signature."""
-        return vars(self) | {"_call": None}
+        return vars(self) | {"_call": None, "signature": self.known_signature()}
 
     def call(self) -> ModelCall:
         """The model with its arguments. A user's function is traced anew, as it may change."""
@@ -60,29 +60,34 @@ class Task:
             )
         call = self._new_call(self.model)
         if self.recipe["model"] not in NAMED_MODELS and not _traces_alike(call, self._call):
-            if self.signature is not None and not self.signature.matches(call):
+            if (signature := self.known_signature()) and not signature.matches(call):
                 raise ValueError(
                     f"The model ({self.recipe['model']}) is not the one that was fitted: its "
                     "density has changed. Restore the function and any global that it reads, or "
                     "fit again."
                 )
-            self.signature = self.signature or Signature.of(call)
-        self._call = self._call or call
+        if self._call is None:
+            with call.reading():
+                call.program  # noqa: B018 (This records the function as it is now.)
+            self._call = call
         return self._call
 
     def fitted_call(self) -> ModelCall:
         """The call as it was first made, for steps that follow a check of the function."""
         return self._call or self.call()
 
+    def known_signature(self) -> Signature | None:
+        """That of the function as it was fitted. A built-in model has none."""
+        if self.signature or self._call is None or self.recipe["model"] in NAMED_MODELS:
+            return self.signature
+        return Signature.of(self._call)
+
     def signature_at(self, draw: Draw) -> Signature | None:
-        """The signature for a file. It is that of the fitted function, even if that has changed."""
-        if (
-            self.signature
-            and self.model
-            and _traces_alike(call := self._new_call(self.model), self._call)
-        ):
-            return Signature.of(call, draw)
-        return self.signature
+        """The signature for a file, which includes this draw unless the function has changed."""
+        if (signature := self.known_signature()) and self.model:
+            call = self._new_call(self.model)
+            return Signature.of(call, draw) if _traces_alike(call, self._call) else signature
+        return signature
 
     def structure(self) -> Structure:
         return read_structure(self.fitted_call())

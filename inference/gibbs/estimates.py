@@ -5,6 +5,8 @@ depends on are at their mode given z, in unconstrained coordinates. Hyperparamet
 images' own sites stay as drawn. For a conjugate model that is the paper's Θ̂.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -175,7 +177,7 @@ def _given_belief(
     return problem.program.with_deterministic(problem.updated(draw, reference=belief.mean.array()))
 
 
-@run_rarely
+@partial(run_rarely, is_long=True)
 def _conditional_mode(
     problem: Problem,
     assignments: Array,

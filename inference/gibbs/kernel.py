@@ -20,7 +20,6 @@ from sharedparts.inference.sweep import Move, State, run_sweep
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import run_rarely
-from sharedparts.model.numerics.precision import warn_if_too_coarse
 from sharedparts.model.structure import Structure
 
 
@@ -79,7 +78,6 @@ class GibbsKernel(ProgramKernel):
     def first_state(
         self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw
     ) -> GibbsState:
-        warn_if_too_coarse(problem.corpus.positions, problem.corpus.spread)
         # A draw of an earlier run also holds the deterministic sites, which follow from the others.
         given = {x: given[x] for x in given.keys() - problem.program.of_kind("deterministic")}
         check_given(given, problem)

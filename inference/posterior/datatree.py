@@ -113,9 +113,8 @@ def _derived(by_role: Draw, draws: Draw, structure: Structure) -> Draw:
 def sites_in(tree: xr.DataTree, structure: Structure) -> Draw:
     """The posterior's arrays, under the model's own names."""
     posterior = tree["posterior"].to_dataset()
-    return {
-        name: posterior[key].values for name in structure.sites if (key := _key(name)) in posterior
-    }
+    keys = variable_names(structure.dims)
+    return {name: posterior[key].values for name, key in keys.items() if key in posterior}
 
 
 def draw_numbers(tree: xr.DataTree) -> NDArray[np.integer]:
@@ -175,20 +174,36 @@ def named_dataset(
     numbers: NDArray[np.integer] | None = None,
 ) -> xr.Dataset:
     """Arrays whose first axes are chain and draw. Draws have these `numbers`, or count from 0."""
+    keys = variable_names(dims)
     dataset = xr.Dataset(
-        {_key(name): (["chain", "draw", *map(_key, dims[name])], x) for name, x in values.items()}
+        {keys[name]: (["chain", "draw", *map(_text, dims[name])], x) for name, x in values.items()}
     )
+    labels = [_text(x, "/") if isinstance(x, str) else x for x in corpus.categories]
     axes = list("xyz"[: corpus.num_axes]) if corpus.num_axes <= 3 else list(range(corpus.num_axes))
-    names = {"category": list(corpus.categories), "axis": axes, "other_axis": axes, "draw": numbers}
+    names = {"category": labels, "axis": axes, "other_axis": axes, "draw": numbers}
     known = {
         dim: x for dim, x in names.items() if x is not None and dataset.sizes.get(dim) == len(x)
     }
     return _numbered(dataset.assign_coords(known))
 
 
-def _key(name: str) -> str:
-    """A DataTree would read the slash of `handlers.scope` as a path."""
-    return name.replace("/", ".")
+def variable_names(dims: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """Each site's name in a DataTree. Underscores set it apart from the axes and the other sites."""
+    taken, keys = (
+        {"", ".", "chain", "draw", *(_text(x) for each in dims.values() for x in each)},
+        {},
+    )
+    for name in sorted(dims):
+        key = _text(name)
+        while key in taken:
+            key += "_"
+        taken.add(keys.setdefault(name, key))
+    return {name: keys[name] for name in dims}
+
+
+def _text(name: str, slash: str = ".") -> str:
+    """A name that NetCDF can hold. A DataTree would read the slash of `handlers.scope` as a path."""
+    return name.replace("/", slash).replace("\0", "\\0").encode(errors="backslashreplace").decode()
 
 
 def _numbered(dataset: xr.Dataset) -> xr.Dataset:

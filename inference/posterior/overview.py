@@ -9,7 +9,12 @@ import xarray as xr
 from jaxtyping import Int
 from scipy.special import entr
 
-from sharedparts.inference.posterior.datatree import MINOR_SHARE, parameters_in, sites_in
+from sharedparts.inference.posterior.datatree import (
+    MINOR_SHARE,
+    parameters_in,
+    sites_in,
+    variable_names,
+)
 from sharedparts.inference.reading.released import structure_of_tree
 from sharedparts.model.call import Draw
 from sharedparts.model.structure import Structure
@@ -83,7 +88,7 @@ def with_overview(tree: xr.DataTree) -> xr.DataTree:
     found = {name: stats[name].sel(draw=posterior["draw"]).values for name in fits}
     found |= {name: x.mean(axis=2) for name, x in category_summaries(tree, structure).items()}
     scalars = [(name, x) for name, x in sites_in(tree, structure).items() if x.ndim == 2]
-    found |= {name.replace("/", "."): x for name, x in scalars[:_MOST_SITES_SHOWN]}
+    found |= {variable_names(structure.dims)[name]: x for name, x in scalars[:_MOST_SITES_SHOWN]}
     coords = {name: posterior[name] for name in ("chain", "draw")}
     tree["overview"] = xr.Dataset({n: (("chain", "draw"), x) for n, x in found.items()}, coords)
     return tree

@@ -25,6 +25,7 @@ from sharedparts.model.scoring.likelihood import (
     score_states,
 )
 from sharedparts.model.scoring.new_images import for_image, one_image_program
+from sharedparts.model.scoring.replicates import log_mean_exp, pooled
 from sharedparts.model.structure import Structure
 
 
@@ -46,37 +47,37 @@ class Scorer:
             )
 
     def by_state(
-        self,
-        corpus: Corpus,
-        categories: Int[np.ndarray, "image choice"],
-        method: Method = "integral",
+        self, corpus: Corpus, categories: Int[np.ndarray, "image choice"], thorough: bool = False
     ) -> Float[np.ndarray, "image state choice"]:
         """Each image's log likelihood under each state, and under each category chosen for it."""
-        return self.with_own_sites(corpus, categories, method)[0]
+        replicates = self.with_own_sites(corpus, categories, thorough=thorough)[0]
+        if thorough:
+            pooled(averaged(replicates))  # Warns of large errors.
+        return log_mean_exp(replicates)
 
     def with_own_sites(
         self,
         corpus: Corpus,
         categories: Int[np.ndarray, "image choice"],
         method: Method = "integral",
-    ) -> tuple[Float[np.ndarray, "image state choice"], Draw]:
-        """`by_state`, and with the same leading axes, the best values of the images' own sites."""
+        thorough: bool = True,
+    ) -> tuple[Float[np.ndarray, "image state choice replicate"], Draw]:
+        """Replicates of `by_state`, and the best values of the images' own sites."""
         if self.structure.scoring == "stock":
             scores, references = score_states(corpus, self.parameters, categories, method)
-            return scores, {"reference": references}
+            return scores[..., None], {"reference": references}
         if self.structure.scoring == "lda":
             scores = self._by_nearest_images(corpus)
-            return np.take_along_axis(scores, categories[:, None], axis=2), {}
+            return np.take_along_axis(scores, categories[:, None], axis=2)[..., None], {}
         check_integral(method)
-        return integrate_states(self._call, corpus, self.states, categories)
+        return integrate_states(self._call, corpus, self.states, categories, thorough)
 
-    def by_category(
+    def replicates(
         self, corpus: Corpus, method: Method = "integral"
-    ) -> Float[np.ndarray, "image category"]:
+    ) -> Float[np.ndarray, "image category replicate"]:
         """Eq. (13)."""
-        return averaged(
-            self.by_state(corpus, every_category(corpus, self.train.num_categories), method)
-        )
+        categories = every_category(corpus, self.train.num_categories)
+        return averaged(self.with_own_sites(corpus, categories, method)[0])
 
     def mixture(self, image: Corpus, category: int, state: int, own: Draw) -> Mixture:
         """Eq. (2) for one new image, at these values of its own sites."""
@@ -97,7 +98,9 @@ class Scorer:
         self, image: Corpus, category: int, state: int
     ) -> tuple[Mixture, Float[np.ndarray, " axis"]]:
         """The `mixture` with the image's own sites at their best, and how far they move it."""
-        own = take(self.with_own_sites(image, np.array([[category]]))[1], (0, state, 0))
+        own = take(
+            self.with_own_sites(image, np.array([[category]]), thorough=False)[1], (0, state, 0)
+        )
         mixture = self.mixture(image, category, state, own)
         if not self.structure.images_move:
             return mixture, np.zeros(image.num_axes)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from sharedparts.model.program import Program
+from sharedparts.model.program import CATEGORY, OTHER_DATA, Program
 from sharedparts.model.structure import Site, Structure
 
 
@@ -22,22 +22,58 @@ def sites_of(program: Program) -> dict[str, Site]:
 
 
 def with_named_axes(program: Program, structure: Structure) -> Structure:
-    """Name the remaining axes by their sizes. Such a name serves summaries, and nothing else."""
-    corpus, sites = program.corpus, dict(structure.sites)
+    """Name the remaining axes, for summaries only, where their size and their use leave one name.
+
+    A latent site can have the axes of what it helps to make. A deterministic one can have those of
+    what it is made from.
+    """
+    corpus, mixture, sites = program.corpus, program.mixture, dict(structure.sites)
+    sizes = {"axis": corpus.num_axes, "word": corpus.num_words, "entry": corpus.num_entries}
+    sizes |= {"part": structure.num_parts, "component": mixture.num_parts * any(structure.clutter)}
+    sizes |= {"category": corpus.num_categories, "image": corpus.num_images}
+    uses = {"axis": mixture.places, "entry" if mixture.looks else "word": mixture.appearance}
+    if not structure.relabels:  # Otherwise every latent axis that runs over the parts is named.
+        uses |= {"part": mixture, "component": mixture}
+    users = {dim: _ancestors(program, nodes) for dim, nodes in uses.items()}
+
     for name, (kind, dims) in structure.sites.items():
-        sizes = {"other_axis": corpus.num_axes, "axis": corpus.num_axes, "word": corpus.num_words}
-        sizes |= {"entry": corpus.num_entries}
-        if kind == "deterministic" or not structure.relabels:  # These are never reordered.
-            sizes |= {"part": structure.num_parts}
-            sizes |= {"component": structure.num_parts + sum(structure.clutter)}
-        if kind == "deterministic":
-            sizes |= {"category": corpus.num_categories, "image": corpus.num_images}
         shape, named = program.sites[name].value.shape, list(dims)
-        if shape[-2:] != (corpus.num_axes,) * 2 or dims[-2] != f"{name}_dim_{len(dims) - 2}":
-            del sizes["other_axis"]
-        for axis in reversed(range(len(dims))):
-            fits = [dim for dim, size in sizes.items() if size == shape[axis] and dim not in named]
-            if fits and dims[axis] == f"{name}_dim_{axis}":
-                named[axis] = fits[0]
+        sources = program.sources(program.sites[name].value)
+        parents = [sites[x].dims for x in sources if x in sites and kind == "deterministic"]
+        allowed = {dim for dim in users if name in users[dim]}.union(*parents)
+        allowed |= {"image"} if sources & {CATEGORY, OTHER_DATA} else set()
+        allowed |= {"component"} if "part" in allowed else set()
+        unnamed = [axis for axis, dim in enumerate(dims) if dim == f"{name}_dim_{axis}"]
+        is_square = shape[-2:] == (corpus.num_axes,) * 2 and len(dims) - 2 in unnamed[-2:-1]
+        if is_square and "axis" in allowed and "category" not in allowed:
+            named[-2:], unnamed = ["axis", "other_axis"], unnamed[:-2]
+        for axis in reversed(unnamed):
+            fits = {dim for dim in allowed - {*named} if sizes.get(dim) == shape[axis]}
+            if len(fits) > 1:  # An axis usually keeps its place, and a latent one comes last.
+                alike = {x[axis] for x in parents if len(x) == len(dims)}
+                fits &= alike if parents else {"axis", "word", "entry"}
+            if len(fits) == 1:
+                (named[axis],) = fits
+        sites[name] = Site(kind, tuple(named))
+    return dataclasses.replace(structure, sites=sites)
+
+
+def _ancestors(program: Program, nodes: Any) -> set[str]:
+    """The latent sites that the nodes depend on, directly or through the priors of others."""
+    found = program.sources(nodes)
+    for name, site in reversed(program.latent.items()):
+        if name in found:
+            found |= program.sources(site.log_prob)
+    return found & program.latent.keys()
+
+
+def with_distinct_axes(program: Program, structure: Structure) -> Structure:
+    """Number an axis whose name is taken: by ArviZ, within its site, or for another size."""
+    sizes, sites = {"chain": -1, "draw": -1, "part": structure.num_parts or None}, {}
+    for name, (kind, dims) in structure.sites.items():
+        named: list[str] = []
+        for axis, (dim, size) in enumerate(zip(dims, program.sites[name].value.shape, strict=True)):
+            sizes[dim] = sizes.get(dim) or size
+            named.append(dim if sizes[dim] == size and dim not in named else f"{name}_dim_{axis}")
         sites[name] = Site(kind, tuple(named))
     return dataclasses.replace(structure, sites=sites)

@@ -9,10 +9,11 @@ import numpy as np
 
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading import released, symmetry
-from sharedparts.inference.reading.axes import sites_of, with_named_axes
+from sharedparts.inference.reading.axes import sites_of, with_distinct_axes, with_named_axes
 from sharedparts.inference.reading.conjugacy import EditError, conjugate_structure
 from sharedparts.inference.reading.outline import Outline
 from sharedparts.inference.reading.planning import Planner
+from sharedparts.model.appearances import WordTable
 from sharedparts.model.call import ModelCall
 from sharedparts.model.fingerprints import WEIGHTS, WEIGHTS_TOTAL, is_likelihood
 from sharedparts.model.numerics.precision import precision
@@ -20,6 +21,9 @@ from sharedparts.model.program import CATEGORY, OTHER_DATA, Program
 from sharedparts.model.scoring.new_images import obstacle
 from sharedparts.model.scoring.planar import is_planar
 from sharedparts.model.structure import Structure
+from sharedparts.model.tracing import UnsupportedModelError
+
+_LARGEST_TABLE = 10_000_000
 
 
 def read_structure(call: ModelCall) -> Structure:
@@ -46,18 +50,37 @@ def _read(call: ModelCall) -> Structure:
             return structure
         outline = Outline(Problem(program, structure))
     else:
+        _check_size_of_word_tables(program)
+        program.check_lookups()
         outline = Outline(Problem(program, structure := _plain_structure(program)))
         structure = _with_form(call, _with_clutter(outline, structure))
         origin = symmetry.find_origin(outline, structure)
         mirror = symmetry.find_mirror(outline, structure)
         structure = dataclasses.replace(structure, origin=origin, mirror=mirror)
-    structure = symmetry.with_part_axes(outline, structure)
+    structure = symmetry.with_part_axes(outline, with_distinct_axes(program, structure))
     structure = with_named_axes(program, structure) if structure.observes else structure
+    structure = with_distinct_axes(program, structure)
     if not structure.has_estimates:
         return structure
     return dataclasses.replace(
         structure, steps=(*Planner(Problem(program, structure), outline).steps(),)
     )
+
+
+def _check_size_of_word_tables(program: Program) -> None:
+    """Every sweep would fill such a table, although the features look at little of it."""
+    table = program.mixture.appearance
+    if (
+        isinstance(table, WordTable)
+        and table.owner == "image"
+        and table.probs.values.size > _LARGEST_TABLE
+    ):
+        sites = " and ".join(map(repr, sorted(program.sources(table) & program.sites.keys())))
+        raise UnsupportedModelError(
+            f"The word probabilities from {sites} differ by image, which makes a table of shape "
+            f"{table.probs.values.shape}. At most {_LARGEST_TABLE:,} entries are supported. If they "
+            "differ only by category, give them to observe with per_category."
+        )
 
 
 def _plain_structure(program: Program) -> Structure:

@@ -106,7 +106,7 @@ def check_given(given: Draw, problem: Problem) -> None:
             )
 
 
-@partial(compiled, static=(3, 4))
+@partial(compiled, static=(3, 4), is_long=True)
 def _searched(
     key: PRNGKeyArray,
     corpus: Corpus,

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 from jax._src import config
 
+from sharedparts.model.numerics.executables import Static, jax_settings, stored
+
 # Below this many array entries, optimising takes the compiler longer than it could save.
 SMALL = 60_000
 
@@ -16,7 +18,10 @@ _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive
 
 
 def compiled(
-    function: Callable[..., Any], static: tuple[int, ...] = (), small: float = SMALL
+    function: Callable[..., Any],
+    static: tuple[int, ...] = (),
+    small: float = SMALL,
+    is_long: bool = False,
 ) -> Callable[..., Any]:
     """`jax.jit`, which for small arguments trades the code's speed for the compiler's.
 
@@ -25,11 +30,12 @@ def compiled(
         static: The positions of its static arguments.
         small: The code is not optimised if its arguments have fewer entries than this. A call
             may state `size=` instead, if it is one of many.
+        is_long: Whether tracing it takes so long that a disk cache should spare that too.
     """
 
     @cache
     def jitted(optimised: bool | None) -> Callable[..., Any]:
-        options = None if optimised is None else _options(optimised)
+        options = None if optimised is None else compiler_options(optimised)
         return jax.jit(function, static_argnums=static, compiler_options=options)
 
     @wraps(function)
@@ -43,22 +49,38 @@ def compiled(
             return jitted(None)(*hidden)
         size = sum(getattr(leaf, "size", 1) for leaf in leaves) if size is None else size
         with jax.core.eval_context(), caching_everything():
+            if is_long and _has_disk_cache():
+                held = [Static(x) if n in static else x for n, x in enumerate(args)]
+                leaves, tree = jax.tree.flatten(tuple(held))
+                types, options = tuple(map(jax.typeof, leaves)), compiler_options(size >= small)
+                if executable := stored(function, tree, types, (*options.items(),), jax_settings()):
+                    return executable(*leaves)
             return jitted(size >= small)(*args)
 
     return call
 
 
-def run_rarely(function: Callable[..., Any], static: tuple[int, ...] = ()) -> Callable[..., Any]:
+def run_rarely(
+    function: Callable[..., Any], static: tuple[int, ...] = (), is_long: bool = False
+) -> Callable[..., Any]:
     """`compiled`, for a function that runs a few times per fit rather than at every sweep."""
-    return compiled(function, static, 20 * SMALL)
+    return compiled(function, static, 20 * SMALL, is_long)
 
 
-def _options(optimised: bool) -> dict[str, Any]:
+def compiler_options(optimised: bool) -> dict[str, Any]:
+    """For `jax.jit`. They apply to that one function, so no global setting changes."""
     if optimised or jax.default_backend() != "cpu":
         return {}
     # JAX 0.10 still has XLA's older code generator, which compiles twice as fast.
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     return _UNOPTIMISED | older | {"xla_cpu_parallel_codegen_split_count": 1}
+
+
+def _has_disk_cache() -> bool:
+    """Anything but a single CPU is left to JAX's own cache, which knows about devices."""
+    is_on = config.compilation_cache_dir.value and config.enable_compilation_cache.value
+    is_plain = jax.default_backend() == "cpu" and jax.device_count() == 1
+    return bool(is_on) and is_plain and not config.disable_jit.value
 
 
 @contextlib.contextmanager

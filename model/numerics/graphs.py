@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,7 +19,11 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 
+from sharedparts.model.numerics import matrices
 from sharedparts.model.numerics.plane import Tree
+
+# A graph keeps a model's matrix factorisations as they are. Compiled code gets ours instead.
+_IS_RECORDING = ContextVar("is_recording", default=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -49,6 +54,8 @@ class Equation(NamedTuple):
 def bind(equation: Equation, arguments: Sequence[Any]) -> Sequence[Any]:
     """Apply the equation's primitive, as JAX's own evaluation of a jaxpr does."""
     primitive = equation.primitive
+    if primitive.name in matrices.WITHOUT_LAPACK and not _IS_RECORDING.get():
+        return [matrices.WITHOUT_LAPACK[primitive.name](*arguments, **equation.params)]
     results = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
 
@@ -147,6 +154,15 @@ class Graph:
     @cached_property
     def digest(self) -> bytes:
         """A hash of the operations, their wiring, the shapes and the `fixed` values."""
+        return hashlib.sha256(self._description.encode()).digest()
+
+    @property
+    def calls_back(self) -> bool:
+        """Whether it calls a Python function, whose code the digest knows nothing of."""
+        return "callback" in self._description
+
+    @cached_property
+    def _description(self) -> str:
         index = {node: number for number, node in enumerate(self._visited)}
         description = (
             [(node.shape, str(node.dtype), described(self.fixed.get(node))) for node in index],
@@ -156,19 +172,19 @@ class Graph:
             ],
             [index[node] for node in jax.tree.leaves(self.outputs)],
         )
-        return hashlib.sha256(repr(description).encode()).digest()
+        return repr(description)
 
     @cached_property
-    def _trees(self) -> Any:
+    def trees(self) -> Any:
         return jax.tree.structure((self.inputs, self.outputs))
 
     def __hash__(self) -> int:
         return hash(self.digest)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Graph) and (self.digest, self._trees) == (
+        return isinstance(other, Graph) and (self.digest, self.trees) == (
             other.digest,
-            other._trees,
+            other.trees,
         )
 
 
@@ -181,7 +197,7 @@ def described(value: Any) -> Any:
     """A parameter or constant in a form whose `repr` tells it from any other."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
         graph = Graph(value)
-        return graph.digest, described(list(graph.numbers.values()))
+        return graph.digest, "callback" * graph.calls_back, described(list(graph.numbers.values()))
     if isinstance(value, Mapping):
         # A rule for derivatives is made anew at every trace, and does not affect any value.
         is_custom = any(name.startswith(("jvp_", "fwd_")) for name in value)
@@ -208,8 +224,10 @@ class Traced:
     @classmethod
     def of(cls, function: Callable[..., Any], *example: Any) -> Traced:
         """Trace the function as it is now, for arguments of these shapes."""
+        (context := copy_context()).run(_IS_RECORDING.set, True)
         # Without a new closure, JAX could reuse a trace in which a global had another value.
-        closed, shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*example)
+        trace = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)
+        closed, shapes = context.run(trace, *example)
         graph = Graph(closed, jax.tree.structure(example), jax.tree.structure(shapes))
         # The graph lives on in JAX's caches, where it must not keep data or tracers alive.
         numbers, graph.numbers = list(graph.numbers.values()), dict.fromkeys(graph.numbers)

@@ -45,7 +45,9 @@ def as_one_kernel(function: Callable[[], Result]) -> Result:
         outputs, _ = jax.jit(body)(inputs)
         return _as_one_call(outputs)
 
-    return jax.tree.unflatten(jax.tree.structure(shapes), call(traced.consts))
+    # It also aborts on some inputs that are constants, so it is kept from seeing that they are.
+    outputs = call(jax.lax.optimization_barrier(traced.consts))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def kernel_loop(

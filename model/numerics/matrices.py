@@ -80,6 +80,34 @@ def solve_lower(lower: Float[Array, "*batch size size"], right: Array) -> Array:
     return jnp.moveaxis(_scan(substitute, right, lower.shape[-1]), 0, -2)
 
 
+def _triangular_solve(
+    a: Array,
+    b: Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    unit_diagonal: bool,
+    **_: Any,
+) -> Array:
+    """JAX's primitive of this name, by reducing each case to `solve_lower`."""
+    if transpose_a == left_side:
+        a, lower = a.mT, not lower
+    b = b if left_side else b.mT
+    a = jnp.where(jnp.eye(a.shape[-1], dtype=bool), 1, a) if unit_diagonal else a
+    if lower:
+        found = solve_lower(jnp.tril(a), b)
+    else:
+        found = solve_lower(jnp.tril(a[..., ::-1, ::-1]), b[..., ::-1, :])[..., ::-1, :]
+    return found if left_side else found.mT
+
+
+WITHOUT_LAPACK: dict[str, Callable[..., Array]] = {
+    "cholesky": cholesky,
+    "triangular_solve": _triangular_solve,
+}
+
+
 def product(first: Array, second: Array) -> Array:
     """The product of small matrices, as arithmetic that XLA can fuse with its neighbours."""
     return (first[..., None] * second[..., None, :, :]).sum(axis=-2)

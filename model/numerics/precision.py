@@ -1,6 +1,5 @@
 """Living with float32: when it is too coarse for a corpus's positions, and when it underflows."""
 
-import warnings
 from contextlib import AbstractContextManager
 
 import jax
@@ -33,17 +32,6 @@ def in_present_precision(tree: Tree) -> Tree:
     return jax.device_put(
         jax.tree.map(lambda x: x.astype(real) if x.dtype.kind == "f" else x, arrays)
     )
-
-
-def warn_if_too_coarse(positions: ArrayLike, spread: ArrayLike) -> None:
-    if isinstance(positions, jax.core.Tracer):
-        return
-    if not float64_is_on() and needs_float64(positions, spread):
-        warnings.warn(
-            "float32 is too coarse for these positions. Centre and rescale them, or call "
-            "numpyro.enable_x64() first.",
-            stacklevel=3,
-        )
 
 
 def safe_log(probabilities: jax.Array) -> jax.Array:

@@ -1,40 +1,47 @@
 """The likelihood of a new image under any model, with the image's own sites integrated out.
 
-Discrete sites are summed over. For the others, Newton's method climbs from the best of many draws
-of their prior, and importance sampling around the modes corrects Laplace's approximation. The
-random numbers are fixed, so that scores repeat and their errors partly cancel between categories.
+Discrete sites are summed over, and Dirichlet weights are left to the particle filter of `urn.py`.
+For the others, Newton's method climbs from the best of many draws of their prior, and importance
+sampling around the modes corrects Laplace's approximation. The random numbers are seeded by the
+image, so that its scores repeat and their errors partly cancel between categories.
 """
 
 import itertools
 import math
+import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy  # Its submodules load on first use, which a short command may never make.
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import Corpus, seen_at
+from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.loops import read, write
 from sharedparts.model.numerics.plane import Tree, stacked, take
-from sharedparts.model.numerics.precision import (
-    float64_is_on,
-    in_present_precision,
-    needs_float64,
-    precision,
-)
+from sharedparts.model.numerics.precision import float64_is_on, in_present_precision, precision
 from sharedparts.model.program import Program
-from sharedparts.model.scoring.new_images import for_image, one_image_program
+from sharedparts.model.scoring.new_images import check_new_images, for_image, one_image_program
 from sharedparts.model.scoring.placement import Tiles, for_each_image
+from sharedparts.model.scoring.replicates import (
+    LARGE_ERROR,
+    NUM_REPLICATES,
+    log_mean_exp,
+    standard_error,
+)
+from sharedparts.model.scoring.urn import likelihood_ratios, particle_filter, urn_site
 
 _NUM_STARTS, _NUM_MODES, _MOST_STEPS = 128, 4, 40
-_NUM_SAMPLES, _FROM_PRIOR = 256, 64  # Those from the prior catch modes that no climb found.
+# Per replicate. The samples from the prior catch modes that no climb found.
+_NEAR_MODES, _FROM_PRIOR, _NUM_PARTICLES = 16, 4, 32
+# A score is made again with so many times the samples, if its error is above the limit.
+_EFFORTS = {8: 0.3, 40: LARGE_ERROR}
 _TAIL_DOF = 12
 _CONVERGED_GAIN = 0.01
 
@@ -42,8 +49,12 @@ Point = Float[Array, " coordinate"]
 
 
 def integrate_states(
-    call: ModelCall, corpus: Corpus, states: Draw, categories: Int[np.ndarray, "image choice"]
-) -> tuple[Float[np.ndarray, "image state choice"], Draw]:
+    call: ModelCall,
+    corpus: Corpus,
+    states: Draw,
+    categories: Int[np.ndarray, "image choice"],
+    thorough: bool = True,
+) -> tuple[Float[np.ndarray, "image state choice replicate"], Draw]:
     """Each image's log likelihood under each state and chosen category, and its best own sites.
 
     Args:
@@ -51,40 +62,53 @@ def integrate_states(
         corpus: The new images.
         states: The sites that images share, with a leading axis. Any others are ignored.
         categories: For each image, the categories to try.
+        thorough: Whether to spend more on the images whose errors are large.
     """
-    train = call.corpus
-    sizes = [(x.num_words, x.num_entries, x.num_axes) for x in (corpus, train)]
-    if sizes[0] != sizes[1]:
-        text = "{} words, descriptors of length {} and {} axes".format
-        raise ValueError(f"The corpus has {text(*sizes[0])}, but the model has {text(*sizes[1])}.")
-    for name, rows in train.covariates.items():
-        if np.shape(corpus.covariates.get(name, ())) != (len(corpus), *rows.shape[1:]):
-            raise ValueError(
-                f"The new images need the covariate {name!r}, shaped as in training. "
-                "Add it with Corpus.with_covariates."
-            )
-    float64 = float64_is_on() or needs_float64(corpus.positions, train.spread)
+    train, urn = call.corpus, urn_site(call)
+    float64 = float64_is_on() or corpus.needs_float64(train.spread)
     with precision(float64):
+        check_new_images(call, corpus)
         single = jax.device_put(one_image_program(call))
         shared = {name: states[name] for name in single.latent if name not in single.image_sites}
         count = len(next(iter(states.values())))
         each_state = [in_present_precision(take(shared, state)) for state in range(count)]
     tiles_of = Tiles.of_each(corpus, seen_at(corpus, single.mixture.appearance.site), 128)
-    work = corpus.num_features * count * categories.shape[1] * single.mixture.width
 
-    def score(image: int) -> tuple[Array, Draw]:
+    def score(cases: list[tuple[int, np.ndarray]], effort: int, index: int) -> tuple[Array, Draw]:
+        image, choices = cases[index]
+        tiles, size = tiles_of(image), _NUM_STARTS + NUM_REPLICATES * _FROM_PRIOR * effort
         covariates = {name: corpus.covariates[name][image] for name in train.covariates}
+        seeds = [effort, *(zlib.crc32(x.tobytes()) for x in (tiles.seen, *tiles.axes))]
+        keys = np.random.default_rng(seeds).integers(2**32, size=(count, size, 2), dtype=np.uint32)
         with precision(float64):
-            given = jax.device_put((tiles_of(image), covariates, categories[image]))
-            return stacked([_score_image(single, x, *given, size=work) for x in each_state])
+            given = jax.device_put((tiles, covariates, choices))
+            return stacked(
+                [
+                    _score_image(single, state, *given, own, urn, effort)
+                    for state, own in zip(each_state, keys, strict=True)
+                ]
+            )
 
-    scores, best = for_each_image(score, len(corpus))
-    return np.asarray(scores, float), best
+    scores, best = for_each_image(partial(score, [*enumerate(categories)], 1), len(corpus))
+    scores = np.asarray(scores, float)
+    for effort, limit in _EFFORTS.items() if thorough else ():
+        doubtful = np.argwhere(standard_error(log_mean_exp(scores, axis=1)) > limit)
+        if cases := [(image, categories[image, [choice]]) for image, choice in doubtful]:
+            again = for_each_image(partial(score, cases, effort), len(cases))[0]
+            scores[doubtful[:, 0], :, doubtful[:, 1]] = again[:, :, 0]
+    return scores, best
 
 
-@compiled
+@partial(compiled, static=(6, 7), small=0, is_long=True)
 def _score_image(
-    single: Program, state: Draw, tiles: Tiles, covariates: Draw, categories: Array
+    single: Program,
+    state: Draw,
+    tiles: Tiles,
+    covariates: Draw,
+    categories: Array,
+    keys: Array,
+    urn: str | None,
+    effort: int,
 ) -> tuple[Array, Draw]:
     own = {name: site for name, site in single.latent.items() if name in single.image_sites}
     discrete = {name: site for name, site in own.items() if site.facts.kind == "discrete"}
@@ -93,33 +117,60 @@ def _score_image(
     combinations = np.array([*itertools.product(*entries)], int)
     ends = np.cumsum([site.value.size for site in discrete.values()])
 
-    def score(category: Array) -> tuple[Array, Draw]:
+    def given(category: Array, choice: Array) -> tuple[Array, Draw]:
         program = for_image(single, category, tiles.length, covariates)
+        indices = dict(zip(discrete, jnp.split(choice, ends), strict=False))
+        chosen = {
+            name: program.at(state)(site.options)[indices[name]].reshape(site.value.shape)
+            for name, site in discrete.items()
+        }
+        log_masses, best = _Integrand(program, state | chosen, tiles, urn).integral(keys, effort)
+        return log_masses, {name: best[name] for name in own}
 
-        def given(choice: Array) -> tuple[Array, Draw]:
-            chosen = {
-                name: program.at(state)(site.options)[part].reshape(site.value.shape)
-                for (name, site), part in zip(
-                    discrete.items(), jnp.split(choice, ends), strict=False
-                )
-            }
-            log_mass, best = _Integrand(program, state | chosen, tiles).integral()
-            return log_mass, {name: best[name] for name in own}
-
-        log_masses, best = jax.lax.map(given, combinations)
-        return jax.nn.logsumexp(log_masses), read(best, log_masses.argmax())
+    def score(category: Array) -> tuple[Array, Draw]:
+        log_masses, best = jax.lax.map(partial(given, category), combinations)
+        return jax.nn.logsumexp(log_masses, axis=0), read(best, log_masses[:, 0].argmax())
 
     return jax.lax.map(score, categories)
 
 
 class _Mode(NamedTuple):
+    """A normal approximation. `root` turns white noise into steps, and `whitener` undoes that."""
+
     log_mass: Array
     point: Point
-    scales: Point  # Standard deviations along the `axes`.
-    axes: Float[Array, "coordinate coordinate"]
+    root: Float[Array, "coordinate coordinate"]
+    whitener: Float[Array, "coordinate coordinate"]
+    log_volume: Array
+
+    @classmethod
+    def none(cls, point: Point) -> "_Mode":
+        identity = jnp.eye(len(point))
+        return cls(jnp.array(-jnp.inf, float), point, identity, identity, jnp.zeros(()))
+
+    @classmethod
+    def at(cls, point: Point, value: Array, hessian: Array) -> "_Mode":
+        """From the size of the curvature. Coordinates are first put in units of their own."""
+        diagonal = jnp.abs(hessian.diagonal())
+        units = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), 1)
+        curvatures, axes = jnp.linalg.eigh(-hessian * units * units[:, None])
+        scales = jax.lax.rsqrt(jnp.maximum(jnp.abs(curvatures), 1e-6))
+        log_volume = jnp.log(units * scales).sum()
+        root, whitener = units[:, None] * axes * scales, axes / units[:, None] / scales
+        return cls(value + log_volume, point, root, whitener, log_volume)
 
     def distance(self, point: Point) -> Array:
-        return jnp.sum(((point - self.point) @ self.axes / self.scales) ** 2)
+        return jnp.sum(((point - self.point) @ self.whitener) ** 2)
+
+    def log_student(self, point: Point) -> Array:
+        """The density of the multivariate t that has this centre and scale."""
+        power = (_TAIL_DOF + len(point)) / 2
+        log_peak = (
+            math.lgamma(power)
+            - math.lgamma(_TAIL_DOF / 2)
+            - len(point) / 2 * math.log(_TAIL_DOF * math.pi)
+        )
+        return log_peak - self.log_volume - power * jnp.log1p(self.distance(point) / _TAIL_DOF)
 
 
 # Steps so far, the best point, its log density, the next step, and what that should gain.
@@ -127,49 +178,85 @@ _Climb = tuple[Array, _Mode, Array, Point, Array]
 
 
 class _Integrand:
-    """One image's joint density, over the unconstrained coordinates of its continuous sites."""
+    """One image's joint density, over the unconstrained coordinates of its continuous sites.
 
-    def __init__(self, program: Program, fixed: Draw, tiles: Tiles) -> None:
-        self.program, self.fixed, self.tiles = program, fixed, tiles
+    The site `urn` is not among those. It is held at its prior mean, until the filter corrects that.
+    """
+
+    def __init__(self, program: Program, fixed: Draw, tiles: Tiles, urn: str | None) -> None:
+        self.program, self.fixed, self.tiles, self.urn = program, fixed, tiles, urn
         self.centre, self.unravel = ravel_pytree(self._coordinates(fixed))
         self.terms = jax.jit(self._terms)  # Traced once for its many uses.
 
-    def integral(self) -> tuple[Array, Draw]:
-        """Its logarithm, and the model's sites at the highest mode."""
-        size = len(self.centre)
-        if size == 0:
-            return self._summed(partial(self.terms, self.centre))[0], self._values(self.centre)
-        keys = np.random.default_rng(0).integers(2**32, size=(_NUM_STARTS, 2), dtype=np.uint32)
-        starts = jax.vmap(self._from_prior)(keys)
-        modes = self._modes(starts.at[-1].set(starts.mean(axis=0)))
-
-        shares = jax.nn.softmax(modes.log_mass)
-        levels = (np.arange(_NUM_SAMPLES) + 0.5) / _NUM_SAMPLES
-        homes = jax.tree.map(lambda x: x[(shares.cumsum()[:-1] < levels[:, None]).sum(1)], modes)
-        steps = jnp.einsum("nij,nj->ni", homes.axes, homes.scales * _student_noise(size))
-        points = jnp.vstack([homes.point + steps, starts[:_FROM_PRIOR]])
-
-        def log_student(mode: _Mode, point: Point) -> Array:
-            log_peak = scipy.stats.multivariate_t(np.zeros(size), df=_TAIL_DOF).logpdf(
-                np.zeros(size)
+    def integral(self, keys: Array, effort: int) -> tuple[Float[Array, " replicate"], Draw]:
+        """Replicates of its logarithm, and the model's sites at the highest mode."""
+        if len(self.centre):
+            points, log_weights, best = self._importance_sample(
+                keys, min(effort, 4) if self.urn else effort
             )
-            tail = (_TAIL_DOF + size) / 2 * jnp.log1p(mode.distance(point) / _TAIL_DOF)
-            return float(log_peak) - jnp.log(mode.scales).sum() - tail
+        else:
+            points, best = jnp.zeros((NUM_REPLICATES, 1, 0)), self.centre
+            log_weights = jnp.full((NUM_REPLICATES, 1), self._summed(partial(self.terms, best))[0])
+        log_masses = jax.nn.logsumexp(log_weights, axis=1)
+        if (urn := self.urn) is None:
+            return log_masses, self._values(best)
+
+        def at_points(function: Callable[[Point], Array]) -> Array:
+            return jax.vmap(jax.vmap(function))(points)
+
+        def ratios(tile: Array, point: Point) -> Array:
+            seen, axes, _ = self.tiles.tile(tile)
+            return likelihood_ratios(
+                self.program, urn, self._values(point), seen, jnp.stack(axes, axis=-1)
+            )
+
+        gains, mean = particle_filter(
+            at_points(lambda point: self._concentration(self.unravel(point)).ravel()),
+            log_weights,
+            lambda tile: at_points(partial(ratios, tile)),
+            self.tiles,
+            keys[0],
+            _NUM_PARTICLES * effort,
+        )
+        values = self._values(best)
+        values[urn] = mean.reshape(values[urn].shape)
+        return jnp.where(log_masses == -jnp.inf, log_masses, log_masses + gains), values
+
+    def _importance_sample(self, keys: Array, effort: int) -> tuple[Array, Array, Point]:
+        """Each replicate's points and their log weights, and the highest mode."""
+        size, num_pairs = len(self.centre), _NEAR_MODES * effort // 2
+        can_draw = all(self.program.sites[x].prior_draw for x in self.unravel(self.centre))
+        num_drawn = _FROM_PRIOR * effort * can_draw
+        drawn = jax.vmap(self._from_prior)(keys[: _NUM_STARTS + NUM_REPLICATES * num_drawn])
+        starts = jnp.where(jnp.isfinite(drawn), drawn, self.centre)[:_NUM_STARTS]
+        modes = self._modes(starts.at[-1].set(starts.mean(axis=0)))
+        shares = jax.nn.softmax(modes.log_mass)
+
+        # Draws of the t come in opposite pairs. Its chi-squared is a sum of exponentials.
+        shape = NUM_REPLICATES, num_pairs, size + _TAIL_DOF // 2 + 1
+        normals, tails, levels = jnp.split(
+            streams.uniform(keys[0], shape, stream=1), [size, shape[-1] - 1], axis=-1
+        )
+        noise = streams.normal_quantile(normals) * jax.lax.rsqrt(
+            -jnp.log(tails).mean(-1, keepdims=True)
+        )
+        homes = take(modes, jnp.sum(shares.cumsum()[:-1] < levels, axis=-1))
+        steps = jnp.sum(homes.root * noise[..., None, :], axis=-1)
+        others = drawn[_NUM_STARTS:].reshape(NUM_REPLICATES, num_drawn, size)
+        points = jnp.hstack([homes.point + steps, homes.point - steps, others])
 
         def log_weight(point: Point) -> Array:
             log_joint, log_prior = self._summed(partial(self.terms, point))
-            near = jax.nn.logsumexp(jax.vmap(log_student, (0, None))(modes, point), b=shares)
-            proposed = jnp.logaddexp(
-                near + math.log(_NUM_SAMPLES), log_prior + math.log(_FROM_PRIOR)
-            )
-            return _finite(log_joint - proposed)
+            near = jax.vmap(_Mode.log_student, (0, None))(modes, point)
+            counts = jnp.append(2 * num_pairs * jnp.nan_to_num(shares), num_drawn)
+            return _finite(log_joint - jax.nn.logsumexp(jnp.append(near, log_prior), b=counts))
 
-        log_mass = jax.nn.logsumexp(jax.lax.map(log_weight, points, batch_size=32))
-        return log_mass, self._values(modes.point[modes.log_mass.argmax()])
+        log_weights = jax.lax.map(log_weight, points.reshape(-1, size), batch_size=32)
+        return points, log_weights.reshape(points.shape[:2]), modes.point[modes.log_mass.argmax()]
 
     def _modes(self, starts: Float[Array, "start coordinate"]) -> _Mode:
         """Climb from the best start that is not near a mode already found, a few times over."""
-        length, size = jnp.maximum(self.tiles.length, 1), len(self.centre)
+        length = jnp.maximum(self.tiles.length, 1)
         first_tile = jax.lax.map(lambda x: self.terms(x, jnp.int32(0))[0], starts, batch_size=32)
         values = _finite(first_tile)
         margin = 15 + 1.5 * jnp.sqrt(jnp.minimum(length, self.tiles.size))
@@ -186,7 +273,7 @@ class _Integrand:
             mode = mode._replace(log_mass=jnp.where(repeated, -jnp.inf, mode.log_mass))
             return count + 1, write(modes, count, mode), values
 
-        none = _Mode(jnp.array(-jnp.inf, float), self.centre, jnp.ones(size), jnp.eye(size))
+        none = _Mode.none(self.centre)
         state = jnp.int32(0), jax.tree.map(lambda x: jnp.stack([x] * _NUM_MODES), none), values
         return jax.lax.while_loop(
             lambda state: (state[0] < _NUM_MODES) & (state[2].max() > -jnp.inf), visit, state
@@ -207,22 +294,18 @@ class _Integrand:
             count, mode, value, step, gain = state
             point = mode.point + step
             there, gradient, hessian = self._summed(partial(expansion, point))
-            curvatures, axes = jnp.linalg.eigh(-hessian)
-            scales = jax.lax.rsqrt(
-                jnp.maximum(jnp.abs(curvatures), 1e-7 * jnp.abs(curvatures).max())
-            )
-            pull = gradient @ axes * scales
-            found = _Mode(there + jnp.log(scales).sum(), point, scales, axes)
+            found = _Mode.at(point, there, hessian)
+            pull = gradient @ found.root
             better = (there >= value) & jnp.isfinite(pull).all()
             mode, value, step, gain = jax.tree.map(
                 partial(jnp.where, better),
-                (found, there, axes @ (pull * scales), pull @ pull / 2),
+                (found, there, found.root @ pull, pull @ pull / 2),
                 (mode, value, step / 4, gain / 4),
             )
             return count + 1, mode, value, step, gain
 
-        size, low = len(start), jnp.array(-jnp.inf, float)
-        state = jnp.int32(0), _Mode(low, start, jnp.ones(size), jnp.eye(size)), low, 0 * start, -low
+        low = jnp.array(-jnp.inf, float)
+        state = jnp.int32(0), _Mode.none(start), low, 0 * start, -low
         return jax.lax.while_loop(
             lambda state: (state[0] < _MOST_STEPS) & (state[-1] > _CONVERGED_GAIN), advance, state
         )[1]
@@ -230,11 +313,11 @@ class _Integrand:
     def _terms(self, point: Point, tile: Array) -> tuple[Array, Array]:
         """One tile's share of the log joint, and of the prior that `_from_prior` draws from."""
         program, free = self.program, self.unravel(point)
-        values_of = program.at(self.fixed, free)
+        values_of = program.at(self.fixed | self._urn_mean(free), free)
         jacobians = sum(x.sum() for x in program.log_jacobians(values_of, free).values())
         every, drawn = (
             sum(values_of(program.sites[name].log_prob).sum() for name in names) + jacobians
-            for names in (program.image_sites, free)
+            for names in ([x for x in program.image_sites if x != self.urn], free)
         )
         seen, axes, real = self.tiles.tile(tile)
         log_joints = jax.vmap(values_of(program.mixture).log_joints(), (0, 0, None))
@@ -250,28 +333,26 @@ class _Integrand:
             zero,
         )
 
-    def _from_prior(self, key: Any) -> Point:
-        drawn = self.program.at(self.fixed, key=key)(
-            {n: x.value for n, x in self.program.latent.items()}
+    def _from_prior(self, key: Array) -> Point:
+        latent = {name: site.value for name, site in self.program.latent.items()}
+        return ravel_pytree(self._coordinates(self.program.at(self.fixed, key=key)(latent)))[0]
+
+    def _concentration(self, free: Draw) -> Array:
+        site = self.program.sites[self.urn or ""]
+        return jnp.broadcast_to(
+            self.program.at(self.fixed, free)(site.form).concentration, site.value.shape
         )
-        point = ravel_pytree(self._coordinates(drawn))[0]
-        return jnp.where(jnp.isfinite(point), point, 0)
+
+    def _urn_mean(self, free: Draw) -> Draw:
+        return {self.urn: (x := self._concentration(free)) / x.sum()} if self.urn else {}
 
     def _values(self, point: Point) -> Draw:
-        return self.program.values(self.fixed, self.unravel(point))
+        return self.program.values(self.fixed | self._urn_mean(free := self.unravel(point)), free)
 
     def _coordinates(self, draw: Draw) -> Draw:
-        own = self.program.image_sites
+        own = self.program.image_sites.keys() - {self.urn}
         return {name: x for name, x in self.program.coordinates(draw).items() if name in own}
 
 
 def _finite(log_values: Array) -> Array:
     return jnp.where(jnp.isfinite(log_values), log_values, -jnp.inf)
-
-
-def _student_noise(size: int) -> Float[np.ndarray, "sample coordinate"]:
-    """Evenly spread draws of the standard multivariate t, in opposite pairs."""
-    uniforms = scipy.stats.qmc.Sobol(size + 1, seed=0).random(_NUM_SAMPLES // 2)
-    radii = np.sqrt(_TAIL_DOF / scipy.stats.chi2(_TAIL_DOF).ppf(uniforms[:, :1]))
-    noise = scipy.stats.norm.ppf(uniforms[:, 1:]) * radii
-    return np.stack([noise, -noise], axis=1).reshape(_NUM_SAMPLES, size)

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
-from scipy.special import logsumexp
 
 from sharedparts.model.call import Model
 from sharedparts.model.corpus import Corpus, check_has_words
@@ -16,11 +15,7 @@ from sharedparts.model.models import MODELS
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.loops import as_one_kernel, read, write
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
-from sharedparts.model.numerics.precision import (
-    float64_is_on,
-    needs_float64,
-    precision,
-)
+from sharedparts.model.numerics.precision import float64_is_on, precision
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import at_each_draw
 from sharedparts.model.scoring.integration import integrate_states
@@ -28,6 +23,7 @@ from sharedparts.model.scoring.laplace import find_modes
 from sharedparts.model.scoring.new_images import call_for, obstacle, one_image_program
 from sharedparts.model.scoring.placement import CategoryDensity, Tiles, for_each_image
 from sharedparts.model.scoring.planar import is_planar, planar_parameters
+from sharedparts.model.scoring.replicates import log_mean_exp, pooled
 
 Method = Literal["integral", "plug-in"]
 
@@ -63,11 +59,19 @@ def log_likelihood(
         call, draws = call_for(model, corpus, sites, model_kwargs)
         if reason := obstacle(call):
             raise ValueError(f"This model cannot score new images: {reason}")
+        program = call.program
+        used = program.mixture, [program.sites[name].log_prob for name in program.image_sites]
+        if any(program.depends_on(used, field) for field in ("spread", "descriptor_scale")):
+            raise ValueError(
+                "This model's likelihood uses corpus.spread or corpus.descriptor_scale, which would "
+                "be that of the images being scored. Pass the training corpus's as an argument of "
+                "the model, or score with the estimator, which keeps it."
+            )
         if not is_planar(call):
             check_integral(method)
             choices = every_category(corpus, call.corpus.num_categories)
-            return averaged(integrate_states(call, corpus, draws, choices)[0])
-        with precision(float64_is_on() or needs_float64(corpus.positions, corpus.spread)):
+            return pooled(averaged(integrate_states(call, corpus, draws, choices)[0]))
+        with precision(float64_is_on() or corpus.needs_float64()):
             states = at_each_draw(planar_parameters, draws, 1, one_image_program(call))
     choices = every_category(corpus, states.part_weights.shape[1])
     return averaged(score_states(corpus, states, choices, method)[0])
@@ -77,9 +81,11 @@ def every_category(corpus: Corpus, num_categories: int) -> Int[np.ndarray, "imag
     return np.tile(np.arange(num_categories), (len(corpus), 1))
 
 
-def averaged(scores: Float[np.ndarray, "image state choice"]) -> Float[np.ndarray, "image choice"]:
+def averaged(
+    scores: Float[np.ndarray, "image state *choice"],
+) -> Float[np.ndarray, "image *choice"]:
     """Eq. (13)."""
-    return logsumexp(scores, axis=1) - np.log(scores.shape[1])
+    return log_mean_exp(scores, axis=1)
 
 
 def check_integral(method: Method) -> None:
@@ -104,7 +110,7 @@ def score_states(
         if (sizes := {corpus.num_axes, states.part_cov.shape[-1]}) != {2}:
             raise ValueError(f"Positions with {max(sizes - {2})} axes need the model: pass model=.")
         width = np.sqrt(np.median(np.asarray(states.part_cov)[..., 0, 0]))
-        float64 |= needs_float64(corpus.positions, 10 * width)
+        float64 |= corpus.needs_float64(10 * width)
     with precision(float64):
         tables, heights = _tables(states)
     tiles_of, num_states = Tiles.of_each(corpus, corpus.words, 256), len(states.part_weights)
@@ -138,7 +144,7 @@ def _roomy(values: np.ndarray) -> np.ndarray:
     return np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), rows.dtype)])
 
 
-@partial(compiled, static=(5,))
+@partial(compiled, static=(5,), is_long=True)
 def _score_cases(
     tables: Parameters, heights: Parameters, tiles: Tiles, cases: Array, count: int, method: Method
 ) -> Float[Array, "case 3"]:

@@ -15,7 +15,9 @@ from sharedparts.model.call import Draw, Model, ModelCall
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.fingerprints import fingerprints
 from sharedparts.model.numerics.identities import Expression, identical
-from sharedparts.model.program import Program
+from sharedparts.model.program import CATEGORY, OTHER_DATA, Program
+
+_MOST_COMBINATIONS = 1024
 
 
 def one_image_program(call: ModelCall) -> Program:
@@ -48,6 +50,34 @@ def for_image(single: Program, category: ArrayLike, length: ArrayLike, covariate
     return dataclasses.replace(single, corpus=corpus)
 
 
+def check_new_images(call: ModelCall, corpus: Corpus) -> None:
+    """Refuse images that differ in kind from those of the call."""
+    train = call.corpus
+    sizes = [(x.num_words, x.num_entries, x.num_axes) for x in (corpus, train)]
+    if sizes[0] != sizes[1]:
+        text = "{} words, descriptors of length {} and {} axes".format
+        raise ValueError(f"The corpus has {text(*sizes[0])}, but the model has {text(*sizes[1])}.")
+    for name, rows in train.covariates.items():
+        if np.shape(corpus.covariates.get(name, ())) != (len(corpus), *rows.shape[1:]):
+            raise ValueError(
+                f"The new images need the covariate {name!r}, shaped as in training. "
+                "Add it with Corpus.with_covariates."
+            )
+        # The model was traced for one type, and a cast would silently drop fractions.
+        if (
+            not np.array_equal(new := corpus.covariates[name], new.astype(rows.dtype))
+            and rows.dtype.kind != "f"
+        ):
+            raise ValueError(
+                f"The covariate {name!r} had the type {rows.dtype} in training, which cannot hold "
+                "the new images' values. Fit the model with it as floating-point numbers."
+            )
+    single = one_image_program(call)
+    for image in range(len(corpus)) if single.lookups() else ():
+        covariates = {name: corpus.covariates[name][image] for name in train.covariates}
+        for_image(single, 0, corpus.lengths[image], covariates).check_lookups()
+
+
 def obstacle(call: ModelCall) -> str | None:
     """Why an image by itself does not get the density that it has within the corpus, if so."""
     with call.reading():
@@ -61,6 +91,22 @@ def obstacle(call: ModelCall) -> str | None:
                 return (
                     f"site {name!r} depends on an image's sites, but is outside the plate 'image'."
                 )
+            is_about_images = program.sources(site.log_prob) & {CATEGORY, OTHER_DATA}
+            if name not in own and site.facts.kind == "observed" and is_about_images:
+                return (
+                    f"site {name!r} observes something about the images, but is outside the plate "
+                    "'image'. Only a plate of that name holds the sites of one image."
+                )
+        count = 1.0
+        for name, site in program.of_kind("discrete").items():
+            if name in own:
+                size = site.value.size // len(program.corpus)
+                count *= np.inf if site.options is None else site.options.size ** min(size, 64)
+                if count > _MOST_COMBINATIONS:
+                    return (
+                        f"with site {name!r}, an image's discrete sites have more than "
+                        f"{_MOST_COMBINATIONS} combinations of values to sum over."
+                    )
         try:
             difference = _difference_when_alone(program, one_image_program(call))
         except (TypeError, ValueError, IndexError, AssertionError) as error:
@@ -82,10 +128,14 @@ def _difference_when_alone(program: Program, single: Program) -> str | None:
     def densities(program: Program, values: Draw) -> Draw:
         values_of = program.at(values)
         found = {
-            f"site {name!r}": jnp.moveaxis(values_of(program.priors[name].log_prob), axis, 0)
+            f"in the density of site {name!r}": jnp.moveaxis(
+                values_of(program.priors[name].log_prob), axis, 0
+            )
             for name, axis in own.items()
         }
-        return found | {"its features": fingerprints(values_of(program.mixture))}
+        return found | {
+            "in the density of site 'word' or 'position'": fingerprints(values_of(program.mixture))
+        }
 
     def by_itself(shared: Draw, rows: Draw, image: tuple[Array, Array, Draw]) -> Draw:
         rows = {name: jnp.expand_dims(row, own[name]) for name, row in rows.items()}

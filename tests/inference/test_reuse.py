@@ -160,23 +160,31 @@ def test_a_multiple_of_r_is_not_taken_for_the_papers_model():
 
 
 SCRIPT = """
-import os, sys, jax
+import os, sys, jax, jax.numpy as jnp, numpyro, numpyro.distributions as dist
 from sharedparts import SharedParts
-from sharedparts.model import simulate
+from sharedparts.model import author_topic, simulate
+
 os.environ["JAX_COMPILATION_CACHE_DIR"] = sys.argv[1]  # After the imports, as in a notebook.
-events = []
-jax.monitoring.register_event_listener(lambda name, **_: events.append(name.split("/")[-1]))
-settings = dict(jax.config.values)
-SharedParts(2, model="author_topic", num_warmup=5, num_samples=5, progress=False).fit(simulate()[0])
+lowered, settings = [], dict(jax.config.values)
+jax.monitoring.register_event_duration_secs_listener(lambda *_, fun_name="": lowered.append(fun_name))
+
+def model(corpus, num_parts):
+    level = numpyro.sample("level", dist.Normal(float(sys.argv[2]), 0.01))
+    numpyro.factor("lapack", -getattr(jnp, sys.argv[3])(jnp.linalg.eigvalsh(level * jnp.eye(2))).sum())
+    numpyro.deterministic("seen", getattr(jnp, sys.argv[3])(level))
+    author_topic(corpus, num_parts)
+
+run = SharedParts(2, model=model, num_warmup=50, num_samples=20, progress=False).fit(simulate()[0])
 changed = {name for name, value in jax.config.values.items() if value != settings[name]}
 assert changed <= {"jax_compilation_cache_dir"}, changed
-print(events.count("cache_misses"), events.count("cache_hits"))
+print(float(run.posterior_["posterior"]["seen"].mean()), int("of_leaves" in lowered))
 """
 
 
-def test_the_variable_of_jaxs_disk_cache_is_enough(tmp_path):
+def test_jaxs_variable_turns_on_a_disk_cache_that_is_never_stale(tmp_path):
     environment = {name: x for name, x in os.environ.items() if not name.startswith("JAX_")}
-    command = [sys.executable, "-c", SCRIPT, str(tmp_path)]
-    cold, warm = (subprocess.check_output(command, env=environment).split() for _ in range(2))
-    assert int(cold[0]) >= 3
-    assert [*map(int, warm)] == [0, int(cold[0])]
+    for centre, function, traces in [(1, "sin", True), (2, "sin", False), (2, "cos", True)]:
+        command = [sys.executable, "-c", SCRIPT, str(tmp_path), str(centre), function]
+        seen, traced = map(float, subprocess.check_output(command, env=environment).split())
+        assert seen == pytest.approx(getattr(np, function)(centre), abs=0.01)
+        assert traced == traces

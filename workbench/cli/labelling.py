@@ -12,7 +12,7 @@ from sharedparts.features.names import printable
 from sharedparts.files import replacing
 from sharedparts.model import Corpus
 from sharedparts.recognition.abstention import familiarity, limit_for
-from sharedparts.recognition.scores import category_scores, check_tells_categories_apart
+from sharedparts.recognition.scores import check_tells_categories_apart, label_scores, undecided
 from sharedparts.recognition.temperature import probabilities
 from sharedparts.results import Results
 
@@ -27,8 +27,10 @@ def labelled_rows(
     check_tells_categories_apart(results)
     limit = limit_for(results, abstain)
     corpus = reader.in_words_of(results.task.corpus, reader.open(data, labelled=False))
-    scores = category_scores(results, corpus)
-    known = familiarity(results, corpus, scores) >= limit if abstain else [True] * len(corpus)
+    scores = label_scores(results, corpus)
+    known = ~undecided(scores, corpus)
+    if abstain:
+        known &= familiarity(results, corpus, scores) >= limit
     table = probabilities(results, corpus, scores, calibrated=True)
     return corpus, [
         {

@@ -102,7 +102,7 @@ def _scores(
     with precision(chains.float64):
         parameters = parameters_of(call, structure, states)
         scorer = Scorer(structure, task.corpus, states, parameters, lambda: call)
-        return scorer.by_state(test, choices)
+        return scorer.by_state(test, choices, thorough=every)
 
 
 def _columns(task: Task, chains: Chains) -> dict[str, object]:

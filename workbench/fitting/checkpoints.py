@@ -58,13 +58,21 @@ class Checkpoint:
 
     def write_if_due(self, chains: Chains) -> None:
         if time.monotonic() >= self._due:
-            self.write(chains)
+            self.write_or_warn(chains)
 
-    def write(self, chains: Chains) -> None:
+    def write_or_warn(self, chains: Chains) -> None:
+        """A checkpoint is there to save a fit, so its failure must not end one."""
+        try:
+            self._write(chains)
+        except OSError as error:
+            self._due = time.monotonic() + 10 * _SHORTEST_INTERVAL
+            warnings.warn(f"The checkpoint {self.path} could not be written: {error}", stacklevel=2)
+
+    def _write(self, chains: Chains) -> None:
         began, history = time.monotonic(), chains.resumable()
         attrs = {"settings": json.dumps(self._task.recipe), "data": self._fingerprint()}
         groups = history_groups(history, history.draws())
-        if self._task.signature:
+        if self._task.known_signature():
             groups |= signature_groups(self._task.signature_at(take(chains.present_draws(), 0)))
         write_groups(self.path, "checkpoint", groups, attrs)
         now = time.monotonic()

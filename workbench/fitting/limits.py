@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 
 from sharedparts.model import Corpus, Priors, unshared_parts
-from sharedparts.model.numerics.precision import float64_is_on, needs_float64
+from sharedparts.model.numerics.precision import float64_is_on
 from sharedparts.settings import Settings, model_of, parts_for
 
 
@@ -18,10 +18,13 @@ def check_memory(
     num_categories: int,
     num_words: int,
     num_entries: int = 0,
+    size_of_sites: int = 0,
 ) -> None:
+    """`size_of_sites` counts the entries of one draw. It is known once the model is traced."""
     num_parts = parts_for(settings, num_features, num_categories)
     banks = num_categories if model_of(settings) is unshared_parts else 1
     table = num_parts * (banks * num_words + num_categories * num_entries)
+    table = max(table, size_of_sites)
     # Bytes an entry, rounded up from the peaks of real fits.
     per_chain = 80 * num_features + 200 * num_images * num_parts + 150 * table
     per_chain += 100 * (settings.num_warmup + settings.num_samples)
@@ -58,7 +61,7 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 def check_scales(priors: Priors, corpus: Corpus) -> None:
     """Determinants hold the squares of variances, so those get half of the exponent's range."""
-    limit = 1e100 if float64_is_on() or needs_float64(corpus.positions, corpus.spread) else 1e15
+    limit = 1e100 if float64_is_on() or corpus.needs_float64() else 1e15
     for name in ("part_cov_scale", "reference_cov_scale"):
         variances = np.linalg.eigvalsh(getattr(priors, name))
         if not (1 / limit <= variances.min() and variances.max() <= limit):

@@ -3,6 +3,7 @@
 import dataclasses
 import secrets
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -67,7 +68,17 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
     task = Task(recipe(settings), model_of(settings), corpus, num_parts, priors)
     with status_line(settings.progress) as announce:
         announce("Reading the model")
-        task.recipe["inference"] = resolved(settings.inference, task.structure())
+        with (call := task.call()).reading():
+            entries = sum(
+                site.value.size
+                for site in call.program.of_kind("continuous", "deterministic").values()
+            )
+        check_memory(settings, len(corpus), *sizes, corpus.num_words, corpus.num_entries, entries)
+        task.recipe["inference"] = resolved(settings.inference, structure := task.structure())
+    if structure.scoring == "none" and structure.observes and structure.has_mixture:
+        warnings.warn(
+            f"This fit will not be able to score new images: {structure.obstacle}", stacklevel=3
+        )
     return task
 
 
@@ -137,7 +148,7 @@ def sample(
                 if checkpoint:
                     checkpoint.write_if_due(chains)
         if checkpoint and saved < total:  # What follows can take long, and can be killed.
-            checkpoint.write(chains)
+            checkpoint.write_or_warn(chains)
             saved = total
         with status_line(progress) as announce:
             announce("Relabelling the parts and summarising the draws")
@@ -150,7 +161,7 @@ def sample(
                 f"checkpoint={str(checkpoint.path)!r} and resume=True."
             )
         if checkpoint and saved < chains.history.iteration:
-            checkpoint.write(chains)
+            checkpoint.write_or_warn(chains)
         raise
 
 
@@ -161,7 +172,9 @@ def extended(results: Results, num_samples: int, progress: bool) -> Results:
         )
     stated = results.task.recipe
     longer = stated | {"num_samples": stated["num_samples"] + int(num_samples)}
-    task = dataclasses.replace(results.task, recipe=longer)
+    task = dataclasses.replace(
+        results.task, recipe=longer, signature=results.task.known_signature()
+    )
     kept = {
         name: getattr(results, name) for name in ("clutter", "background", "background_parameters")
     }

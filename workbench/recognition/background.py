@@ -7,6 +7,7 @@ from sharedparts.fitting.sampling import background_of
 from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.model import Corpus
 from sharedparts.model.numerics.precision import precision
+from sharedparts.model.scoring.replicates import pooled
 from sharedparts.recognition.scores import Scores, category_scores
 from sharedparts.results import Results
 
@@ -20,7 +21,7 @@ def likelihood_ratios(results: Results, corpus: Corpus, scores: Scores | None = 
     call = results.task.on(train).call
     with precision(results.float64):
         scorer = Scorer(results.structure, train, estimates, results.background_parameters, call)
-        return scores - scorer.by_category(corpus)
+        return scores - pooled(scorer.replicates(corpus))
 
 
 def under_the_average_image(results: Results, corpus: Corpus) -> Scores:

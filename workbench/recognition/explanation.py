@@ -1,5 +1,6 @@
 """Why an image got its label: the margin over the runner-up, shared out among its features."""
 
+from collections import Counter
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from sharedparts.model.mixture import Features, Mixture
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import averaged, every_category
+from sharedparts.model.scoring.replicates import log_mean_exp
 from sharedparts.model.structure import Structure
 from sharedparts.recognition.background import per_image, under_the_average_image
 from sharedparts.recognition.scores import check_tells_categories_apart
@@ -59,7 +61,8 @@ def part_shares(results: Results, corpus: Corpus) -> Float[np.ndarray, "image pa
 def _explained(results: Results, corpus: Corpus, chain: int) -> Explanation:
     scorer, count = results.scorer(), results.task.corpus.num_categories
     with precision(results.float64):
-        scores, own = scorer.with_own_sites(corpus, every_category(corpus, count))
+        replicates, own = scorer.with_own_sites(corpus, every_category(corpus, count))
+        scores = log_mean_exp(replicates)
         pooled, shares = averaged(scores), softmax(scores, axis=1)
         rivals = np.argsort(-pooled, axis=1, kind="stable")[:, :2]
 
@@ -87,6 +90,13 @@ def explanation_frame(
     """The table of `SharedParts.explain`."""
     if corpus.num_axes != 2:
         raise ValueError(f"The table holds x and y, but positions have {corpus.num_axes} axes.")
+    # A photo and its mirror image share a name. Other images that do could not be told apart.
+    if corpus.image_sizes is None and len(set(corpus.names)) < len(corpus):
+        name = Counter(corpus.names).most_common(1)[0][0]
+        raise ValueError(
+            f"Several images are named {name!r}, and the table tells images apart by name. Give "
+            "them distinct names, or explain each corpus by itself."
+        )
     points = corpus.positions
     if corpus.image_sizes is not None:
         sizes = corpus.image_sizes[corpus.image_index]

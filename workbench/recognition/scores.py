@@ -1,5 +1,7 @@
 """Likelihoods of new images under a run's point estimates."""
 
+import warnings
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,6 +10,7 @@ from sharedparts.model.corpus import UNLABELLED
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import Method, every_category, score_states
+from sharedparts.model.scoring.replicates import Replicates, pooled
 from sharedparts.results import Results
 
 Scores = NDArray[np.float64]
@@ -15,8 +18,37 @@ Scores = NDArray[np.float64]
 
 def category_scores(results: Results, corpus: Corpus, method: Method = "integral") -> Scores:
     """Eq. (13) for each image and category."""
+    return pooled(score_replicates(results, corpus, method))
+
+
+def score_replicates(results: Results, corpus: Corpus, method: Method = "integral") -> Replicates:
     with precision(results.float64):
-        return results.scorer().by_category(corpus, method)
+        return results.scorer().replicates(corpus, method)
+
+
+def label_scores(results: Results, corpus: Corpus) -> Scores:
+    """`category_scores`, with a warning about any label that should not be trusted."""
+    scores, train = pooled(score_replicates(results, corpus), for_labels=True), results.task.corpus
+    if (without := undecided(scores, corpus)).any():
+        warnings.warn(
+            f"No category is more likely than another for {without.sum()} of the images, such as "
+            f"{corpus.names[without.argmax()]}. It has no features, or the model rules it out.",
+            stacklevel=3,
+        )
+    if unseen := np.setdiff1d(scores[~without].argmax(axis=1), train.category_index).tolist():
+        warnings.warn(
+            f"The category {train.categories[unseen[0]]!r} is predicted from its prior alone, since "
+            "it had no training image. Corpus.with_categories leaves it out.",
+            stacklevel=3,
+        )
+    return scores
+
+
+def undecided(scores: Scores, corpus: Corpus) -> NDArray[np.bool_]:
+    """Which images have no evidence for any label."""
+    best = scores.max(axis=1)
+    is_tied = np.isclose(scores, best[:, None], 0, 0.2).all(axis=1) & (scores.shape[1] > 1)
+    return ~np.isfinite(best) | (is_tied & (corpus.lengths == 0))
 
 
 def check_tells_categories_apart(results: Results) -> None:
@@ -39,7 +71,7 @@ def best_references(results: Results, corpus: Corpus) -> NDArray[np.float64]:
         raise ValueError("This run has no reference positions. Fit it with reference=True.")
     with precision(results.float64):
         if results.structure.scoring == "model":
-            best = scorer.by_category(corpus).argmax(axis=1).tolist()
+            best = category_scores(results, corpus).argmax(axis=1).tolist()
             return np.array(
                 [scorer.placed(corpus[m], category, 0)[1] for m, category in enumerate(best)]
             )

@@ -60,15 +60,18 @@ def _renamed(state: Draw, names: Mapping[str, str | None]) -> Draw:
 def as_dataset(arrays: Mapping[str, ArrayLike], **attrs: str) -> xr.Dataset:
     """Arrays whose axes need no names. Their own names may hold any character."""
     variables = {
-        key: ([f"{key}_{axis}" for axis in range(np.ndim(values))], values)
+        key: ([f"{key} {axis}" for axis in range(np.ndim(values))], values)
         for name, values in arrays.items()
-        for key in [quote(name, safe="")]
+        for key in [quote(name, safe="", errors="surrogatepass")]
     }
     return xr.Dataset(variables, attrs=attrs)
 
 
 def as_arrays(group: xr.DataTree | xr.DataArray) -> Draw:
-    return {unquote(str(name)): variable.values for name, variable in group.data_vars.items()}
+    return {
+        unquote(str(name), errors="surrogatepass"): variable.values
+        for name, variable in group.data_vars.items()
+    }
 
 
 def parameters_dataset(parameters: Parameters) -> xr.Dataset:

@@ -4,6 +4,7 @@ The plan has shown that every term that involves the site is Gaussian, that a no
 only the residuals and does so linearly, and that an inverse-Wishart site Λ enters only covariances
 of the form A Λ Aᵀ. The conditional is then in the prior's family. Its parameters are sums over the
 terms, and transposing the model's linear maps gathers those sums without knowing the indexing.
+For the paper's model they are known in advance, which saves several passes over the statistics.
 """
 
 from __future__ import annotations
@@ -15,6 +16,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from sharedparts.inference.conditionals import (
+    e_step,
+    gaussian_data,
+    gaussians_of,
+    sampled_references,
+)
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
 from sharedparts.inference.symmetries import origin_path
@@ -58,6 +65,12 @@ class NormalConditional(NamedTuple):
     @classmethod
     def of_site(cls, step: Step, problem: Problem, state: State) -> NormalConditional:
         value = state.draw[name := step.sites[0]]
+        if problem.conjugate_priors and name == problem.structure.roles.get(
+            "reference"
+        ):  # Eq. (9).
+            gaussians = gaussians_of(problem.parameters(state.draw))
+            mean, cov = e_step(problem, state.statistics.image_parts, gaussians)
+            return cls(mean.array(), _stable_cholesky(cov.array()))
         return cls.along(lambda x: {name: x.reshape(value.shape)}, value, step, problem, state)
 
     def offset(self, key: PRNGKeyArray) -> Float[Array, "block entry"]:
@@ -123,19 +136,8 @@ def covariance_draw(step: Step) -> Move:
     """
     *means, name = step.sites
 
-    def conditionals(
-        problem: Problem, state: State
-    ) -> tuple[Draw, Draw, InverseWishartConditional]:
-        state, centres, roots = state.with_values({name: _identities(state.draw[name])}), {}, {}
-        for mean in means:
-            normal = NormalConditional.of_site(step, problem, state)
-            centres[mean] = normal.mean.reshape(state.draw[mean].shape)
-            roots[mean] = normal.root[:, 0, :1].reshape(*state.draw[mean].shape[:-1], 1)
-        given = state.with_values(centres)
-        return centres, roots, InverseWishartConditional.of_site(name, step, problem, given)
-
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
-        centres, roots, found = conditionals(problem, state)
+        centres, roots, found = covariance_conditional(step, problem, state)
         normals = streams.normal(key, found.scale.shape)
         root = found._replace(dof=found.dof - len(means)).draw_root(key, normals)
         # Bartlett's factor has no use for the normals on the diagonal.
@@ -144,10 +146,36 @@ def covariance_draw(step: Step) -> Move:
         return state.with_values(values | {name: product(root, root.mT)}), 1.0
 
     def mode(problem: Problem, state: State) -> Draw:
-        centres, _, found = conditionals(problem, state)
+        centres, _, found = covariance_conditional(step, problem, state)
         return centres | {name: found.mode()}
 
     return Move("normal-" * len(means) + "inverse-Wishart draw", step.sites, update, mode=mode)
+
+
+def covariance_conditional(
+    step: Step, problem: Problem, state: State
+) -> tuple[Draw, Draw, InverseWishartConditional]:
+    """The conditional mean of any μ, the root of its c, and the conditional of Λ at that mean."""
+    (*means, name), centres, roots = step.sites, {}, {}
+    if means and problem.conjugate_priors:  # The paper's model has these sums already.
+        owner = "part" if name == problem.structure.roles["part_cov"] else "reference"
+        references, shape = sampled_references(problem, state.draw), state.draw[means[0]].shape
+        prior, seen = gaussian_data(problem, state.statistics.image_parts, references)[owner]
+        centre, strength, dof, scale, *_ = jax.tree.map(
+            lambda x: x.reshape(shape[:-1]), prior.given(seen)
+        )
+        root, of_cov = (
+            jax.lax.rsqrt(strength)[..., None],
+            InverseWishartConditional(dof + 1, scale.array()),
+        )
+        return {means[0]: centre.array()}, {means[0]: root}, of_cov
+    state = state.with_values({name: _identities(state.draw[name])})
+    for mean in means:
+        normal = NormalConditional.of_site(step, problem, state)
+        centres[mean] = normal.mean.reshape(state.draw[mean].shape)
+        roots[mean] = normal.root[:, 0, :1].reshape(*state.draw[mean].shape[:-1], 1)
+    given = state.with_values(centres)
+    return centres, roots, InverseWishartConditional.of_site(name, step, problem, given)
 
 
 def origin_draw(step: Step) -> Move:

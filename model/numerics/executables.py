@@ -1,0 +1,125 @@
+"""Keeping whole executables in JAX's disk cache, so that a new process need not even trace them.
+
+JAX finds its own entries by the lowered code, and tracing and lowering a sweep takes seconds. The
+functions here are ours, and see a user's model only through their arguments. So what they compile
+to is settled by the software, JAX's settings and the structure of the arguments.
+"""
+
+import hashlib
+import importlib.metadata
+import os
+import pickle
+import platform
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+from types import FunctionType, MethodType
+from typing import Any
+
+import jax
+from jax._src import config
+from jax._src import lru_cache as disk
+from jax.experimental import serialize_executable
+from jax.tree_util import PyTreeDef
+
+from sharedparts.model.numerics.graphs import Graph
+
+_KNOWN_PACKAGES = "sharedparts", "numpyro", "jax", "builtins"
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Static:
+    """A static argument, as a pytree with no leaves."""
+
+    value: Any
+
+
+@lru_cache(maxsize=12)
+def stored(
+    function: Callable[..., Any],
+    tree: PyTreeDef,
+    types: tuple[Any, ...],
+    options: tuple[tuple[str, Any], ...],
+    settings: str,
+) -> Callable[..., Any] | None:
+    """The executable, from the disk if it is there, as a function of the arguments' leaves.
+
+    Args:
+        function: A function of this package.
+        tree: The structure of its arguments, including any static ones.
+        types: The shapes and types of their leaves.
+        options: The compiler's options.
+        settings: The present `jax_settings`.
+
+    Returns:
+        None if the arguments hold a user's own class or function, whose code may have changed.
+    """
+    try:
+        description = _described((function, tree)), types, options, settings, software(), _globals()
+    except LookupError:
+        return None
+    key = f"sharedparts{function.__name__}-{hashlib.sha256(repr(description).encode()).hexdigest()}"
+    folder = disk.LRUCache(
+        config.compilation_cache_dir.value, max_size=config.compilation_cache_max_size.value
+    )
+    # JAX links LAPACK when it first lowers a call of it. Without that, a loaded call would crash.
+    jax.jit(jax.lax.linalg.cholesky).lower(jax.ShapeDtypeStruct((1, 1), "float32"))
+    with suppress(EOFError, pickle.UnpicklingError, jax.errors.JaxRuntimeError, OSError):
+        return serialize_executable.deserialize_and_load(*pickle.loads(folder.get(key) or b""))
+
+    def of_leaves(*leaves: Any) -> Any:
+        return function(*(x.value if isinstance(x, Static) else x for x in tree.unflatten(leaves)))
+
+    # JAX must not keep a copy of its own: an executable that it has loaded cannot be stored again.
+    with config.persistent_cache_min_compile_time_secs(float("inf")):
+        executable = jax.jit(of_leaves, compiler_options=dict(options)).lower(*types).compile()
+    with suppress(OSError):  # A cache that cannot be written only costs time.
+        folder.put(key, pickle.dumps(serialize_executable.serialize(executable)))
+    return executable
+
+
+def jax_settings() -> str:
+    flags = {name: x for name, x in jax.config.values.items() if "cache" not in name}
+    return repr((flags, os.environ.get("XLA_FLAGS"), jax.default_backend()))
+
+
+@cache
+def software() -> str:
+    """A hash of this package's source, of the libraries' versions and of the kind of machine."""
+    versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpyro", "numpy")]
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parents[2].rglob("*.py"))]
+    return hashlib.sha256(repr((versions, sources, platform.uname())).encode()).hexdigest()
+
+
+def _globals() -> list[tuple[str, str, Any]]:
+    """Our modules' numbers and functions as they are now, since someone may have patched one."""
+    return sorted(
+        (module, name, repr(getattr(x, "__qualname__", x)))
+        for module in sys.modules.copy()
+        if module.startswith(("sharedparts.model.", "sharedparts.inference."))
+        for name, x in vars(sys.modules[module]).items()
+        if isinstance(x, int | float | FunctionType)
+    )
+
+
+def _described(value: Any) -> Any:
+    """A form whose `repr` is the same in every process. Foreign code raises a `LookupError`."""
+    if isinstance(value, PyTreeDef):
+        return _described(value.node_data()), _described(value.children())
+    if isinstance(value, MethodType) or (isinstance(value, Graph) and value.calls_back):
+        raise LookupError(value)
+    if isinstance(value, Graph):
+        return value.digest, _described(value.trees)
+    if isinstance(value, dict | tuple | list):
+        return [*map(_described, value.items() if isinstance(value, dict) else value)]
+    is_code = isinstance(value, type | FunctionType)
+    owner = value if is_code else type(value)
+    if owner.__module__.split(".")[0] not in _KNOWN_PACKAGES or "<locals>" in owner.__qualname__:
+        raise LookupError(value)
+    if is_code or hasattr(value, "__dict__"):
+        return owner.__module__, owner.__qualname__, is_code or _described(vars(value))
+    return value

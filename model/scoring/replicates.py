@@ -1,0 +1,55 @@
+"""Scores as independent replicates, whose spread gives their Monte Carlo error.
+
+Each replicate is the logarithm of an unbiased estimate of a likelihood. They lie along the last
+axis. A score that involves no random numbers has a single one.
+"""
+
+import warnings
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import logsumexp
+
+NUM_REPLICATES = 16
+# Above this, the replicates are too skewed for their spread to be trusted.
+LARGE_ERROR = 0.5
+
+Replicates = Float[np.ndarray, "*batch replicate"]
+
+
+def log_mean_exp(values: np.ndarray, axis: int = -1) -> np.ndarray:
+    return logsumexp(values, axis) - np.log(values.shape[axis])
+
+
+def standard_error(replicates: Replicates, others: Replicates | None = None) -> np.ndarray:
+    """That of the pooled score, or of its difference from the `others`, by the delta method."""
+
+    def relative(values: Replicates) -> Replicates:
+        with np.errstate(invalid="ignore"):  # An impossible image has no error.
+            return np.nan_to_num(np.exp(values - log_mean_exp(values)[..., None]), nan=1)
+
+    terms = relative(replicates) - (0 if others is None else relative(others))
+    return terms.std(axis=-1) / np.sqrt(max(terms.shape[-1] - 1, 1))
+
+
+def pooled(
+    replicates: Float[np.ndarray, "image category replicate"], for_labels: bool = False
+) -> np.ndarray:
+    """The scores, with a warning if their errors matter. `for_labels` says what they are for."""
+    scores, images = log_mean_exp(replicates), np.arange(len(replicates))
+    if for_labels:
+        best = np.argmax(scores, axis=1)
+        with np.errstate(invalid="ignore"):
+            margins = scores[images, best, None] - scores
+        doubtful = margins < 2 * standard_error(replicates, replicates[images, best, None])
+        problem = "Monte Carlo error could change the label of"
+    else:
+        doubtful = standard_error(replicates) > LARGE_ERROR
+        problem = f"Monte Carlo errors exceed {LARGE_ERROR} nats, so scores may be too low, for"
+    if count := int(doubtful.any(axis=1).sum()):
+        warnings.warn(
+            f"{problem} {count} of the {len(images)} images. "
+            "log_likelihood(..., return_error=True) gives the errors.",
+            stacklevel=3,
+        )
+    return scores
