@@ -3,7 +3,6 @@
 cost: A sweep on 192,000 features with 32 parts, as a multiple of the plain blocked sweep, and
     whether that run recovers the edit's planted hyperparameter.
 against_nuts: The smallest bulk ESS over all sites for each CPU second, on 9,600 features.
-scores: The score of a new image with weights of its own over 32 parts, beside a particle filter's.
 mixing: The ESS of the hyperparameter `spread` in 10,000 sweeps of a corpus that lacks the edit.
 """
 
@@ -20,7 +19,7 @@ from arviz_stats.base import array_stats
 from sharedparts.inference import BlockedGibbs, TunedNUTS
 from sharedparts.inference.posterior.datatree import posterior_tree
 from sharedparts.inference.reading import read_structure
-from sharedparts.model import log_likelihood, shared_parts, simulate
+from sharedparts.model import shared_parts, simulate
 from sharedparts.model.call import ModelCall
 
 CHUNK = 25
@@ -117,31 +116,6 @@ def against_nuts(edits):
         )
 
 
-def scores(_):
-    """r is pinned, so that the filter need only follow the counts of the parts."""
-    edit, rng, pinned = gallery.image_weights, np.random.default_rng(0), np.full((2, 1, 1), 1e-6)
-    blank = literal.blank(edit, (50, 400), (0, 1), 600)
-    for likeness in (160.0, 16.0):
-        fixed = {"likeness": likeness, "reference_cov": pinned * np.eye(2)}
-        corpus, truth, _ = literal.planted(edit, blank, 32, PRIORS, **fixed)
-        ours = log_likelihood(corpus, truth, model=edit, num_parts=32, priors=PRIORS).diagonal()
-        parts = literal.parts_of(edit, {name: x[None] for name, x in truth.items()}, corpus)
-        even = parts._replace(weights=np.ones_like(parts.weights))
-        fits = np.exp(literal.log_joints(even, corpus, corpus.words[None], corpus.positions[None]))
-        for image, score in enumerate(ours):
-            counts, total = np.tile(likeness * truth["part_weights"][image], (20_000, 1)), 0.0
-            for fit in fits[0, corpus.image_index == image]:
-                joints = (counts * fit / counts[0].sum()).ravel()
-                total += np.log(joints.sum() / len(counts))
-                parent, part = np.divmod(
-                    rng.choice(len(joints), len(counts), p=joints / joints.sum()), 32
-                )
-                counts = counts[parent] + np.eye(32)[part]
-            print(
-                f"likeness {likeness}, {corpus.lengths[image]} features: {score - total:+.2f} nats"
-            )
-
-
 def mixing(edits):
     """A spread whose true value is zero is the hard case: it and its sites form a funnel."""
     for edit in edits:
@@ -151,7 +125,7 @@ def mixing(edits):
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (cost, against_nuts, scores, mixing)}
+    studies = {study.__name__: study for study in (cost, against_nuts, mixing)}
     edits = {edit.__name__: edit for edit in (*gallery.EDITS, *gallery.OTHERS)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)

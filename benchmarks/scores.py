@@ -137,9 +137,10 @@ if __name__ == "__main__":
         stated.append(errors[image, category])
     gaps, stated = np.array(gaps), np.array(stated)
     print(
-        f"Gap to the filter: mean {gaps.mean():+.3f}, mean absolute {np.abs(gaps).mean():.3f}, largest "
-        f"{np.abs(gaps).max():.2f}. Mean stated error {stated.mean():.3f}. Within one error "
-        f"{np.mean(abs(gaps) < stated):.0%}, and within two {np.mean(abs(gaps) < 2 * stated):.0%}.",
+        f"Gap to the filter: mean {gaps.mean():+.3f}, mean absolute {np.abs(gaps).mean():.3f}, "
+        f"largest {np.abs(gaps).max():.2f}. Mean stated error {stated.mean():.3f}. Within one "
+        f"error {np.mean(abs(gaps) < stated):.0%}, and within two "
+        f"{np.mean(abs(gaps) < 2 * stated):.0%}.",
         flush=True,
     )
     arguments = {"num_parts": count, "priors": run.priors_, "reference": options.reference}

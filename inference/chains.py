@@ -161,11 +161,12 @@ class Chains:
         if history is None:  # The keys are those that MCMC would use.
             return list(map(start, jax.random.split(key, len(chains)) if chains[1:] else [key]))
         like = start(key)
-        # What a sweep only reports is not saved, and is as at the start until the next sweep.
-        saved = {
-            name: history.state.get(name, [leaf] * len(chains))
-            for name, leaf in _named(like).items()
-        }
+        # What a sweep only reports is not saved, and neither is the tuning of a move that the
+        # run's release did not have. Those begin as they would in a new run.
+        saved = {name: np.stack([leaf] * len(chains)) for name, leaf in _named(like).items()}
+        for name in saved.keys() & history.state.keys():
+            if not name.startswith("tuning") or history.state[name].shape == saved[name].shape:
+                saved[name] = history.state[name]
         leaves = [[values[chain] for values in saved.values()] for chain in chains]
         return [jax.tree.unflatten(jax.tree.structure(like), each) for each in leaves]
 

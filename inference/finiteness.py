@@ -10,8 +10,8 @@ from sharedparts.model.program import Program
 
 _CAUSES = {
     "-inf": "A value lies outside its support, or has no chance under any part.",
-    "inf": "A density has overflowed, as a TruncatedNormal's does if its mean is far out of bounds. "
-    "A tighter prior may keep its parameters in range.",
+    "inf": "A density has overflowed, as a TruncatedNormal's does if its mean is far out of "
+    "bounds. A tighter prior may keep its parameters in range.",
     "nan": "A parameter is out of its range, such as a negative scale, or has overflowed.",
 }
 
@@ -21,13 +21,15 @@ def check_finite(program: Program, draw: Draw) -> None:
     totals, lowest_weight = jax.device_get(_totals(program, draw))
     if lowest_weight < 0:
         raise ValueError(
-            f"The log density is not finite, because observe was given the weight {lowest_weight:.3g}. "
-            "Its weights are probabilities or multiples of them, and not their logarithms."
+            "The log density is not finite, because observe was given the weight "
+            f"{lowest_weight:.3g}. Its weights are probabilities or multiples of them, and not "
+            "their logarithms."
         )
     for name in program.sites:
         if not np.isfinite(total := totals.get(name, 0)):
             raise ValueError(
-                f"The log density is not finite: that of site {name!r} is {total}. {_CAUSES[str(total)]}"
+                f"The log density is not finite: that of site {name!r} is {total}. "
+                f"{_CAUSES[str(total)]}"
             )
 
 

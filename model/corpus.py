@@ -296,7 +296,7 @@ class Corpus:
         return dataclasses.replace(self, words=None, positions=None, descriptors=None)
 
     def needs_float64(self, spread: ArrayLike | None = None) -> bool:
-        """Whether float32 is too coarse for the positions, given their spread, or the covariates."""
+        """Whether float32 is too coarse for the covariates, or for positions of this spread."""
         is_large = any(np.abs(x).max(initial=0) > 10_000 for x in self.covariates.values())
         return is_large or needs_float64(self.positions, self.spread if spread is None else spread)
 

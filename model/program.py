@@ -59,13 +59,15 @@ class Program:
             return cls(traced, corpus)
         except KeyError as error:
             raise ValueError(
-                f"The model looked for {error}, and did not find it. If that is a covariate, add it "
-                f"with Corpus.with_covariates: this corpus has {[*corpus.covariates] or 'none'}."
+                f"The model looked for {error}, and did not find it. If that is a covariate, add "
+                "it with Corpus.with_covariates: this corpus has "
+                f"{[*corpus.covariates] or 'none'}."
             ) from error
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise ValueError(
-                "The model uses NumPy, or Python's `if`, on the corpus or on a site, which are JAX's "
-                "arrays here. Use jax.numpy, and turn an array of your own into one with jnp.asarray."
+                "The model uses NumPy, or Python's `if`, on the corpus or on a site, which are "
+                "JAX's arrays here. Use jax.numpy, and turn an array of your own into one with "
+                "jnp.asarray."
             ) from error
 
     @property
@@ -218,7 +220,7 @@ def mixture_at(program: Program, draw: Draw) -> Mixture:
     return program.at(draw)(program.mixture)
 
 
-def at_each_draw(function: Callable[..., Tree], draws: Draw, rank: int, *shared: Any) -> Tree:
+def at_each_draw(function: Callable[..., Any], draws: Draw, rank: int, *shared: Any) -> Any:
     """Apply `function(*shared, draw)` along the first `rank` axes of the draws.
 
     They go in batches of one size, so that every number of draws uses the same compiled code.

@@ -227,8 +227,8 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
             labels = np.asarray(source.labels, object)
             if isinstance(labels[0], str) != isinstance(known := self.corpus_.categories[0], str):
                 raise ValueError(
-                    f"The label {labels[0]!r} cannot be compared with the run's, such as {known!r}: "
-                    "one is text and the other a number."
+                    f"The label {labels[0]!r} cannot be compared with the run's, such as "
+                    f"{known!r}: one is text and the other a number."
                 )
             pairs = zip(self.predict(source), labels, strict=True)
             values = np.array([float(found == label) for found, label in pairs])

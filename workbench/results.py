@@ -59,13 +59,12 @@ class Task:
                 "cannot hold. Pass it again: load(path, model=...)."
             )
         call = self._new_call(self.model)
-        if self.recipe["model"] not in NAMED_MODELS and not _traces_alike(call, self._call):
-            if (signature := self.known_signature()) and not signature.matches(call):
-                raise ValueError(
-                    f"The model ({self.recipe['model']}) is not the one that was fitted: its "
-                    "density has changed. Restore the function and any global that it reads, or "
-                    "fit again."
-                )
+        is_known = self.recipe["model"] in NAMED_MODELS or _traces_alike(call, self._call)
+        if not is_known and (signature := self.known_signature()) and not signature.matches(call):
+            raise ValueError(
+                f"The model ({self.recipe['model']}) is not the one that was fitted: its density "
+                "has changed. Restore the function and any global that it reads, or fit again."
+            )
         if self._call is None:
             with call.reading():
                 call.program  # noqa: B018 (This records the function as it is now.)

@@ -46,8 +46,8 @@ class MeanFieldSVI(GradientKernel):
             raise ValueError("SVI finds its own start, so it takes no init_params.")
         if params := problem.program.recording.params:
             raise UnsupportedModelError(
-                f"This SVI learns only sample sites, and would leave the param {params[0]!r} at its "
-                "first value. Give it a prior, or use NumPyro's own SVI."
+                f"This SVI learns only sample sites, and would leave the param {params[0]!r} at "
+                "its first value. Give it a prior, or use NumPyro's own SVI."
             )
         return _init(*coordinates.start(problem, key), num_warmup, key)
 

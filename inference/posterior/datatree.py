@@ -188,11 +188,9 @@ def named_dataset(
 
 
 def variable_names(dims: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Each site's name in a DataTree. Underscores set it apart from the axes and the other sites."""
-    taken, keys = (
-        {"", ".", "chain", "draw", *(_text(x) for each in dims.values() for x in each)},
-        {},
-    )
+    """Each site's name in a DataTree. Underscores set it apart from any axis or other site."""
+    taken = {"", ".", "chain", "draw", *(_text(x) for each in dims.values() for x in each)}
+    keys: dict[str, str] = {}
     for name in sorted(dims):
         key = _text(name)
         while key in taken:
@@ -202,7 +200,7 @@ def variable_names(dims: Mapping[str, Sequence[str]]) -> dict[str, str]:
 
 
 def _text(name: str, slash: str = ".") -> str:
-    """A name that NetCDF can hold. A DataTree would read the slash of `handlers.scope` as a path."""
+    """A name that NetCDF can hold. A DataTree reads the slash of `handlers.scope` as a path."""
     return name.replace("/", slash).replace("\0", "\\0").encode(errors="backslashreplace").decode()
 
 

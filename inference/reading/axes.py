@@ -31,7 +31,10 @@ def with_named_axes(program: Program, structure: Structure) -> Structure:
     sizes = {"axis": corpus.num_axes, "word": corpus.num_words, "entry": corpus.num_entries}
     sizes |= {"part": structure.num_parts, "component": mixture.num_parts * any(structure.clutter)}
     sizes |= {"category": corpus.num_categories, "image": corpus.num_images}
-    uses = {"axis": mixture.places, "entry" if mixture.looks else "word": mixture.appearance}
+    uses: dict[str, Any] = {
+        "axis": mixture.places,
+        "entry" if mixture.looks else "word": mixture.appearance,
+    }
     if not structure.relabels:  # Otherwise every latent axis that runs over the parts is named.
         uses |= {"part": mixture, "component": mixture}
     users = {dim: _ancestors(program, nodes) for dim, nodes in uses.items()}

@@ -78,8 +78,8 @@ def _check_size_of_word_tables(program: Program) -> None:
         sites = " and ".join(map(repr, sorted(program.sources(table) & program.sites.keys())))
         raise UnsupportedModelError(
             f"The word probabilities from {sites} differ by image, which makes a table of shape "
-            f"{table.probs.values.shape}. At most {_LARGEST_TABLE:,} entries are supported. If they "
-            "differ only by category, give them to observe with per_category."
+            f"{table.probs.values.shape}. At most {_LARGEST_TABLE:,} entries are supported. If "
+            "they differ only by category, give them to observe with per_category."
         )
 
 
@@ -95,6 +95,9 @@ def _plain_structure(program: Program) -> Structure:
         raise ValueError(f"The plates named 'part' have different sizes: {sorted(sizes)}.")
     of_parts = [
         site.dims for site in sites.values() if site.kind != "deterministic" and "part" in site.dims
+    ]
+    of_parts = of_parts or [
+        sites[x].dims for x in program.sources(mixture.appearance) & sites.keys()
     ]
     moving = program.image_sites.keys() & program.of_kind("continuous")
     return Structure(

@@ -29,6 +29,7 @@ def with_part_axes(outline: Outline, structure: Structure) -> Structure:
         for name in structure.latent
         for axis, size in enumerate(outline.base[name].shape)
         if size in (count, num_components) and structure.dims[name][axis] == f"{name}_dim_{axis}"
+        if "category" in structure.dims[name] or not structure.unshared
     ]
     corpus, before = outline.program.corpus, _totals(outline.terms())
     likelihood = {term: cells for term, cells in before.items() if is_likelihood(term)}
@@ -170,9 +171,8 @@ def find_rescalings(problem: Problem, among: list[str]) -> list[dict[str, int]]:
         values = jax.device_get(_near_the_centre(program))
         pair = values, values | rescaled(values, powers, 0.3)
         before, after = (jax.device_get(_fingerprints(program, x)) for x in pair)
-        return all(
-            np.allclose(x, after[term], 1e-4, 1e-5 * np.abs(x).max()) for term, x in before.items()
-        )
+        sizes = {term: np.abs(x[np.isfinite(x)]).max(initial=0) for term, x in before.items()}
+        return all(np.allclose(before[x], after[x], 1e-4, 1e-5 * sizes[x]) for x in before)
 
     found = (next(filter(is_symmetry, trials(scale)), None) for scale in sizes)
     return [powers for powers in found if powers]

@@ -81,7 +81,7 @@ def _paper_model_near(problem: Problem) -> tuple[Corpus, ConjugatePriors]:
     )
     of_words = np.reshape(beta, (-1, 1)) * np.ones((corpus.num_words, 1))
     priors = ConjugatePriors(
-        np.mean(alpha), of_words, normal_inverse_wishart("part", p.origin), references
+        jnp.asarray(np.mean(alpha)), of_words, normal_inverse_wishart("part", p.origin), references
     )
     return corpus, in_present_precision(priors)
 

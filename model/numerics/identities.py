@@ -53,8 +53,9 @@ class Expression:
     def __init__(
         self, function: Callable[..., Any], like: Mapping[str, Any], base: Mapping[str, Any] = {}
     ) -> None:
+        types = {name: jax.dtypes.canonicalize_dtype(x.dtype) for name, x in like.items()}
         traced = Traced.of(
-            function, {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in like.items()}
+            function, {n: jax.ShapeDtypeStruct(x.shape, types[n]) for n, x in like.items()}
         )
         (self._inputs,), self.outputs = traced.graph.inputs, traced.graph.outputs
         self.base = {name: random_residues(x.shape, name) for name, x in like.items()} | dict(base)

@@ -11,7 +11,7 @@ import math
 import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +74,7 @@ def integrate_states(
         each_state = [in_present_precision(take(shared, state)) for state in range(count)]
     tiles_of = Tiles.of_each(corpus, seen_at(corpus, single.mixture.appearance.site), 128)
 
-    def score(cases: list[tuple[int, np.ndarray]], effort: int, index: int) -> tuple[Array, Draw]:
+    def score(cases: list[tuple[int, np.ndarray]], effort: int, index: int) -> Any:
         image, choices = cases[index]
         tiles, size = tiles_of(image), _NUM_STARTS + NUM_REPLICATES * _FROM_PRIOR * effort
         covariates = {name: corpus.covariates[name][image] for name in train.covariates}
@@ -180,7 +180,7 @@ _Climb = tuple[Array, _Mode, Array, Point, Array]
 class _Integrand:
     """One image's joint density, over the unconstrained coordinates of its continuous sites.
 
-    The site `urn` is not among those. It is held at its prior mean, until the filter corrects that.
+    The site `urn` is not among those. It is held at one value, and the filter corrects for that.
     """
 
     def __init__(self, program: Program, fixed: Draw, tiles: Tiles, urn: str | None) -> None:
@@ -313,7 +313,7 @@ class _Integrand:
     def _terms(self, point: Point, tile: Array) -> tuple[Array, Array]:
         """One tile's share of the log joint, and of the prior that `_from_prior` draws from."""
         program, free = self.program, self.unravel(point)
-        values_of = program.at(self.fixed | self._urn_mean(free), free)
+        values_of = program.at(self.fixed | self._urn_stand_in(free), free)
         jacobians = sum(x.sum() for x in program.log_jacobians(values_of, free).values())
         every, drawn = (
             sum(values_of(program.sites[name].log_prob).sum() for name in names) + jacobians
@@ -343,11 +343,17 @@ class _Integrand:
             self.program.at(self.fixed, free)(site.form).concentration, site.value.shape
         )
 
-    def _urn_mean(self, free: Draw) -> Draw:
-        return {self.urn: (x := self._concentration(free)) / x.sum()} if self.urn else {}
+    def _urn_stand_in(self, free: Draw) -> Draw:
+        """Halfway from its prior mean to equal weights, since an image may favour a rare part."""
+        if self.urn is None:
+            return {}
+        concentration = self._concentration(free)
+        return {self.urn: (concentration / concentration.sum() + 1 / concentration.size) / 2}
 
     def _values(self, point: Point) -> Draw:
-        return self.program.values(self.fixed | self._urn_mean(free := self.unravel(point)), free)
+        return self.program.values(
+            self.fixed | self._urn_stand_in(free := self.unravel(point)), free
+        )
 
     def _coordinates(self, draw: Draw) -> Draw:
         own = self.program.image_sites.keys() - {self.urn}

@@ -63,9 +63,9 @@ def log_likelihood(
         used = program.mixture, [program.sites[name].log_prob for name in program.image_sites]
         if any(program.depends_on(used, field) for field in ("spread", "descriptor_scale")):
             raise ValueError(
-                "This model's likelihood uses corpus.spread or corpus.descriptor_scale, which would "
-                "be that of the images being scored. Pass the training corpus's as an argument of "
-                "the model, or score with the estimator, which keeps it."
+                "This model's likelihood uses corpus.spread or corpus.descriptor_scale, which "
+                "would be that of the images being scored. Pass the training corpus's as an "
+                "argument of the model, or score with the estimator, which keeps it."
             )
         if not is_planar(call):
             check_integral(method)

@@ -90,15 +90,15 @@ def particle_filter(
     """Run an independent filter per replicate.
 
     Args:
-        concentrations: The site's prior at some points, which are values of the image's other sites.
-        log_weights: The points' importance weights, with the site at its prior mean.
+        concentrations: The site's prior at some points: values of the image's other sites.
+        log_weights: The points' importance weights, with the site held at some value.
         ratios_of: Gives the `likelihood_ratios` of a tile of features.
         tiles: The image's features.
         key: The filter uses its streams from 2 onwards.
         num_particles: The size of each filter.
 
     Returns:
-        The log of the likelihood less that with the site at its prior mean, and its posterior mean.
+        The log of the likelihood less that with the site so held, and the site's posterior mean.
     """
     (count, num_points, size), particles = concentrations.shape, jnp.arange(num_particles)
     search = "compare_all" if num_particles <= 64 else "scan_unrolled"

@@ -53,7 +53,7 @@ def check_level(draws, width, noise=1.0):
 
 def fit(model, **options):
     settings = {"num_warmup": 50, "num_samples": 500, "progress": False, "random_state": 0}
-    return SharedParts(2, model=model, **settings | options).fit(CORPUS)
+    return SharedParts(model=model, **settings | options).fit(CORPUS)
 
 
 @contextmanager
@@ -166,11 +166,12 @@ from sharedparts.model import author_topic, simulate
 
 os.environ["JAX_COMPILATION_CACHE_DIR"] = sys.argv[1]  # After the imports, as in a notebook.
 lowered, settings = [], dict(jax.config.values)
-jax.monitoring.register_event_duration_secs_listener(lambda *_, fun_name="": lowered.append(fun_name))
+listen = jax.monitoring.register_event_duration_secs_listener
+listen(lambda *_, fun_name="": lowered.append(fun_name))
 
 def model(corpus, num_parts):
     level = numpyro.sample("level", dist.Normal(float(sys.argv[2]), 0.01))
-    numpyro.factor("lapack", -getattr(jnp, sys.argv[3])(jnp.linalg.eigvalsh(level * jnp.eye(2))).sum())
+    numpyro.factor("with LAPACK", -jnp.linalg.eigvalsh(level * jnp.eye(2)).sum())
     numpyro.deterministic("seen", getattr(jnp, sys.argv[3])(level))
     author_topic(corpus, num_parts)
 

@@ -54,7 +54,8 @@ def audit(recipe):
     try:
         structure, refusal = read_structure(call), None
     except UnsupportedModelError as error:
-        assert recipe.handler == "subsample" and "is subsampled" in str(error), error
+        if recipe.handler != "subsample" or "is subsampled" not in str(error):
+            raise
         return "a subsampled plate"
     assert recipe.handler != "subsample"
     try:

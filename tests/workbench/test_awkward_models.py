@@ -51,7 +51,7 @@ def fit(model=None, corpus=CORPUS, y=None, checkpoint=None, **settings):
 def truncated(corpus):
     """NumPyro's density is +∞ when the mean is this far out of bounds."""
     with plate("part", 3):
-        mean = sample("mean", dist.Normal(jnp.full(2, 500.0), 0.1).to_event(1))
+        mean = sample("mean", dist.Uniform(jnp.full(2, -501.0), -500.0).to_event(1))
     observe(corpus, *topics(corpus), dist.TruncatedNormal(mean, 1, low=-9, high=9).to_event(1))
 
 
@@ -70,11 +70,12 @@ def impossible(corpus):
         (weighted(lambda theta, _: jnp.log(theta)), "not their logarithms"),
     ],
 )
-def test_a_density_that_is_not_finite_stops_the_fit_at_once(model, cause):
+def test_a_density_that_is_not_finite_stops_the_fit_at_once(model, cause, monkeypatch):
+    monkeypatch.setattr("sharedparts.inference.history.History.plus", None)  # No sweep is kept.
     with pytest.raises(ValueError, match=f"not finite.*{cause}"):
-        fit(model, num_warmup=10**6)
+        fit(model)
     with pytest.raises(ValueError, match=f"not finite.*{cause}"):
-        MCMC(BlockedGibbs(model), num_warmup=10**6, num_samples=1).run(jax.random.key(0), CORPUS)
+        MCMC(BlockedGibbs(model), num_warmup=0, num_samples=1).run(jax.random.key(0), CORPUS)
 
 
 def wide(corpus):

@@ -37,8 +37,8 @@ def label_scores(results: Results, corpus: Corpus) -> Scores:
         )
     if unseen := np.setdiff1d(scores[~without].argmax(axis=1), train.category_index).tolist():
         warnings.warn(
-            f"The category {train.categories[unseen[0]]!r} is predicted from its prior alone, since "
-            "it had no training image. Corpus.with_categories leaves it out.",
+            f"The category {train.categories[unseen[0]]!r} is predicted from its prior alone, "
+            "since it had no training image. Corpus.with_categories leaves it out.",
             stacklevel=3,
         )
     return scores

@@ -1,8 +1,9 @@
-"""Releases saved the files in version_1 and version_2. Never remake them: migrate instead."""
+"""The folders version_1 and so on hold files of each format. Never remake them: migrate instead."""
 
 import json
 import runpy
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -75,8 +76,12 @@ def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name
         assert run.classes_.tolist() == expected["classes"]
         assert run.diagnosis_.verdict == expected["verdict"]
         assert int(run.assignments_.sum()) == expected["sum of assignments"]
-        np.testing.assert_allclose(run.log_likelihood(test), expected["log_likelihood"], atol=2e-3)
-        np.testing.assert_allclose(run.predict_proba(test), expected["probabilities"], atol=1e-3)
+        # The release used other random numbers, so a score that needs any has Monte Carlo error.
+        scores, errors = run.log_likelihood(test, return_error=True)
+        assert errors.any() == (model is not None)
+        assert np.all(np.abs(scores - expected["log_likelihood"]) < 2e-3 + 5 * errors)
+        gaps = np.abs(run.predict_proba(test) - expected["probabilities"])
+        assert np.all(gaps < 1e-3 + errors.max(axis=1, keepdims=True))
         if "detection_auc" in expected:
             negatives = test.with_observations(test.words % 3, test.positions)
             assert evaluate(run, test, negatives).detection_auc == expected["detection_auc"]
@@ -91,7 +96,9 @@ def test_each_goes_on_from_where_it_stopped(name):
     before = run.posterior_["sample_stats"][field].values
     after = run.extend(2).posterior_["sample_stats"][field].values
     np.testing.assert_array_equal(after[:, :-2], before)
-    assert np.abs(after[:, -2:] / before[:, -1:] - 1).max() < 0.1
+    # An edited model's log joint includes every site, and varies far more from draw to draw.
+    allowed = np.maximum(0.1 * np.abs(before[:, -1:]), 5 * before.std())
+    assert np.all(np.abs(after[:, -2:] - before[:, -1:]) < allowed)
     assert run.posterior_["posterior"].sizes["draw"] == 8
 
 
@@ -109,6 +116,21 @@ def test_a_version_2_checkpoint_of_an_edited_model_is_finished(tmp_path):
 def test_a_version_2_run_refuses_another_function():
     with pytest.raises(ValueError, match="not the one that was fitted"):
         load(VERSION_2 / "conditioned.nc", model=lambda corpus, num_parts: shared_parts(corpus, 3))
+
+
+@pytest.mark.parametrize("digest_differs", [False, True])
+@pytest.mark.parametrize("made_with", ["jax_0.10", "jax_0.12"])
+def test_a_run_knows_its_function_under_another_version_of_jax(
+    made_with, digest_differs, monkeypatch
+):
+    """CI runs this under both versions. A later one may trace the function in another way."""
+    if digest_differs:
+        monkeypatch.setattr("sharedparts.identity._digest", lambda call: "another")
+        monkeypatch.setattr("sharedparts.identity._environment", lambda call: "another")
+    path = path_of(f"version_3/scaled_{made_with}")
+    assert load(path, model=MODELS["scaled"]).num_parts_ == 3
+    with pytest.raises(ValueError, match="not the one that was fitted"):
+        load(path, model=partial(MODELS["scaled"], clutter_share=0.1001))
 
 
 def test_every_field_of_our_samplers_states_has_a_name_in_the_schema():
