@@ -97,11 +97,15 @@ def software() -> str:
 
 def _globals() -> list[tuple[str, str, Any]]:
     """Our modules' numbers and functions as they are now, since someone may have patched one."""
+    ours = "sharedparts.model.", "sharedparts.inference."
+    owners: list[Any] = [
+        module for name, module in sys.modules.copy().items() if name.startswith(ours)
+    ]
+    owners += [x for module in owners for x in vars(module).values() if isinstance(x, type)]
     return sorted(
-        (module, name, repr(getattr(x, "__qualname__", x)))
-        for module in sys.modules.copy()
-        if module.startswith(("sharedparts.model.", "sharedparts.inference."))
-        for name, x in vars(sys.modules[module]).items()
+        (owner.__name__, name, repr(getattr(x, "__qualname__", x)))
+        for owner in owners
+        for name, x in vars(owner).items()
         if isinstance(x, int | float | FunctionType)
     )
 
