@@ -1,10 +1,10 @@
 """The scores of new images that have Dirichlet weights of their own, beside a long particle filter.
 
-python benchmarks/scores.py football|simulated [--reference] [--other PYTHON]
+python benchmarks/scores.py football|simulated [--other PYTHON]
 
 It fits the model, and then reports the CPU time to score the test images, the mean absolute gap to
-the filter, and how many gaps lie within one and two of the stated standard errors. `--reference`
-gives each image a reference position too. `--other` times the same scoring in another checkout.
+the filter, and how many gaps lie within one and two of the stated standard errors.
+`--other` times the same scoring in another checkout.
 """
 
 import argparse
@@ -25,12 +25,11 @@ from scipy import special, stats
 
 from sharedparts import SharedParts
 from sharedparts.model import Corpus, log_likelihood, observe
-from sharedparts.model.models import reference_positions
 
-NUM_PARTICLES, NUM_CHECKED = 10_000, 60
+NUM_PARTICLES, NUM_CHECKED = 10_000, 100
 
 
-def own_weights(corpus, num_parts, priors, reference):
+def own_weights(corpus, num_parts, priors):
     likeness = sample("likeness", dist.LogNormal(2, 1))
     with plate("category", corpus.num_categories):
         typical = sample("typical", dist.Dirichlet(jnp.ones(num_parts)))
@@ -40,8 +39,7 @@ def own_weights(corpus, num_parts, priors, reference):
         mean = sample("mean", dist.MultivariateNormal(priors.origin, 100 * cov))
     with plate("image", corpus.num_images):
         own = sample("own", dist.Dirichlet(likeness * typical[corpus.category_index]))
-    r = reference_positions(corpus, priors)[:, None] if reference else 0
-    observe(corpus, own, dist.Categorical(words), dist.MultivariateNormal(r + mean, cov))
+    observe(corpus, own, dist.Categorical(words), dist.MultivariateNormal(mean, cov))
 
 
 def football():
@@ -73,26 +71,18 @@ def simulated():
 
 
 def long_filter(image, sites, category, rng):
-    """Each particle draws any r from its prior, and keeps it."""
-    shifts = np.zeros((1, 2))
-    if "reference_mean" in sites:
-        prior = sites["reference_mean"][category], sites["reference_cov"][category]
-        shifts = rng.multivariate_normal(*prior, NUM_PARTICLES)
+    """Features that are clearly of one part go first, which lessens the filter's own error."""
+    places = zip(sites["mean"], sites["cov"], strict=True)
+    logs = np.column_stack([stats.multivariate_normal(*x).logpdf(image.positions) for x in places])
+    logs += np.log(sites["words"][:, image.words].T)
     counts = np.tile(sites["likeness"] * sites["typical"][category], (NUM_PARTICLES, 1))
-    places = [
-        stats.multivariate_normal(*each) for each in zip(sites["mean"], sites["cov"], strict=True)
-    ]
     total, rows = 0.0, np.arange(NUM_PARTICLES)
-    for feature in rng.permutation(image.num_features):
-        logs = np.column_stack([each.logpdf(image.positions[feature] - shifts) for each in places])
-        odds = (
-            counts * sites["words"][:, image.words[feature]] * np.exp(logs - logs.max())
-        ).cumsum(1)
-        total += logs.max() + np.log(odds[:, -1].mean() / counts[0].sum())
-        parents = np.searchsorted(
-            (x := odds[:, -1].cumsum())[:-1], (rows + rng.random()) / len(rows) * x[-1]
-        )
-        counts, odds, shifts = counts[parents], odds[parents], shifts[parents % len(shifts)]
+    for row in logs[np.argsort(-special.softmax(logs, axis=1).max(axis=1))]:
+        odds = (counts * np.exp(row - row.max())).cumsum(axis=1)
+        total += row.max() + np.log(odds[:, -1].mean() / counts[0].sum())
+        totals = odds[:, -1].cumsum()
+        parents = np.searchsorted(totals[:-1], (rows + rng.random()) / len(rows) * totals[-1])
+        counts, odds = counts[parents], odds[parents]
         counts[rows, (odds < rng.random((len(rows), 1)) * odds[:, -1:]).sum(axis=1)] += 1
     return total
 
@@ -110,13 +100,10 @@ if __name__ == "__main__":
         sys.exit(time_scores(sys.argv[2]))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", choices=["football", "simulated"])
-    parser.add_argument("--reference", action="store_true")
     parser.add_argument("--other", help="the Python of another checkout")
     options = parser.parse_args()
     (train, test), count = (football(), 10) if options.data == "football" else (simulated(), 32)
-    run = SharedParts(count, model=own_weights, reference=options.reference, progress=False).fit(
-        train
-    )
+    run = SharedParts(count, model=own_weights, progress=False).fit(train)
     began = time.process_time()
     scores, errors = run.log_likelihood(test, return_error=True)
     print(
@@ -143,7 +130,7 @@ if __name__ == "__main__":
         f"{np.mean(abs(gaps) < 2 * stated):.0%}.",
         flush=True,
     )
-    arguments = {"num_parts": count, "priors": run.priors_, "reference": options.reference}
+    arguments = {"num_parts": count, "priors": run.priors_}
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps((test, run.estimates_, arguments)))
         for python in (sys.executable, options.other) if options.other else ():
