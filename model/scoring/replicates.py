@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 from jaxtyping import Float
-from scipy.special import logsumexp
+from scipy import special
 
 NUM_REPLICATES = 16
 # Above this, the replicates are too skewed for their spread to be trusted.
@@ -18,7 +18,7 @@ Replicates = Float[np.ndarray, "*batch replicate"]
 
 
 def log_mean_exp(values: np.ndarray, axis: int = -1) -> np.ndarray:
-    return logsumexp(values, axis) - np.log(values.shape[axis])
+    return special.logsumexp(values, axis) - np.log(values.shape[axis])
 
 
 def standard_error(replicates: Replicates, others: Replicates | None = None) -> np.ndarray:
@@ -29,7 +29,10 @@ def standard_error(replicates: Replicates, others: Replicates | None = None) -> 
             return np.nan_to_num(np.exp(values - log_mean_exp(values)[..., None]), nan=1)
 
     terms = relative(replicates) - (0 if others is None else relative(others))
-    return terms.std(axis=-1) / np.sqrt(max(terms.shape[-1] - 1, 1))
+    dof = max(terms.shape[-1] - 1, 1)
+    # The spread of a few replicates is itself uncertain. With Student's correction, two of these
+    # errors cover as much as two known standard deviations would.
+    return terms.std(axis=-1) / np.sqrt(dof) * special.stdtrit(dof, special.ndtr(2)) / 2
 
 
 def pooled(

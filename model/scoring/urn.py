@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sharedparts.model.call import Draw, ModelCall
@@ -27,6 +28,7 @@ from sharedparts.model.scoring.new_images import one_image_program
 from sharedparts.model.scoring.placement import Tiles
 
 _STRIDE = 4  # Resampling costs more than a step, so it follows only this many features.
+_MOST_FAVOUR = 0.4  # What an unused entry's concentration can gain from looking ahead.
 
 
 def urn_site(call: ModelCall) -> str | None:
@@ -123,22 +125,30 @@ def particle_filter(
         clarity = jnp.mean(ratios.max(axis=-1) / ratios.sum(axis=-1), axis=(0, 1))
         order = jnp.argsort(jnp.where(real, -jnp.nan_to_num(clarity), 1)).reshape(-1, _STRIDE)
         ratios = jnp.moveaxis(ratios[:, :, order], 2, 0)
+        usual = jnp.where(real.reshape(*order.shape, 1), ratios.mean(axis=(1, 2)), 0)
+        boosts = _look_ahead(jnp.nan_to_num(usual), concentrations.mean(axis=(0, 1)))[
+            ..., None, None
+        ]
+        changes = jnp.diff(jnp.log(boosts), axis=0, prepend=0)
 
         def visit(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            (counts, points, gains), weights = state, jnp.ones((count, num_particles))
+            (counts, points, gains), (boost, change) = state, read((boosts, changes), step)
             levels = uniforms(1 + tile * len(order) + step, _STRIDE + 1)
             own = read(ratios, step) if num_points == 1 else chosen(read(ratios, step), points)
             # With the particles last, the arithmetic vectorises.
             own, counts = own.transpose(2, 3, 0, 1), counts.transpose(2, 0, 1)
+            log_weights = jnp.where(counts < 1, 0, change).sum(axis=0)
+            weights = jnp.exp(log_weights - (peaks := log_weights.max(axis=1))[:, None])
             for place in range(_STRIDE):
-                running = jnp.tensordot(jnp.tri(size), counts * own[place], 1, precision="highest")
+                odds = jnp.where(counts < 1, boost, 1) * counts * own[place]
+                running = jnp.tensordot(jnp.tri(size), odds, 1, precision="highest")
                 is_real = read(real, step * _STRIDE + place)
                 weights *= jnp.where(is_real, running[-1] / counts.sum(axis=0), 1)
                 entry = jnp.sum(running < levels[place] * running[-1], axis=0, dtype=jnp.int32)
                 counts += jnp.arange(size)[:, None, None] == jnp.where(is_real, entry, -1)
             parents = jax.vmap(resampled)(weights, levels[-1, :, 0])
             counts, points = chosen(counts.transpose(1, 2, 0), parents), chosen(points, parents)
-            return counts, points, gains + jnp.log(weights.mean(axis=1))
+            return counts, points, gains + peaks + jnp.log(weights.mean(axis=1))
 
         return jax.lax.fori_loop(0, -(-real.sum() // _STRIDE), visit, state)
 
@@ -146,3 +156,24 @@ def particle_filter(
     start = chosen(concentrations, points), points, jnp.zeros(count)
     counts, _, gains = jax.lax.fori_loop(jnp.int32(0), tiles.num_used, visit_tile, start)
     return gains, jnp.mean(counts / counts.sum(axis=-1, keepdims=True), axis=(0, 1))
+
+
+def _look_ahead(
+    ratios: Float[Array, "step feature entry"], concentration: Float[Array, " entry"]
+) -> Float[Array, "step entry"]:
+    """How much to favour, at each step, a particle that has used an entry.
+
+    An entry with a tiny concentration is seldom tried, although later features may gain much from
+    it. A few steps of EM show which entries those features will use. The favour ends with the last
+    feature, so the estimate stays unbiased. This is a twisted filter (Guarniero et al., 2017).
+    """
+
+    def shares(weights: Array) -> Array:
+        return (odds := ratios * weights) / (odds.sum(axis=-1, keepdims=True) + 1e-30)
+
+    weights = jax.lax.fori_loop(
+        0, 10, lambda _, x: shares(x).sum(axis=(0, 1)) + concentration, 1 + 0 * concentration
+    )
+    steps = np.arange(len(ratios))
+    later = (steps[:, None] < steps) @ shares(weights).sum(axis=1)
+    return 1 + _MOST_FAVOUR * (later / (1 + later)) ** 2 / jnp.maximum(concentration, 1e-4)

@@ -55,7 +55,7 @@ def test_scores_are_right_and_their_errors_are_honest(edits):
     gaps = log_mean_exp(replicates) - [exact(corpus[m], *edits) for m in range(COUNT)]
     errors = standard_error(replicates)
     assert np.abs(gaps).mean() < 0.1
-    # With 16 replicates the shares should be 0.67 and 0.94, give or take 0.03 and 0.015.
+    # The shares should be 0.70 and 0.95, give or take 0.03 and 0.015.
     assert 0.55 < np.mean(np.abs(gaps) < errors) < 0.8
     assert np.mean(np.abs(gaps) < 2 * errors) > 0.89
     alone = integrate_states(call, corpus[5], {"unused": np.zeros(1)}, categories[:1])[0]
