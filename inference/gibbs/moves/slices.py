@@ -32,8 +32,8 @@ from sharedparts.model.numerics import streams
 from sharedparts.model.structure import Step
 
 _FIRST_WIDTH, _MOST_TRIES = 4.0, 40
-# With this many tries, the interval is about ten standard deviations wide.
-_TARGET_TRIES = 2.5
+# With this many tries the interval seldom cuts the slice short, so draws are nearly uncorrelated.
+_TARGET_TRIES = 4.5
 
 # From a distance to some sites' values, other sites' coordinates, and the log of the Jacobian.
 Path = Callable[[Array], tuple[Draw, Draw, ArrayLike]]
@@ -60,7 +60,7 @@ def slice_step(step: Step) -> Move:
         target, (log_width, count) = Target(step, problem, state), state.tuning[label]
         values, tries = _sample(key, target, make_path(key, target), jnp.exp(log_width))
         log_width += (
-            state.adapting * (_TARGET_TRIES - jnp.minimum(tries, 8)) / (2 * jnp.sqrt(count + 4))
+            state.adapting * (_TARGET_TRIES - jnp.minimum(tries, 10)) / (2 * jnp.sqrt(count + 4))
         )
         tuning = state.tuning | {label: Width(log_width, count + state.adapting)}
         return state.with_values(values)._replace(tuning=tuning), tries < _MOST_TRIES
