@@ -96,7 +96,9 @@ def test_imports_point_one_way(folder):
         own = layer_of(*place_of(path))
         assert own is not None, f"Give {path} a place in LAYERS."
         for package, *inside in imports(path):
-            assert folder in ("features", "workbench") or package not in FILES_AND_PICTURES, path
+            # The key of a stored executable includes a hash of the source files.
+            may_read = folder in ("features", "workbench") or path.name == "executables.py"
+            assert may_read or package not in FILES_AND_PICTURES, path
             if package == "sharedparts" and inside:
                 target = inside if inside[0] in LAYERS else ["workbench", *inside]
                 if target[0] == folder:

@@ -173,7 +173,7 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
-        scores = label_scores(self._results, corpus)
+        scores = category_scores(self._results, corpus)
         rows = _rows(source, corpus, probabilities(self._results, corpus, scores, calibrated))
         if not as_frame:
             return rows

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from sharedparts.model.call import Model
 from sharedparts.model.corpus import Corpus, check_has_words
+from sharedparts.model.descriptor_model import descriptor_parts
 from sharedparts.model.models import MODELS
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.loops import as_one_kernel, read, write
@@ -46,7 +47,9 @@ def log_likelihood(
             estimates Θ̂, or `mcmc.get_samples()`.
         method: "integral" integrates r out against its prior, by Laplace's method around each
             mode. "plug-in" is the paper's: eq. (12) at the best r, which ignores r's prior density.
-        model: Your edited model, whose sites in the plate "image" are then integrated out.
+        model: Your edited model, whose sites in the plate "image" are then integrated out. Its
+            likelihood must not use `corpus.spread`, which here is not the training corpus's. The
+            exception is `descriptor_parts`, whose clutter then covers the images being scored.
         model_kwargs: Its arguments, as in the fit. `num_parts` can be read from the estimates.
     """
     sites = {name: np.asarray(value) for name, value in estimates.items()}
@@ -61,7 +64,8 @@ def log_likelihood(
             raise ValueError(f"This model cannot score new images: {reason}")
         program = call.program
         used = program.mixture, [program.sites[name].log_prob for name in program.image_sites]
-        if any(program.depends_on(used, field) for field in ("spread", "descriptor_scale")):
+        follows = any(program.depends_on(used, field) for field in ("spread", "descriptor_scale"))
+        if follows and model is not descriptor_parts:
             raise ValueError(
                 "This model's likelihood uses corpus.spread or corpus.descriptor_scale, which "
                 "would be that of the images being scored. Pass the training corpus's as an "
