@@ -26,7 +26,7 @@ from scipy import special, stats
 from sharedparts import SharedParts
 from sharedparts.model import Corpus, log_likelihood, observe
 
-NUM_PARTICLES, NUM_CHECKED = 10_000, 100
+NUM_PARTICLES = 10_000
 
 
 def own_weights(corpus, num_parts, priors):
@@ -60,7 +60,7 @@ def simulated():
     """Images of 50 to 400 features, whose weights over 32 overlapping parts are sparse."""
     rng = np.random.default_rng(0)
     typical, words = rng.dirichlet(np.ones(32), 3), rng.dirichlet(np.full(100, 0.2), 32)
-    means, labels = rng.normal(size=(32, 2)), np.arange(160) % 3
+    means, labels = rng.normal(size=(32, 2)), np.arange(124) % 3
     parts = [
         rng.choice(32, rng.integers(50, 400), p=rng.dirichlet(16 * typical[o])) for o in labels
     ]
@@ -117,9 +117,9 @@ if __name__ == "__main__":
         {n: np.float64(x[k]) for n, x in run.estimates_.items()}
         for k in range(len(run.estimates_["cov"]))
     ]
-    for image in np.linspace(0, len(test) - 1, NUM_CHECKED).astype(int):
+    for image in range(min(len(test), 120)):
         category = image % test.num_categories
-        found = [long_filter(test[int(image)], sites, category, rng) for sites in states]
+        found = [long_filter(test[image], sites, category, rng) for sites in states]
         gaps.append(scores[image, category] - special.logsumexp(found) + np.log(len(found)))
         stated.append(errors[image, category])
     gaps, stated = np.array(gaps), np.array(stated)

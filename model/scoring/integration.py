@@ -42,6 +42,7 @@ _NUM_STARTS, _NUM_MODES, _MOST_STEPS = 128, 4, 40
 _NEAR_MODES, _FROM_PRIOR, _NUM_PARTICLES = 16, 4, 32
 # A score is made again with so many times the samples, if its error is above the limit.
 _EFFORTS = {8: 0.3, 40: LARGE_ERROR}
+_MOST_WORK = 300_000  # Features × parts × states × effort, for one score: about a second.
 _TAIL_DOF = 12
 _CONVERGED_GAIN = 0.01
 
@@ -92,7 +93,10 @@ def integrate_states(
     scores, best = for_each_image(partial(score, [*enumerate(categories)], 1), len(corpus))
     scores = np.asarray(scores, float)
     for effort, limit in _EFFORTS.items() if thorough else ():
-        doubtful = np.argwhere(standard_error(log_mean_exp(scores, axis=1)) > limit)
+        is_cheap = corpus.lengths * single.mixture.num_parts * count * effort <= _MOST_WORK
+        doubtful = np.argwhere(
+            (standard_error(log_mean_exp(scores, 1)) > limit) & is_cheap[:, None]
+        )
         if cases := [(image, categories[image, [choice]]) for image, choice in doubtful]:
             again = for_each_image(partial(score, cases, effort), len(cases))[0]
             scores[doubtful[:, 0], :, doubtful[:, 1]] = again[:, :, 0]
