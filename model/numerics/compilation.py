@@ -52,7 +52,9 @@ def compiled(
             if is_long and _has_disk_cache():
                 held = [Static(x) if n in static else x for n, x in enumerate(args)]
                 leaves, tree = jax.tree.flatten(tuple(held))
-                types, options = tuple(map(jax.typeof, leaves)), compiler_options(size >= small)
+                # JAX's own types would not do: one from a loaded executable equals no other.
+                types = tuple((x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, leaves))
+                options = compiler_options(size >= small)
                 if executable := stored(function, tree, types, (*options.items(),), jax_settings()):
                     return executable(*leaves)
             return jitted(size >= small)(*args)

@@ -51,7 +51,7 @@ def stored(
     Args:
         function: A function of this package.
         tree: The structure of its arguments, including any static ones.
-        types: The shapes and types of their leaves.
+        types: Each leaf's shape and type, and whether that type is weak.
         options: The compiler's options.
         settings: The present `jax_settings`.
 
@@ -66,24 +66,32 @@ def stored(
     folder = disk.LRUCache(
         config.compilation_cache_dir.value, max_size=config.compilation_cache_max_size.value
     )
-    # JAX links LAPACK when it first lowers a call of it. Without that, a loaded call would crash.
-    jax.jit(jax.lax.linalg.cholesky).lower(jax.ShapeDtypeStruct((1, 1), "float32"))
+    _link_lapack()
     with suppress(EOFError, pickle.UnpicklingError, jax.errors.JaxRuntimeError, OSError):
         return serialize_executable.deserialize_and_load(*pickle.loads(folder.get(key) or b""))
 
     def of_leaves(*leaves: Any) -> Any:
         return function(*(x.value if isinstance(x, Static) else x for x in tree.unflatten(leaves)))
 
+    likes = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in types]
     # JAX must not keep a copy of its own: an executable that it has loaded cannot be stored again.
     with config.persistent_cache_min_compile_time_secs(float("inf")):
-        executable = jax.jit(of_leaves, compiler_options=dict(options)).lower(*types).compile()
+        executable = jax.jit(of_leaves, compiler_options=dict(options)).lower(*likes).compile()
     with suppress(OSError):  # A cache that cannot be written only costs time.
         folder.put(key, pickle.dumps(serialize_executable.serialize(executable)))
     return executable
 
 
+@cache
+def _link_lapack() -> None:
+    """JAX does this when it first lowers a call of LAPACK. Without it, a loaded call crashes."""
+    jax.jit(jax.lax.linalg.cholesky).lower(jax.ShapeDtypeStruct((1, 1), "float32"))
+
+
 def jax_settings() -> str:
-    flags = {name: x for name, x in jax.config.values.items() if "cache" not in name}
+    """All but those of caching and logging, which do not affect the code."""
+    settings = jax.config.values.items()
+    flags = {name: x for name, x in settings if "cache" not in name and "_log" not in name}
     return repr((flags, os.environ.get("XLA_FLAGS"), jax.default_backend()))
 
 

@@ -73,7 +73,9 @@ def integrate_states(
         shared = {name: states[name] for name in single.latent if name not in single.image_sites}
         count = len(next(iter(states.values())))
         each_state = [in_present_precision(take(shared, state)) for state in range(count)]
-    tiles_of = Tiles.of_each(corpus, seen_at(corpus, single.mixture.appearance.site), 128)
+    # The filter orders features and looks ahead within a tile, so it gains from long ones.
+    tile_size = 512 if urn and np.median(corpus.lengths) > 128 else 128
+    tiles_of = Tiles.of_each(corpus, seen_at(corpus, single.mixture.appearance.site), tile_size)
 
     def score(cases: list[tuple[int, np.ndarray]], effort: int, index: int) -> Any:
         image, choices = cases[index]

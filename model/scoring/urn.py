@@ -175,5 +175,5 @@ def _look_ahead(
         0, 10, lambda _, x: shares(x).sum(axis=(0, 1)) + concentration, 1 + 0 * concentration
     )
     steps = np.arange(len(ratios))
-    later = (steps[:, None] < steps) @ shares(weights).sum(axis=1)
+    later = jnp.asarray(steps[:, None] < steps, float) @ shares(weights).sum(axis=1)
     return 1 + _MOST_FAVOUR * (later / (1 + later)) ** 2 / jnp.maximum(concentration, 1e-4)
