@@ -206,6 +206,8 @@ def described(value: Any) -> Any:
             for name, each in sorted(value.items())
             if name == "call_jaxpr" or not is_custom
         ]
+    if hasattr(value, "random_bits"):  # A random generator's functions print their addresses.
+        return value.name
     if isinstance(value, tuple | list):
         return [described(each) for each in value]
     if isinstance(value, np.ndarray | jax.Array) and not isinstance(value, jax.core.Tracer):
