@@ -98,7 +98,7 @@ def _scores(
 ) -> Float[np.ndarray, "image chain category"]:
     """Under `every` category, or only under each image's own."""
     choices = every_category(test, test.num_categories) if every else test.category_index[:, None]
-    call, structure = task.call(), task.structure()
+    call, structure = task.fitted_call(), task.structure()
     with precision(chains.float64):
         parameters = parameters_of(call, structure, states)
         scorer = Scorer(structure, task.corpus, states, parameters, lambda: call)
