@@ -116,10 +116,7 @@ class ProgramKernel(MCMCKernel):
         return {name: value for name, value in vars(self).items() if name != "_structure"}
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, type(self)) and (type(other), other._settings()) == (
-            type(self),
-            self._settings(),
-        )
+        return type(other) is type(self) and other._settings() == self._settings()
 
     def __hash__(self) -> int:
         return hash((type(self), self.model))

@@ -147,10 +147,10 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         return run
 
     def predict(self, data: Data, *, abstain: float = 0) -> NDArray[Any]:
-        """The most likely category of each image.
+        """The most likely category of each image, or None if it has no evidence for any.
 
         With `abstain`, the least familiar images get None: about that share of those that do show
-        a known category, and usually far more of the others. So does an image with no features.
+        a known category, and usually far more of the others.
         """
         check_tells_categories_apart(self._results)
         limit, source = limit_for(self._results, abstain), self._open(data, labelled=False)
@@ -207,9 +207,9 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         corpus = self._corpus(source)
         replicates = score_replicates(self._results, corpus, method)
         scores = _rows(source, corpus, pooled(replicates))
-        return (
-            (scores, _rows(source, corpus, standard_error(replicates))) if return_error else scores
-        )
+        if not return_error:
+            return scores
+        return scores, _rows(source, corpus, standard_error(replicates))
 
     def score(
         self,

@@ -38,9 +38,9 @@ from sharedparts.model.scoring.replicates import (
 from sharedparts.model.scoring.urn import likelihood_ratios, particle_filter, urn_site
 
 _NUM_STARTS, _NUM_MODES, _MOST_STEPS = 128, 4, 40
-# Per replicate. The samples from the prior catch modes that no climb found.
+# The numbers of samples per replicate. Those from the prior catch modes that were not found.
 _NEAR_MODES, _FROM_PRIOR, _NUM_PARTICLES = 16, 4, 32
-# A score is made again with so many times the samples, if its error is above the limit.
+# Each key multiplies the number of samples, for the scores whose error is above its value.
 _EFFORTS = {8: 0.3, 40: LARGE_ERROR}
 _MOST_WORK = 300_000  # Features × parts × states × effort, for one score: about a second.
 _TAIL_DOF = 12

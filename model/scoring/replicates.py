@@ -38,7 +38,7 @@ def standard_error(replicates: Replicates, others: Replicates | None = None) -> 
 def pooled(
     replicates: Float[np.ndarray, "image category replicate"], for_labels: bool = False
 ) -> np.ndarray:
-    """The scores, with a warning if their errors matter. `for_labels` says what they are for."""
+    """The scores. This warns of large errors, or with `for_labels`, of those that affect labels."""
     scores, images = log_mean_exp(replicates), np.arange(len(replicates))
     if for_labels:
         best = np.argmax(scores, axis=1)

@@ -27,8 +27,8 @@ from sharedparts.model.rows import Rows
 from sharedparts.model.scoring.new_images import one_image_program
 from sharedparts.model.scoring.placement import Tiles
 
-_STRIDE = 4  # Resampling costs more than a step, so it follows only this many features.
-_MOST_FAVOUR = 0.4  # What an unused entry's concentration can gain from looking ahead.
+_STRIDE = 4  # Resampling costs more than a step, so it is done once per this many features.
+_LARGEST_PSEUDOCOUNT = 0.4  # The most that looking ahead adds to an unused entry's concentration.
 
 
 def urn_site(call: ModelCall) -> str | None:
@@ -100,7 +100,8 @@ def particle_filter(
         num_particles: The size of each filter.
 
     Returns:
-        The log of the likelihood less that with the site so held, and the site's posterior mean.
+        Per replicate, the log ratio of the marginal likelihood to the likelihood with the site
+        held at that value. Also the site's posterior mean.
     """
     (count, num_points, size), particles = concentrations.shape, jnp.arange(num_particles)
     search = "compare_all" if num_particles <= 64 else "scan_unrolled"
@@ -176,4 +177,4 @@ def _look_ahead(
     )
     steps = np.arange(len(ratios))
     later = jnp.asarray(steps[:, None] < steps, float) @ shares(weights).sum(axis=1)
-    return 1 + _MOST_FAVOUR * (later / (1 + later)) ** 2 / jnp.maximum(concentration, 1e-4)
+    return 1 + _LARGEST_PSEUDOCOUNT * (later / (1 + later)) ** 2 / jnp.maximum(concentration, 1e-4)
