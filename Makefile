@@ -22,7 +22,7 @@ test-slow: $(UV)
 # The slow tests of the samplers' exactness, which are worth running under each version of JAX.
 test-exact: $(UV)
 	$(RUN) pytest -n auto --dist worksteal -m slow tests/inference/gibbs \
-		-k "exactness or (keeps_the_joint and (hierarchy or image_scale or flip or clutter))"
+		-k "with_reference_positions or shortlists_keep or (keeps_the_joint and hierarchy)"
 
 test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest

@@ -26,7 +26,7 @@ from scipy import special, stats
 from sharedparts import SharedParts
 from sharedparts.model import Corpus, log_likelihood, observe
 
-NUM_PARTICLES = 10_000
+NUM_PARTICLES = 5000
 
 
 def own_weights(corpus, num_parts, priors):
@@ -71,16 +71,29 @@ def simulated():
 
 
 def long_filter(image, sites, category, rng):
-    """Features that are clearly of one part go first, which lessens the filter's own error."""
+    """A fully adapted filter, twisted by Π Γ(a + n + m) / Γ(a + n) for the later features' m.
+
+    The twist leaves it unbiased. Without it, 60,000 particles would still be off by 0.26 nats on
+    the simulated images, which is far more than the errors that are being checked.
+    """
     places = zip(sites["mean"], sites["cov"], strict=True)
     logs = np.column_stack([stats.multivariate_normal(*x).logpdf(image.positions) for x in places])
     logs += np.log(sites["words"][:, image.words].T)
-    counts = np.tile(sites["likeness"] * sites["typical"][category], (NUM_PARTICLES, 1))
-    total, rows = 0.0, np.arange(NUM_PARTICLES)
-    for row in logs[np.argsort(-special.softmax(logs, axis=1).max(axis=1))]:
-        odds = (counts * np.exp(row - row.max())).cumsum(axis=1)
-        total += row.max() + np.log(odds[:, -1].mean() / counts[0].sum())
-        totals = odds[:, -1].cumsum()
+    prior = sites["likeness"] * sites["typical"][category]
+    shares = likelihoods = special.softmax(logs, axis=1)
+    for _ in range(30):
+        shares = likelihoods * (prior + shares.sum(axis=0) - shares)
+        shares /= shares.sum(axis=1, keepdims=True)
+    later = np.vstack([np.cumsum(shares[::-1] ** 1.5, axis=0)[::-1], 0 * prior])
+    urns = prior + np.arange(len(logs))[:, None]
+    total = special.logsumexp(logs, axis=1).sum()
+    total += np.sum(special.gammaln(prior + later[0]) - special.gammaln(prior))
+    counts, rows = np.zeros((NUM_PARTICLES, len(prior)), int), np.arange(NUM_PARTICLES)
+    for seen, row in enumerate(likelihoods):
+        changes = special.gammaln(urns + later[seen + 1]) - special.gammaln(urns + later[seen])
+        odds = ((prior + later[seen + 1] + counts) * row).cumsum(axis=1)
+        totals = np.cumsum(odds[:, -1] * np.exp(np.take_along_axis(changes, counts, 0).sum(axis=1)))
+        total += np.log(totals[-1] / len(rows) / (prior.sum() + seen))
         parents = np.searchsorted(totals[:-1], (rows + rng.random()) / len(rows) * totals[-1])
         counts, odds = counts[parents], odds[parents]
         counts[rows, (odds < rng.random((len(rows), 1)) * odds[:, -1:]).sum(axis=1)] += 1
@@ -112,17 +125,20 @@ if __name__ == "__main__":
         flush=True,
     )
 
-    rng, gaps, stated = np.random.default_rng(0), [], []
+    rng, gaps, stated, noise = np.random.default_rng(0), [], [], []
     states = [
         {n: np.float64(x[k]) for n, x in run.estimates_.items()}
         for k in range(len(run.estimates_["cov"]))
     ]
-    for image in range(min(len(test), 120)):
-        category = image % test.num_categories
-        found = [long_filter(test[image], sites, category, rng) for sites in states]
-        gaps.append(scores[image, category] - special.logsumexp(found) + np.log(len(found)))
+    pairs = np.argwhere(np.isfinite(scores))
+    for image, category in pairs[rng.permutation(len(pairs))[:240]]:
+        runs = [[long_filter(test[image], x, category, rng) for x in states] for _ in range(2)]
+        first, second = special.logsumexp(runs, axis=1) - np.log(len(states))
+        gaps.append(scores[image, category] - np.logaddexp(first, second) + np.log(2))
         stated.append(errors[image, category])
+        noise.append((first - second) / 2)
     gaps, stated = np.array(gaps), np.array(stated)
+    print(f"The filter's own error is {np.std(noise):.3f}, and is part of the gap.")
     print(
         f"Gap to the filter: mean {gaps.mean():+.3f}, mean absolute {np.abs(gaps).mean():.3f}, "
         f"largest {np.abs(gaps).max():.2f}. Mean stated error {stated.mean():.3f}. Within one "

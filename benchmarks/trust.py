@@ -24,10 +24,12 @@ from sklearn.metrics import adjusted_rand_score, balanced_accuracy_score
 import sharedparts
 from sharedparts import SharedParts, compare
 from sharedparts.cli.demo import demo_estimator
+from sharedparts.estimator import results_of
 from sharedparts.features import Vocabulary
 from sharedparts.inference import BlockedGibbs, Move, parts_in_use, register
 from sharedparts.model import Priors, observe, per_category, shared_parts, simulate
 from sharedparts.model.models import reference_positions
+from sharedparts.model.scoring.likelihood import every_category
 
 
 def with_own_site(corpus, num_parts, priors, reference=True):
@@ -99,6 +101,11 @@ def verdicts():
         print(f"{kind:32}{dict(found)}", flush=True)
 
 
+def between_chains(run, test):
+    scores = results_of(run).scorer().by_state(test, every_category(test, test.num_categories))
+    return np.mean(scores[:, 0].argmax(axis=1) == scores[:, 1].argmax(axis=1))
+
+
 def agreement():
     vocabulary = Vocabulary(progress=False)
     train = vocabulary.fit_transform(folder() / "train")
@@ -109,6 +116,7 @@ def agreement():
         print(
             f"{runs[0].num_parts_} parts: "
             f"chains {[round(r.diagnosis_.prediction_agreement, 3) for r in runs]}, "
+            f"the first fit's chains on test photos {between_chains(runs[0], test):.3f}, "
             f"refits {[round(r.diagnosis_.refit_agreement, 3) for r in runs]}, "
             f"separate fits on test photos {np.mean(labels[0] == labels[1]):.3f}, "
             f"accuracy {[round(balanced_accuracy_score(test.labels, x), 3) for x in labels]}\n"

@@ -1,4 +1,6 @@
-"""Descriptors to the short vectors that `descriptor_parts` observes.
+"""Descriptors to the short vectors that `descriptor_parts` and `scene_parts` observe.
+
+`scene_parts` takes principal components, and `descriptor_parts` the following projection.
 
 Whole photos differ mostly by what they show, and the patches of one photo by which part of it they
 show. So the first half of a vector holds a patch's difference from its photo's mean, without the
@@ -47,6 +49,22 @@ def projected(descriptors: Descriptors, projection: Descriptors) -> Descriptors:
     of_parts, of_photos = np.split(projection[1:], 2)
     first = _unit((descriptors - descriptors.mean(axis=0)) @ of_parts.T)
     return np.hstack([first, _SECOND_HALF * _unit((descriptors - projection[0]) @ of_photos.T)])
+
+
+def learn_components(photos: Iterable[Descriptors]) -> NDArray[np.float64]:
+    """The mean descriptor, and under it the first principal axes."""
+    total, squares, count = np.zeros(()), np.zeros(()), 0
+    for descriptors in (each.astype(float) for each in photos):
+        total, count = total + descriptors.sum(axis=0), count + len(descriptors)
+        squares = squares + descriptors.T @ descriptors
+    cov = squares / count - np.outer(total, total) / count**2
+    return np.vstack([total / count, _principal_axes(cov)[: 2 * _HALF_LENGTH]])
+
+
+def components(descriptors: Descriptors, axes: Descriptors) -> Descriptors:
+    """Principal components at unit length. They do not depend on the rest of their photo."""
+    check_length(descriptors, axes)
+    return _unit((descriptors.reshape(-1, axes.shape[1]) - axes[0]) @ axes[1:].T)
 
 
 def _principal_axes(covariance: NDArray[np.float64]) -> NDArray[np.float64]:

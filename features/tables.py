@@ -208,7 +208,7 @@ def _header_and_rows(table: Path) -> tuple[list[str], str, Rows]:
     ]
     for is_header in tests:
         for separator in SEPARATORS:
-            rows = _rows(table, text, separator)
+            rows = rows_of(table, text, separator)
             for _, cells in rows:
                 if is_header(cells):
                     return cells, separator, rows
@@ -218,13 +218,14 @@ def _header_and_rows(table: Path) -> tuple[list[str], str, Rows]:
     )
 
 
-def _rows(table: Path, text: str, separator: str) -> Rows:
+def rows_of(table: Path, text: str, separator: str) -> Rows:
     """The rows that hold anything, without spaces around cells or empty cells at the end."""
     reader = csv.reader(io.StringIO(text, None), delimiter=separator, skipinitialspace=True)
     line = 1
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            # A line break is the only sign that a stray quotation mark has swallowed a row.
+            cells = [cell if "\n" in cell and separator in cell else cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:

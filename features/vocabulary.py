@@ -7,7 +7,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import joblib
 import numpy as np
@@ -43,7 +43,8 @@ class Vocabulary:
         strict: Whether an unusable photo is an error, rather than skipped with a warning.
         progress: Whether to show progress bars on standard error.
         descriptors: Whether corpora get short continuous descriptors in place of words, as
-            `descriptor_parts` needs. "dinov2" then means its patch tokens alone.
+            `descriptor_parts` needs. "dinov2" then means its patch tokens alone. "pca" gives
+            plain principal components, as `scene_parts` takes.
 
     Attributes:
         centres_: The descriptor at the centre of each word, words × descriptor length. With
@@ -59,7 +60,7 @@ class Vocabulary:
         random_state: int | None = 0,
         strict: bool = False,
         progress: bool = True,
-        descriptors: bool = False,
+        descriptors: bool | Literal["pca"] = False,
     ) -> None:
         self.num_words = num_words
         self.features = features
@@ -112,7 +113,7 @@ class Vocabulary:
         return {
             "features": kinds.to_settings(self._fitted_features()),
             "random_state": None if self.random_state is None else int(self.random_state),
-        } | ({"descriptors": True} if self.descriptors else {})
+        } | ({"descriptors": self.descriptors} if self.descriptors else {})
 
     @classmethod
     def restore(
@@ -140,7 +141,11 @@ class Vocabulary:
         return hash(tuple(self.centres_[0].tolist())) if self._is_fitted else id(self)
 
     def __repr__(self) -> str:
-        kind = "descriptors=True" if self.descriptors else f"num_words={self.num_words}"
+        kind = (
+            f"descriptors={self.descriptors!r}"
+            if self.descriptors
+            else f"num_words={self.num_words}"
+        )
         return f"Vocabulary({kind}, features={self.features!r})"
 
     @property
@@ -180,7 +185,9 @@ class Vocabulary:
                     kept.clear()
                 yield views[0][1]
 
-        if self.descriptors:
+        if self.descriptors == "pca":
+            self._set_words(features, projection.learn_components(batches(room)))
+        elif self.descriptors:
             self._set_words(features, projection.learn_projection(batches(room)))
         else:
             size = max(60_000, 30 * self.num_words)
@@ -193,6 +200,8 @@ class Vocabulary:
 
     def _coder(self) -> Callable[[Descriptors], NDArray[Any]]:
         """From one photo's descriptors to what its corpus holds."""
+        if self.descriptors == "pca":
+            return partial(projection.components, axes=self.centres_)
         if self.descriptors:
             return partial(projection.projected, projection=self.centres_)
         return partial(quantisation.nearest_words, centres=self.centres_)

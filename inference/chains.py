@@ -26,6 +26,7 @@ from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.registry import algorithms
 from sharedparts.inference.snapshots import snapshot
 from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.plane import stacked
 from sharedparts.model.numerics.precision import float64_is_on, precision
@@ -51,18 +52,15 @@ class Chains:
         history: History | None = None,
         time_budget: float | None = None,
         announce: Callable[[str], object] = str,
+        given: Draw | None = None,
     ) -> None:
-        """`announce` is told of each stage of the wait."""
+        """`announce` is told of each stage of the wait. Every chain starts at what is `given`."""
         began = time.perf_counter()
         self.plan, self._time_budget, self._deadline = plan, time_budget, np.inf
         self.kernel = algorithms()[algorithm](call.model)
         corpus = call.corpus
-        self._work = corpus.num_features * (structure.num_parts + corpus.num_entries)
-        if (
-            time_budget is not None
-            and hasattr(self.kernel, "out_of_time")
-            and self._work > _SLOW_GRADIENT
-        ):
+        is_slow = work_of(corpus, structure) > _SLOW_GRADIENT
+        if time_budget is not None and hasattr(self.kernel, "out_of_time") and is_slow:
             self.kernel.out_of_time = self._out_of_time
         self.float64 = history.float64 if history else float64_is_on()
         self.float64 |= getattr(self.kernel, "needs_float64", False)
@@ -70,7 +68,7 @@ class Chains:
         with precision(self.float64):
             announce("Finding a starting point")
             self._problem = read_problem(call, structure)
-            self._states = self._start(call, seed, history)
+            self._states = self._start(call, seed, history, given)
             # A subclass or a foreign kernel may rely on its own `sample`, and on its model.
             self._stepper = (
                 self.kernel.without_model()
@@ -78,9 +76,7 @@ class Chains:
                 else _Foreign(self.kernel, call)
             )
             announce("Compiling the sampler")
-            like = jax.tree.leaves(getattr(self._states[0], self.kernel.sample_field))
-            size = sum(leaf.nbytes for leaf in like)
-            self._capacity = int(np.clip(_CHUNK_BYTES // size, 1, _LONGEST_CHUNK))
+            self._capacity = _capacity(self._stepper, self._states[0])
             _, draws, stats = self._advance(self._states[0], 0)
         self.history = history or History.empty(plan, draws, stats, self.float64)
         self.set_up_seconds, self.sampling_seconds = time.perf_counter() - began, 0.0
@@ -149,13 +145,15 @@ class Chains:
                 draw = sites_at(self._stepper, self._problem, state)
                 check_finite(self._problem.program, draw)
 
-    def _start(self, call: ModelCall, seed: int, history: History | None) -> Any:
+    def _start(
+        self, call: ModelCall, seed: int, history: History | None, given: Draw | None
+    ) -> Any:
         def start(key: jax.Array) -> Any:
             kernel, num_warmup = self.kernel, self.plan.num_warmup
             if not _is_ours(kernel):
-                return jax.device_get(kernel.init(key, num_warmup, None, call.args, call.kwargs))
+                return jax.device_get(kernel.init(key, num_warmup, given, call.args, call.kwargs))
             kernel.check(self._problem.structure)
-            return jax.device_get(kernel.first_state(key, self._problem, num_warmup, {}))
+            return jax.device_get(kernel.first_state(key, self._problem, num_warmup, given or {}))
 
         key, chains = jax.random.PRNGKey(seed), range(self.plan.num_chains)
         if history is None:  # The keys are those that MCMC would use.
@@ -172,11 +170,7 @@ class Chains:
 
     def _advance(self, state: Any, count: int) -> tuple[Any, Draw, Draw]:
         with precision(self.float64):  # The setting belongs to the thread.
-            # A gradient method does many times a sweep's work, and is always worth optimising.
-            size = self._work if isinstance(self.kernel, GibbsKernel) else np.inf
-            state, made = _chunk(
-                self._stepper, self._capacity, self._problem, state, count, size=size
-            )
+            state, made = advanced(self._stepper, self._problem, state, count)
         draws, stats = jax.tree.map(lambda values: np.asarray(values)[:count], made)
         if (words := self._problem.structure.roles.get("word_probs")) in draws:
             draws[words] = coarsened(draws[words])
@@ -186,6 +180,23 @@ class Chains:
         with precision(self.float64):
             found = [snapshot(self._problem, x, partial(sites_at, self._stepper)) for x in states]
         return stacked(jax.device_get(found))
+
+
+def advanced(kernel: Any, problem: Problem, state: Any, count: int) -> tuple[Any, Any]:
+    """The state after some steps of a kernel without its model, and what `_chunk` recorded."""
+    # A gradient method does many times a sweep's work, and is always worth optimising.
+    size = work_of(problem.corpus, problem.structure) if isinstance(kernel, GibbsKernel) else np.inf
+    return _chunk(kernel, _capacity(kernel, state), problem, state, count, size=size)
+
+
+def work_of(corpus: Corpus, structure: Structure) -> int:
+    """Roughly what a sweep costs."""
+    return corpus.num_features * (structure.num_parts + corpus.num_entries)
+
+
+def _capacity(kernel: Any, state: Any) -> int:
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(getattr(state, kernel.sample_field)))
+    return int(np.clip(_CHUNK_BYTES // size, 1, _LONGEST_CHUNK))
 
 
 def _is_ours(kernel: MCMCKernel) -> bool:

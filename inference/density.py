@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import combinations_with_replacement
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,14 @@ from sharedparts.inference.statistics import Statistics
 from sharedparts.model.appearances import Diagonal, Look, WordTable
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.factors import Counts, Gaussians
-from sharedparts.model.fingerprints import WEIGHTS, WEIGHTS_TOTAL, WORDS, families_of
+from sharedparts.model.fingerprints import (
+    WEIGHTS,
+    WEIGHTS_TOTAL,
+    WORDS,
+    families_of,
+    mark_families,
+    table_term,
+)
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.places import Place, has_statistics
@@ -54,7 +62,15 @@ def likelihood_forms(mixture: Mixture, statistics: Statistics) -> dict[str, Coun
         if isinstance(family, Diagonal):
             forms[name] = _descriptor_form(mixture, family, span, statistics)
         elif has_statistics(family):
-            forms[name] = _position_form(mixture, family, span, statistics)
+            forms[name] = _gaussian_form(mixture, family, span, statistics.sums, statistics.anchors)
+    for mark, sums, anchors in zip(
+        mixture.marks, statistics.mark_sums, statistics.mark_anchors, strict=True
+    ):
+        if mark.table:
+            forms[table_term(mark)] = Counts(mark.table.values, sums.mT)
+        for name, place, span in mark_families(mark):
+            if has_statistics(place):
+                forms[name] = _gaussian_form(mixture, place, span, sums, anchors)
     return forms
 
 
@@ -72,20 +88,32 @@ def likelihood_terms(
         WEIGHTS_TOTAL: (mixture.weights.owner,),
     }
     plates |= {WORDS: (owner, "component")}
+    plates |= {table_term(x): (x.table.owner, "component") for x in mixture.marks if x.table}
     wanted = [name for name in plates if name in forms and (names is None or name in names)]
     terms = {name: Term(forms[name].log_density(), plates[name]) for name in wanted}
-    for name, family, span in families_of(mixture):
-        if names is not None and name not in names:
-            continue
+
+    def add(name: str, family: Place | Look, span: slice, points: Array, parts: Array) -> None:
         if name in forms:
             cells = forms[name].log_density()
         else:
-            points = corpus.positions if name.startswith("<places") else corpus.descriptors
-            cells = _feature_terms(mixture, family, assignments - span.start, points, corpus)
+            cells = _feature_terms(mixture, family, parts - span.start, points, corpus)
             cells = jnp.where(statistics.counts[:, span] > 0, cells, 0)
         padding = [(0, 0), (span.start, mixture.num_parts - span.stop), (0, 0)]
         rows = owner if isinstance(family, Diagonal) else "image"
         terms[name] = Term(jnp.pad(cells, padding[: cells.ndim]), (rows, "component"))
+
+    for name, family, span in families_of(mixture):
+        if names is None or name in names:
+            points = corpus.positions if name.startswith("<places") else corpus.descriptors
+            add(name, family, span, points, assignments)
+    for mark in mixture.marks:
+        values = corpus.mark_values[mark.name]
+        points, parts = mark.point(values), jnp.where(jnp.isnan(values), -1, assignments)
+        for name, place, span in mark_families(mark):
+            if names is None or name in names:
+                add(name, place, span, points, parts)
+        if names is None:  # This is constant, so no move needs it.
+            terms[f"<Jacobian of {mark.name}>"] = Term(mark.log_jacobian(values).sum(), ())
     return terms
 
 
@@ -145,14 +173,14 @@ def _descriptor_form(
     return Gaussians(loc[..., None], cov, mean[..., None], count, scatter)
 
 
-def _position_form(
-    mixture: Mixture, place: Place, span: slice, statistics: Statistics
+def _gaussian_form(
+    mixture: Mixture, place: Place, span: slice, sums: Array, anchors: Any
 ) -> Gaussians:
-    """Positions are measured from the anchors, so that float32 loses little to rounding."""
-    size, sums = statistics.anchors.shape[-1], statistics.sums[:, span]
+    """Points are measured from the anchors, so that float32 loses little to rounding."""
+    size, sums = anchors.shape[-1], sums[:, span]
     count, mean = sums[..., 0], sums[..., 1 : 1 + size] / jnp.maximum(sums[..., :1], 1)
     scatter = [[count] * size for _ in range(size)]
     for power, (i, j) in enumerate(combinations_with_replacement(range(size), 2), start=1 + size):
         scatter[i][j] = scatter[j][i] = sums[..., power] - sums[..., 1 + i] * mean[..., j]
-    loc = place.loc.by_image(mixture.categories) - statistics.anchors[:, span]
+    loc = place.loc.by_image(mixture.categories) - anchors[:, span]
     return Gaussians(loc, place.cov.by_image(mixture.categories), mean, count, scatter)

@@ -90,6 +90,10 @@ class Problem:
             return jnp.arange(self.corpus.num_images, dtype=jnp.int32)
         return self.corpus.category_index
 
+    def on(self, corpus: Corpus) -> Problem:
+        """The same problem for other data of the same shapes."""
+        return dataclasses.replace(self, program=dataclasses.replace(self.program, corpus=corpus))
+
     def parameters(self, draw: Draw) -> Parameters:
         """The paper's parameters, whatever their sites are called, and held or not."""
         values = draw | self.held

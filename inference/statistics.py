@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sharedparts.model.appearances import WordTable
+from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.loops import as_one_kernel, increment, read
 from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Vector
-from sharedparts.model.rows import Rows, joined, row_of
+from sharedparts.model.rows import Owner, Rows, joined, row_of
 
 _TILE = 512  # Descriptors are long, so a few at a time stay in the processor's cache.
 
@@ -28,6 +29,8 @@ class Statistics(NamedTuple):
         sums: The `powers` of the features' offsets from the anchors.
         anchors: Roughly where the parts lie. Sums about these points lose little to rounding.
         look_sums: Of the descriptors' offsets from `look_anchors`, and of their squares.
+        mark_sums: For each mark, over the features that have it: counts like `word_counts` if it is
+            categorical, and otherwise sums like `sums`, about its `mark_anchors`.
     """
 
     word_counts: Float[Array, "row word part"]
@@ -35,36 +38,70 @@ class Statistics(NamedTuple):
     anchors: Float[Array, "image part axis"]
     look_sums: Float[Array, "row part 2 entry"] | None = None
     look_anchors: Float[Array, "row part entry"] | None = None
+    mark_sums: tuple[Array, ...] = ()
+    mark_anchors: tuple[Array | None, ...] = ()
 
     @classmethod
     def of(
         cls,
         mixture: Mixture,
         seen: Array,
-        positions: Float[Array, "feature axis"],
+        points: Float[Array, "feature column"],
         images: Int[Array, " feature"],
         assignments: Int[Array, " feature"],
     ) -> Statistics:
         """A feature whose image is out of range counts for nothing, as padding must."""
-        shape = len(mixture.categories), mixture.num_parts, positions.shape[1]
-        anchors = mixture.locations() if mixture.places else jnp.zeros(shape)
-        rows = row_of(mixture.appearance.owner, images, mixture.categories[images])
-        rows = jnp.broadcast_to(rows, images.shape)
-        cells, present = images * shape[1] + assignments, images < shape[0]
-        centres = anchors.reshape(-1, shape[2])
+        shape, num_axes = (len(mixture.categories), mixture.num_parts), points.shape[1]
+        num_axes -= len(mixture.marks)
+        present = images < shape[0]
 
-        def of_place(feature: Array) -> Array:
-            anchor = read(centres, read(cells, feature))
-            return powers(jnp.unstack(read(positions, feature) - anchor))
+        def rows_of(owner: Owner) -> Array:
+            return jnp.broadcast_to(row_of(owner, images, mixture.categories[images]), images.shape)
 
-        sums = _tally(shape[0] * shape[1], cells, present, of_place).reshape(*shape[:2], -1)
+        def sums_about(anchors: Array, values: Array, counted: Array) -> Array:
+            cells, centres = images * shape[1] + assignments, anchors.reshape(-1, anchors.shape[2])
+
+            def of_feature(feature: Array) -> Array:
+                return powers(
+                    jnp.unstack(read(values, feature) - read(centres, read(cells, feature)))
+                )
+
+            return _tally(math.prod(shape), cells, counted, of_feature).reshape(*shape, -1)
+
+        def counts_in(table: Rows[Array], levels: Array, counted: Array) -> Array:
+            size = table.values.mT.shape
+            cells = (rows_of(table.owner) * size[1] + levels) * size[2] + assignments
+            return _tally(math.prod(size), cells, counted, lambda _: jnp.ones(())).reshape(size)
+
+        def of_mark(mark: Mark, values: Array) -> tuple[Array, Array | None]:
+            counted, values = present & ~jnp.isnan(values), mark.point(values)
+            if mark.table:
+                return counts_in(mark.table, values.astype(jnp.int32), counted), None
+            means = mark.moments(mixture.categories)[0].by_image(mixture.categories)
+            anchors = jnp.broadcast_to(jnp.nan_to_num(means), shape)[..., None]
+            return sums_about(anchors, values[:, None], counted), anchors
+
+        anchors = mixture.locations() if mixture.places else jnp.zeros((*shape, num_axes))
+        of_marks = [of_mark(x, points[:, num_axes + n]) for n, x in enumerate(mixture.marks)]
+        found = cls(
+            jnp.zeros(0),
+            sums_about(anchors, points[:, :num_axes], present),
+            anchors,
+            mark_sums=tuple(sums for sums, _ in of_marks),
+            mark_anchors=tuple(centres for _, centres in of_marks),
+        )
         if isinstance(table := mixture.appearance, WordTable):
-            size = table.probs.values.mT.shape
-            places = (rows * size[1] + seen) * size[2] + assignments
-            counts = _tally(math.prod(size), places, present, lambda _: jnp.ones(()))
-            return cls(counts.reshape(size), sums, anchors)
-        means, rows = _look_anchors(mixture), jnp.where(present, rows, jnp.iinfo(jnp.int32).max)
-        return cls(jnp.zeros(0), sums, anchors, _look_sums(means, seen, rows, assignments), means)
+            return found._replace(word_counts=counts_in(table.probs, seen, present))
+        means = _look_anchors(mixture)
+        rows = jnp.where(present, rows_of(table.owner), jnp.iinfo(jnp.int32).max)
+        return found._replace(
+            look_sums=_look_sums(means, seen, rows, assignments), look_anchors=means
+        )
+
+    def map_sums(self, function: Callable[[Array], Array]) -> Statistics:
+        """With a function applied to every sum and count, and the anchors as they are."""
+        names = "word_counts", "sums", "look_sums", "mark_sums"
+        return self._replace(**{x: jax.tree.map(function, getattr(self, x)) for x in names})
 
     @property
     def counts(self) -> Float[Array, "image part"]:

@@ -1,6 +1,7 @@
 """Applying a model's symmetries to its sites: new numbers, a new origin or size, a reflection."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +82,17 @@ def origin_path(problem: Problem, draw: Draw) -> Callable[[Array], Draw]:
         return found
 
     return moved
+
+
+def category_shifted(
+    draws: Draw, origin: Origin, shift: Any, shares: Any, chosen: Any, categories: Any
+) -> Draw:
+    """Take `shift` from ζ and r of the `chosen` categories, and add these `shares` of it to μ."""
+    assert origin.categories is not None
+    weights = {origin.parts: shares, origin.categories: -chosen}
+    if origin.images:
+        weights[origin.images] = -chosen[categories]
+    return {name: draws[name] + weight[:, None] * shift for name, weight in weights.items()}
 
 
 def mirrored(draws: Draw, mirror: Mirror, chosen: Bool[np.ndarray, "*batch"]) -> Draw:

@@ -5,6 +5,7 @@ from sharedparts.model.descriptor_model import descriptor_parts
 from sharedparts.model.models import author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.observation import observe, per_category
 from sharedparts.model.priors import Priors
+from sharedparts.model.scene_model import scene_parts
 from sharedparts.model.scoring.likelihood import log_likelihood
 from sharedparts.model.simulation import simulate
 
@@ -17,6 +18,7 @@ __all__ = [
     "log_likelihood",
     "observe",
     "per_category",
+    "scene_parts",
     "shared_parts",
     "simulate",
     "unshared_parts",

@@ -13,12 +13,17 @@ from sharedparts.model.models import MODELS
 from sharedparts.model.numerics.precision import float64_is_on, precision
 from sharedparts.model.priors import check_static
 from sharedparts.model.program import Draw, Program
+from sharedparts.model.scene_model import scene_parts
 
 __all__ = ["NAMED_MODELS", "Draw", "Model", "ModelCall"]
 
 Model = Callable[..., object]
 
-NAMED_MODELS: dict[str, Model] = {**MODELS, "descriptor_parts": descriptor_parts}
+NAMED_MODELS: dict[str, Model] = {
+    **MODELS,
+    "descriptor_parts": descriptor_parts,
+    "scene_parts": scene_parts,
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from sharedparts.model import frames
+from sharedparts.model.frames import ColumnNames, Columns
 from sharedparts.model.numerics.precision import needs_float64
 from sharedparts.model.validation import (
     checked_covariates,
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 UNLABELLED = "(no label)"  # The one category of a fit to images without labels.
+OBJECT = "object"  # The mark that says which object of a scene a feature belongs to.
 
 
 class NoDescriptorsError(ValueError):
@@ -64,6 +68,11 @@ class Corpus:
         folder: Where the names of photos start from, if they are relative.
         descriptors: A vector for each feature, features × `num_entries`, or None.
         descriptor_scale: Their entries' root mean square, which priors can follow.
+        word_names: The name of each word, if the words are the types in a table.
+        mark_values: The `marks` as numbers. Text is replaced by its place among its levels.
+        levels: The pairs that `mark_levels` gives as a dict.
+        columns: If the corpus is a table of points, which of its columns held what.
+        axis_spreads: For such a table, the standard deviation along each axis.
     """
 
     words: Any
@@ -83,6 +92,11 @@ class Corpus:
     descriptors: Any = None
     num_entries: int = _static(0)
     descriptor_scale: Any = None
+    word_names: tuple[Any, ...] = _static(())
+    mark_values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    levels: tuple[tuple[str, tuple[Any, ...]], ...] = _static(())
+    columns: Columns | None = dataclasses.field(default=None, metadata={"static": True})
+    axis_spreads: Any = None
 
     def __post_init__(self) -> None:
         # JAX rebuilds a corpus with placeholders and with batches, so only plain arrays are read.
@@ -103,12 +117,14 @@ class Corpus:
         vocabulary: Hashable = None,
         covariates: Mapping[str, ArrayLike] | None = None,
         descriptors: Iterable[ArrayLike] | None = None,
+        marks: Mapping[str, Iterable[Any]] | None = None,
     ) -> Corpus:
         """Make a corpus from one entry an image: its words, its positions (n × 2), its label.
 
         Positions may have any number of axes, though the tools for photos need two.
         `num_words` defaults to the largest word plus one, and `categories` to the sorted
         distinct labels. With `descriptors` (n × d for each image), `words` may be None.
+        Each of the `marks` has an entry per image, with one value per feature.
         """
         positions, has_words = list(positions), words is not None
         if not has_words and descriptors is None:
@@ -136,7 +152,7 @@ class Corpus:
         lengths = [len(image_words) for image_words, _ in images]
         if num_words is None:
             num_words = flat_words.max(initial=0) + 1
-        return cls(
+        corpus = cls(
             words=flat_words if has_words else None,
             positions=flat_positions,
             **_layout(lengths),
@@ -148,8 +164,13 @@ class Corpus:
             num_words=int(num_words) * has_words,
             names=tuple(names),
             vocabulary=vocabulary,
-            covariates=checked_covariates(names, covariates or {}),
+            covariates=_covariates(names, covariates or {}),
         )
+        marks = {name: [*map(list, entries)] for name, entries in (marks or {}).items()}
+        for name in (name for name in marks if [*map(len, marks[name])] != lengths):
+            raise ValueError(f"The mark {name!r} must have one value per feature of each image.")
+        flat = {name: [x for entry in entries for x in entry] for name, entries in marks.items()}
+        return with_marks(corpus, flat)
 
     @classmethod
     def from_frame(
@@ -158,41 +179,127 @@ class Corpus:
         num_words: int | None = None,
         *,
         categories: Iterable[Hashable] | None = None,
+        image: Hashable | None = None,
+        word: Hashable | None = None,
+        position: ColumnNames | None = None,
+        label: Hashable | None = None,
+        covariates: ColumnNames | None = None,
+        marks: ColumnNames | None = None,
     ) -> Corpus:
-        """Make a corpus from one row a feature: columns image, word, x, y and optionally label."""
-        if missing := [name for name in ("image", "word", "x", "y") if name not in frame]:
-            raise ValueError(f"The frame lacks the columns {missing}. It has {list(frame)}.")
-        if (unnamed := frame["image"].isna()).any():
-            raise ValueError(f"Row {frame.index[unnamed][0]} of the frame names no image.")
-        images = dict(list(frame.groupby("image", sort=False, observed=True)))
+        """Make a corpus from a tidy table, which has one row per point.
+
+        >>> import pandas as pd
+        >>> trees = pd.DataFrame({"plot": ["b", "a", "b"], "species": ["oak", "ash", "ash"]})
+        >>> trees[["east", "north"]] = [(0, 1), (2, 2), (1, 0)]
+        >>> columns = {"image": "plot", "word": "species", "position": ["east", "north"]}
+        >>> corpus = Corpus.from_frame(trees, **columns)
+        >>> corpus.names, corpus.word_names
+        (('b', 'a'), ('ash', 'oak'))
+
+        If a column is named, or the types are text, the corpus is a *table of points*: its default
+        priors and its plots suit such data. Columns that are not used are named in a warning.
+
+        Args:
+            frame: The table.
+            num_words: Says that whole-number types are codes below this, and not names.
+            categories: The labels in order. By default they are sorted.
+            image: The column that names each point's group. The default is "image".
+            word: The column of the points' types, as text or numbers. The default is "word".
+            position: One column per axis. The default is "x" and "y".
+            label: The column of the groups' categories. The default is "label", if there is one.
+            covariates: Columns of numbers that are constant within each group.
+            marks: Columns of further observations per point. They may have missing values.
+
+        Returns:
+            A corpus with the groups in order of first appearance. Within a group, points keep their
+            order.
+        """
+        import pandas as pd
+
+        keywords = image, word, position, label, covariates, marks
+        columns = Columns.of(dict(zip(Columns._fields, keywords, strict=True)))
+        if label is None and "label" in frame and "label" not in columns.used:
+            columns = columns._replace(label="label")
+        frames.check_columns(frame, columns)
+        groups, names = pd.factorize(frame[columns.image])
+        order, ends = np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1]
+
+        words, word_names = frames.coded(frame[columns.word], f"The column {columns.word!r}")
+        is_text = isinstance(word_names[0], str)
+        is_table = is_text or any(keyword is not None for keyword in keywords)
+        if is_text and num_words not in (None, len(word_names)):
+            raise ValueError(f"There are {len(word_names)} types, as text. Leave num_words out.")
+        if not is_text and (num_words is not None or not is_table):
+            if num_words is None and max(word_names) > 100 + 2 * len(word_names):
+                warnings.warn(
+                    f"The words are taken for codes from 0 to {max(word_names)}, of which only "
+                    f"{len(word_names)} occur. To take them for names, pass word='word'.",
+                    stacklevel=2,
+                )
+            words, word_names = np.array(word_names)[words], ()
+
+        positions = np.column_stack([frames.numbers_in(frame, x) for x in columns.position])
         labels = None
-        if "label" in frame:
-            for name, rows in images.items():
-                if len(found := rows["label"].unique()) > 1:
-                    raise ValueError(f"Image {name} has several labels: {list(found)}.")
-            labels = [rows["label"].iloc[0] for rows in images.values()]
-        return cls.from_arrays(
-            [rows["word"].to_numpy() for rows in images.values()],
-            [rows[["x", "y"]].to_numpy() for rows in images.values()],
+        if columns.label is not None:
+            labels = frames.one_per_group(frame[columns.label].to_numpy(), groups, names, "labels")
+        corpus = cls.from_arrays(
+            np.split(words[order], ends),
+            np.split(positions[order], ends),
             labels,
-            num_words,
+            len(word_names) or num_words,
             categories=categories,
-            names=images,
+            names=names,
+            covariates={
+                str(x): frames.one_per_group(
+                    frames.numbers_in(frame, x), groups, names, f"values of the covariate {x!r}"
+                )
+                for x in columns.covariates
+            },
         )
+        corpus = with_marks(corpus, {str(x): frame[x].iloc[order] for x in columns.marks})
+        return as_table(corpus, word_names, columns if is_table else None)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row a feature, as `from_frame` takes it."""
+        """One row per feature, as `from_frame` takes it. A table of points has its own headings."""
         import pandas as pd
 
         if self.descriptors is not None:
             raise ValueError("A frame holds words, and would lose this corpus's descriptors.")
-        if self.num_axes != 2:
+        if self.num_axes != 2 and not self.columns:
             raise ValueError(f"A frame holds x and y, but positions have {self.num_axes} axes.")
-        columns = {"image": np.asarray(self.names)[self.image_index], "word": self.words}
-        columns |= {"x": self.positions[:, 0], "y": self.positions[:, 1]}
+        headings, images = self.columns or Columns(), self.image_index
+        words = np.asarray(self.word_names)[self.words] if self.word_names else self.words
+        found = {headings.image: np.asarray(self.names)[images], headings.word: words}
+        found |= dict(zip(headings.position, self.positions.T, strict=True))
         if self.categories:
-            columns["label"] = self.labels[self.image_index]
-        return pd.DataFrame(columns)
+            found["label" if headings.label is None else headings.label] = self.labels[images]
+        found |= {str(name): self.covariates[str(name)][images] for name in headings.covariates}
+        return pd.DataFrame(found | self.marks)
+
+    @property
+    def marks(self) -> dict[str, Any]:
+        """Further observations, by name, each with one value per feature.
+
+        A missing number is NaN, and missing text is None. Within a model, text is coded as in
+        `mark_values`.
+        """
+        found = dict(self.mark_values)
+        for name, levels in self.levels:
+            if isinstance(codes := found[name], np.ndarray):
+                found[name] = np.array([*levels, None])[np.nan_to_num(codes, nan=-1).astype(int)]
+        return found
+
+    @property
+    def mark_levels(self) -> dict[str, tuple[Any, ...]]:
+        """The levels of each mark that is text, in the order of a Categorical's probabilities."""
+        return dict(self.levels)
+
+    @property
+    def axis_names(self) -> list[Any]:
+        """A table's own, or else x, y and z. More axes than those are numbered."""
+        if self.columns and len(self.columns.position) == self.num_axes:
+            return list(map(str, self.columns.position))
+        return list("xyz"[: self.num_axes]) if self.num_axes <= 3 else list(range(self.num_axes))
 
     @property
     def num_images(self) -> int:
@@ -293,12 +400,18 @@ class Corpus:
 
     def without_observations(self) -> Corpus:
         """The same images and categories with nothing observed, for `Predictive`."""
-        return dataclasses.replace(self, words=None, positions=None, descriptors=None)
+        blank = dict.fromkeys(self.mark_values)
+        return dataclasses.replace(
+            self, words=None, positions=None, descriptors=None, mark_values=blank
+        )
 
     def needs_float64(self, spread: ArrayLike | None = None) -> bool:
-        """Whether float32 is too coarse for the covariates, or for positions of this spread."""
-        is_large = any(np.abs(x).max(initial=0) > 10_000 for x in self.covariates.values())
-        return is_large or needs_float64(self.positions, self.spread if spread is None else spread)
+        """Whether float32 is too coarse for covariates, marks, or positions of this spread."""
+        others = *self.covariates.values(), *self.mark_values.values()
+        if spread is None:
+            spread = self.spread if self.axis_spreads is None else np.min(self.axis_spreads)
+        is_large = any(x is not None and np.any(np.abs(x) > 10_000) for x in others)
+        return is_large or needs_float64(self.positions, spread)
 
     def with_observations(
         self, words: ArrayLike | None, positions: ArrayLike, descriptors: ArrayLike | None = None
@@ -320,11 +433,16 @@ class Corpus:
             covariates=self.covariates,
             descriptors=None if descriptors is None else by_image(descriptors),
         )
-        return dataclasses.replace(made, folder=self.folder)
+        kept = {name: getattr(self, name) for name in ("folder", "mark_values", "levels")}
+        return as_table(dataclasses.replace(made, **kept), self.word_names, self.columns)
 
     def with_covariates(self, **covariates: ArrayLike) -> Corpus:
-        """The same images with these covariates too, each an array with a row an image."""
-        added = checked_covariates(self.names, covariates)
+        """The same images with these covariates too, each an array with one row per image.
+
+        A pandas Series is joined to the images' `names` by its index, unless that is a default
+        index that matches none of them.
+        """
+        added = _covariates(self.names, covariates)
         return dataclasses.replace(self, covariates=self.covariates | added)
 
     def with_categories(self, categories: Sequence[Hashable]) -> Corpus:
@@ -338,17 +456,48 @@ class Corpus:
     def _with_features(self, chosen: NDArray[Any], lengths: ArrayLike) -> Corpus:
         if self.positions is None:
             return dataclasses.replace(self, **_layout(lengths))
-        words, positions, descriptors = jax.tree.map(
-            lambda flat: np.asarray(flat)[chosen], (self.words, self.positions, self.descriptors)
-        )
+        kept = with_observations_at(self, chosen)
         return dataclasses.replace(
-            self,
-            words=words,
-            positions=positions,
-            spread=_spread(positions),
+            as_table(kept, kept.word_names, kept.columns),
+            spread=_spread(kept.positions),
             **_layout(lengths),
-            **_described(descriptors),
+            **_described(kept.descriptors),
         )
+
+
+def with_observations_at(corpus: Corpus, indices: NDArray[Any]) -> Corpus:
+    """With each flat array of observations indexed, and nothing else changed to match."""
+    fields = "words", "positions", "descriptors", "mark_values"
+    flat = {name: getattr(corpus, name) for name in fields}
+    return dataclasses.replace(corpus, **jax.tree.map(lambda x: np.asarray(x)[indices], flat))
+
+
+def with_marks(corpus: Corpus, marks: Mapping[str, Any]) -> Corpus:
+    """The corpus with these marks too, each a flat sequence of numbers or of text."""
+    values, levels = dict(corpus.mark_values), corpus.mark_levels
+    for name, flat in marks.items():
+        values[name], levels[name] = frames.coded_mark(name, flat)  # type: ignore[assignment]
+    pairs = tuple(sorted(pair for pair in levels.items() if pair[1] is not None))
+    return dataclasses.replace(corpus, mark_values=values, levels=pairs)
+
+
+def as_table(corpus: Corpus, word_names: Sequence[Any], columns: Columns | None) -> Corpus:
+    """The corpus with the names of its types, and if there are `columns`, as a table of points."""
+    spreads = (
+        None if columns is None else np.array([_spread(x[:, None]) for x in corpus.positions.T])
+    )
+    return dataclasses.replace(
+        corpus, word_names=tuple(word_names), columns=columns, axis_spreads=spreads
+    )
+
+
+def measurements(corpus: Corpus, marks: Sequence[str]) -> Any:
+    """Each feature's position, followed by its values of these marks."""
+    if not marks:
+        return corpus.positions
+    columns = [corpus.positions, *(corpus.mark_values[name][:, None] for name in marks)]
+    is_plain = all(isinstance(column, np.ndarray) for column in columns)
+    return (np.hstack if is_plain else jax.numpy.hstack)(columns)
 
 
 def seen_at(corpus: Corpus, site: str) -> Any:
@@ -368,6 +517,14 @@ def as_one_category(corpus: Corpus, label: Hashable) -> Corpus:
     """The same images, all with this label."""
     zeros = np.zeros(corpus.num_images, np.int32)
     return dataclasses.replace(corpus, category_index=zeros, categories=(label,))
+
+
+def _covariates(names: Sequence[str], stated: Mapping[str, Any]) -> dict[str, Any]:
+    joined = {
+        key: frames.joined_by_index(rows, names, f"the covariate {key!r}")
+        for key, rows in stated.items()
+    }
+    return checked_covariates(names, joined)
 
 
 def _layout(lengths: Any) -> dict[str, Any]:

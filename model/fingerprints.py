@@ -11,17 +11,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from sharedparts.model.appearances import Look, WordTable
+from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture, spans
 from sharedparts.model.places import AnyFamily, Place
 from sharedparts.model.rows import Rows
 
 # The names of the likelihood's terms. Every other term of the log density has the name of its site.
 WEIGHTS, WEIGHTS_TOTAL, WORDS = "<weights>", "<sum of weights>", "<words>"
-LOOKS, PLACES = "<looks {}>", "<places {}>"
+LOOKS, PLACES, MARKS = "<looks {}>", "<places {}>", "<marks {} {}>"
 
 
 def is_likelihood(term: str) -> bool:
-    return term in (WEIGHTS, WEIGHTS_TOTAL, WORDS) or term.startswith(("<looks ", "<places "))
+    of_families = "<looks ", "<places ", "<marks "
+    return term in (WEIGHTS, WEIGHTS_TOTAL, WORDS) or term.startswith(of_families)
 
 
 def fingerprints(mixture: Mixture) -> dict[str, Float[Array, "image component"]]:
@@ -41,7 +43,9 @@ def fingerprints(mixture: Mixture) -> dict[str, Float[Array, "image component"]]
     found[WEIGHTS_TOTAL] = found[WEIGHTS].sum(axis=1, keepdims=True)
     if isinstance(mixture.appearance, WordTable):
         found[WORDS] = combined(mixture.appearance.probs)
-    for name, family, span in families_of(mixture):
+    found |= {table_term(mark): combined(mark.table) for mark in mixture.marks if mark.table}
+    of_marks = (each for mark in mixture.marks for each in mark_families(mark))
+    for name, family, span in (*families_of(mixture), *of_marks):
         if isinstance(family, AnyFamily):
             point = _unknowns(family.loc.values.shape[2:], 0)
             cells = jax.vmap(family.density(), (None, 0, 0, None))(
@@ -60,6 +64,16 @@ def families_of(mixture: Mixture) -> list[tuple[str, Place | Look, slice]]:
         for name, families in ((PLACES, mixture.places), (LOOKS, mixture.looks))
         for number, pair in enumerate(spans(families))
     ]
+
+
+def mark_families(mark: Mark) -> list[tuple[str, Place, slice]]:
+    """The same for a mark. A categorical one has none, and only its `table_term`."""
+    name = mark.name + " (log)" * mark.is_log
+    return [(MARKS.format(name, number), *x) for number, x in enumerate(spans(mark.families))]
+
+
+def table_term(mark: Mark) -> str:
+    return MARKS.format(mark.name, "levels")
 
 
 def _unknowns(shape: tuple[int, ...], seed: int) -> Array:

@@ -11,15 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sharedparts.model.appearances import Appearance, Look, Looks
-from sharedparts.model.corpus import Corpus, seen_at
+from sharedparts.model.corpus import Corpus, measurements, seen_at
+from sharedparts.model.marks import Mark
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.places import Place, has_statistics
 from sharedparts.model.rows import Owner, Rows
 
 PerPart = Float[Array, " part"]
-Features = tuple[Array, Array, Array]  # What is seen (words or descriptors), positions and images.
-Family = TypeVar("Family", bound=Place | Look)
+# What is seen (words or descriptors), the positions followed by any marks, and the images.
+Features = tuple[Array, Array, Array]
+Family = TypeVar("Family", bound=Place | Look | Mark)
 
 _TILE_ENTRIES = 2**17  # Features × parts that stay in the processor's cache.
 
@@ -32,12 +34,14 @@ class Mixture:
     Attributes:
         weights: Of the parts. They count in proportion to their sum.
         places: Families that together cover the parts, in order. None if positions are left out.
+        marks: The distribution of each further observation.
     """
 
     categories: Int[Array, " image"]
     weights: Rows[Float[Array, "row part"]]
     appearance: Appearance
     places: tuple[Place, ...]
+    marks: tuple[Mark, ...] = ()
 
     @property
     def num_parts(self) -> int:
@@ -62,12 +66,13 @@ class Mixture:
         )
 
     def features(self, corpus: Corpus) -> Features:
-        return seen_at(corpus, self.appearance.site), corpus.positions, corpus.image_index
+        points = measurements(corpus, [mark.name for mark in self.marks])
+        return seen_at(corpus, self.appearance.site), points, corpus.image_index
 
     def owners(self) -> set[Owner]:
         """Whose rows its arrays have."""
-        families = *self.places, *self.looks
-        within = [rows for family in families for rows in (family, *vars(family).values())]
+        families = *self.places, *self.looks, *(x for mark in self.marks for x in mark.families)
+        within = [rows for x in (*families, *self.marks) for rows in (x, *vars(x).values())]
         return {x.owner for x in (self.weights, self.appearance, *within) if hasattr(x, "owner")}
 
     def shares(self) -> Rows[Float[Array, "row part"]]:
@@ -92,15 +97,26 @@ class Mixture:
         return log_joints
 
     def log_joints(self) -> Callable[[Array, Array, Array], PerPart]:
-        """A function from one of the `features` to log p(z, w, x)."""
+        """A function from one of the `features` to log p(z, w, x), times that of any marks."""
         of_seen, densities = self.appearance_log_joints(), [x.density() for x in self.places]
+        of_marks = self.mark_log_densities()
 
-        def log_joints(seen: Array, position: Array, image: Array) -> PerPart:
+        def log_joints(seen: Array, point: Array, image: Array) -> PerPart:
             category = read(self.categories, image)
+            position = point[: -len(self.marks)] if self.marks else point
             pieces = [density(position, image, category, None) for density in densities]
-            return of_seen(seen, image) + (jnp.concatenate(pieces) if pieces else 0)
+            found = of_seen(seen, image) + (jnp.concatenate(pieces) if pieces else 0)
+            return sum(of_marks(point, image), found)
 
         return log_joints
+
+    def mark_log_densities(self) -> Callable[[Array, Array], list[PerPart]]:
+        """A function from a point that ends in its marks, and its image, to each one's density."""
+        densities = list(enumerate((mark.density() for mark in self.marks), -len(self.marks)))
+        return lambda point, image: [
+            density(point[column], image, read(self.categories, image))
+            for column, density in densities
+        ]
 
     def log_likelihoods(self, seen: Array, positions: Array, images: Array) -> Array:
         """log p(w, x) of each feature, a few at a time, to keep no features × parts array."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 from numpyro.distributions import constraints
 
 from sharedparts.model.appearances import Appearance, Look, Looks, WordTable, look_of
-from sharedparts.model.corpus import Corpus, check_has_words
+from sharedparts.model.corpus import Corpus, check_has_words, seen_at
 from sharedparts.model.distributions import RowCategorical
+from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture, spans
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.precision import safe_log
@@ -46,6 +47,8 @@ def observe(
     weights: ArrayLike | PerCategory[ArrayLike],
     appearance: Families,
     place: Families | None = None,
+    *,
+    marks: Mapping[str, Families] | None = None,
 ) -> None:
     """Eq. (2): each feature takes a part by `weights`, then that part's word and position.
 
@@ -68,6 +71,9 @@ def observe(
         weights: The parts' probabilities, or numbers in proportion to them.
         appearance: A distribution over a feature's word, or over vectors for its descriptor.
         place: A distribution over its position. None leaves positions out.
+        marks: A distribution over numbers for some of the corpus's marks, by name. Each becomes an
+            observed site of that name, and a missing value is summed out. A mark that is text needs
+            a Categorical over its `corpus.mark_levels`.
     """
     weights, owner = _unwrapped(weights, "image")
     weights = jnp.asarray(weights, float)
@@ -80,12 +86,17 @@ def observe(
         Rows.of(weights, owner, (num_parts,)),
         _appearance_of(appearance, num_parts, corpus),
         tuple(place_of(*piece) for piece in places),
+        tuple(_mark_of(*pair, num_parts, corpus) for pair in (marks or {}).items()),
     )
     with numpyro.plate("feature", corpus.num_features):
         first = (Descriptors if mixture.looks else Words)(mixture, images)
-        seen = numpyro.sample(mixture.appearance.site, first, obs=mixture.features(corpus)[0])
+        site, earlier = mixture.appearance.site, jnp.zeros((corpus.num_features, 0))
+        seen = jnp.asarray(numpyro.sample(site, first, obs=seen_at(corpus, site)))
         if places:
-            numpyro.sample("position", Positions(first, jnp.asarray(seen)), obs=corpus.positions)
+            earlier = numpyro.sample("position", Positions(first, seen), obs=corpus.positions)
+        for number, name in enumerate(marks or {}):
+            given = Marks(first, seen, jnp.asarray(earlier), number)
+            earlier = given.followed_by(numpyro.sample(name, given, obs=corpus.mark_values[name]))
 
 
 class Words(RowCategorical):
@@ -119,7 +130,7 @@ class Descriptors(dist.Distribution):
         super().__init__(images.shape, event_shape=mixture.looks[0].loc.values.shape[-1:])
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        placeless = dataclasses.replace(self.mixture, places=())
+        placeless = dataclasses.replace(self.mixture, places=(), marks=())
         of_all = jnp.vectorize(placeless.log_likelihoods, signature="(n,k),(n),(n)->(n)")
         return of_all(value, self.images, self.images)
 
@@ -147,9 +158,7 @@ class Positions(dist.Distribution):
         super().__init__(batch_shape=first.batch_shape, event_shape=(num_axes,))
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        first, seen = self.first, "(n,k)" if self.first.event_shape else "(n)"
-        of_both = jnp.vectorize(first.mixture.log_likelihoods, signature=f"{seen},(n,d),(n)->(n)")
-        return of_both(self.seen, value, first.images) - first.log_prob(self.seen)
+        return _log_likelihoods(self.first, self.seen, value, 0) - self.first.log_prob(self.seen)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         first, mixture = self.first, self.first.mixture
@@ -160,10 +169,54 @@ class Positions(dist.Distribution):
         return drawn.reshape(self.shape(sample_shape))
 
 
+class Marks(dist.Distribution):
+    """The density of one mark given the word and the `earlier` numbers: the position and marks."""
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
+    support = constraints.real
+    pytree_data_fields = ("first", "seen", "earlier")
+    pytree_aux_fields = ("number",)  # type: ignore[assignment]
+
+    def __init__(
+        self, first: Words | Descriptors, seen: Array, earlier: Array, number: int
+    ) -> None:
+        self.first, self.seen, self.earlier, self.number = first, seen, earlier, number
+        super().__init__(batch_shape=first.batch_shape)
+
+    @property
+    def mark(self) -> Mark:
+        return self.first.mixture.marks[self.number]
+
+    def followed_by(self, value: ArrayLike) -> Array:
+        column = jnp.asarray(value, float)[..., None]
+        earlier = jnp.broadcast_to(self.earlier, (*column.shape[:-1], self.earlier.shape[-1]))
+        return jnp.concatenate([earlier, column], axis=-1)
+
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
+        after = _log_likelihoods(self.first, self.seen, self.followed_by(value), self.number + 1)
+        return after - _log_likelihoods(self.first, self.seen, self.earlier, self.number)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        first, shape = self.first, self.shape(sample_shape)
+        images = jnp.broadcast_to(first.images, shape).ravel()
+        seen = jnp.broadcast_to(self.seen, first.shape(sample_shape))
+        earlier = self.followed_by(jnp.zeros(shape)).reshape(len(images), -1)[:, :-1]
+        given = seen.reshape(-1, *first.event_shape), earlier, images
+        before = dataclasses.replace(first.mixture, marks=first.mixture.marks[: self.number])
+        return _sampled(key, before, [self.mark], before.log_joints(), *given).reshape(shape)
+
+
+def _log_likelihoods(first: Words | Descriptors, seen: Array, points: Any, num_marks: int) -> Array:
+    """The log density of each feature's word, its position and the first few of its marks."""
+    mixture = dataclasses.replace(first.mixture, marks=first.mixture.marks[:num_marks])
+    signature = f"{'(n,k)' if first.event_shape else '(n)'},(n,d),(n)->(n)"
+    return jnp.vectorize(mixture.log_likelihoods, signature=signature)(seen, points, first.images)
+
+
 def _sampled(
     key: PRNGKeyArray,
     mixture: Mixture,
-    families: Sequence[Place | Look],
+    families: Sequence[Place | Look | Mark],
     log_weights: Callable[..., Array],
     *given: Array,
 ) -> Array:
@@ -200,6 +253,25 @@ def _appearance_of(stated: Families, num_parts: int, corpus: Corpus) -> Appearan
         for family, rows, count in _pieces("appearance", stated, (), num_parts, corpus)
     ]
     return WordTable(joined(tables, jnp.asarray(corpus.category_index)))
+
+
+def _mark_of(name: str, stated: Families, num_parts: int, corpus: Corpus) -> Mark:
+    if name not in corpus.mark_values:
+        raise ValueError(
+            f"observe was given the mark {name!r}, but the corpus has "
+            f"{[*corpus.mark_values] or 'none'}. Name its column in from_frame(marks=...)."
+        )
+    pieces = _pieces(f"mark {name!r}", stated, (), num_parts, corpus)
+    mark, levels = (
+        Mark.of(name, pieces, jnp.asarray(corpus.category_index)),
+        corpus.mark_levels.get(name),
+    )
+    if levels is not None and (not mark.table or mark.table.values.shape[-1] != len(levels)):
+        raise ValueError(
+            f"The mark {name!r} has the {len(levels)} levels {list(levels)}, so its distribution "
+            "must be a Categorical over as many."
+        )
+    return mark
 
 
 def _unwrapped(stated: Stated | PerCategory[Stated], owner: Owner) -> tuple[Stated, Owner]:

@@ -26,6 +26,7 @@ AXES = {
     "beta": (),
     "descriptor_mean": ("bank", "part", "entry"),
     "descriptor_sd": ("bank", "part", "entry"),
+    "mark_profile": ("bank", "part", "mark_entry"),
 }
 
 
@@ -34,7 +35,8 @@ class Parameters(NamedTuple):
 
     They are NumPy's or JAX's arrays with the `AXES`, after any axes of states or draws. The groups
     of θ are the categories, or in LDA the images. A model of descriptors has their mean and
-    standard deviation in place of φ.
+    standard deviation in place of φ. `mark_profile` only serves to tell parts apart by their marks:
+    it holds their means in standard deviations, and scaled roots of their levels' probabilities.
     """
 
     part_weights: Any = None
@@ -48,6 +50,7 @@ class Parameters(NamedTuple):
     beta: Any = None
     descriptor_mean: Any = None
     descriptor_sd: Any = None
+    mark_profile: Any = None
 
     @classmethod
     def of(cls, by_role: Mapping[str, Any], unshared: bool) -> Parameters:

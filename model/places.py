@@ -78,7 +78,7 @@ class Elliptical:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AnyFamily:
-    """Any other family over vectors, held as traced functions rather than as the user's object.
+    """Any other family, held as traced functions rather than as the user's object.
 
     Attributes:
         loc: The mean, where it is known. This and `variance` are rough, and serve summaries.
@@ -97,7 +97,13 @@ class AnyFamily:
     is_elementwise: bool = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, distribution: dist.Distribution, owner: Owner, num_parts: int) -> AnyFamily:
+    def of(
+        cls,
+        distribution: dist.Distribution,
+        owner: Owner,
+        num_parts: int,
+        unknown_mean: float = 0.0,
+    ) -> AnyFamily:
         def moment(name: str, otherwise: float) -> Rows[Array]:
             try:
                 value = getattr(distribution, name)
@@ -124,14 +130,14 @@ class AnyFamily:
             return jnp.broadcast_to(found, num_parts) if part is None else found
 
         def sample(key: Array, row: Array, part: Array) -> Array:
-            return in_cell(lambda one: one.sample(key), 1, row, part)
+            return in_cell(lambda one: one.sample(key), len(distribution.event_shape), row, part)
 
         point, index, draw = np.zeros(distribution.event_shape), np.int32(0), None
         with suppress(NotImplementedError):
             draw = Traced.of(sample, np.zeros(2, np.uint32), index, index)
         inner = unexpanded(getattr(distribution, "base_dist", distribution))
         return cls(
-            moment("mean", 0.0),
+            moment("mean", unknown_mean),
             moment("variance", 1.0),
             Traced.of(log_density, point, index),
             Traced.of(log_density, point, index, index),

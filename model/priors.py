@@ -18,6 +18,8 @@ from sharedparts.model.corpus import Corpus, check_has_words
 # An unstated scale matrix is this multiple of the variance of the corpus's positions.
 PART_SCALE = 0.36
 REFERENCE_SCALE = 0.1
+# In a table of points it follows each axis by itself, and allows for far tighter parts.
+TABLE_PART_SCALE = 0.02
 
 
 @jax.tree_util.register_pytree_node_class
@@ -34,7 +36,7 @@ class Priors:
         beta: β, the same for each part's word probabilities.
         part_cov_dof: ν_p of the inverse-Wishart prior on part covariances, as in SciPy.
         part_cov_scale: Δ_p, a matrix or a multiple of the identity. None follows the
-            spread of the positions.
+            spread of the positions, and in a table of points that of each axis.
         part_mean_strength: κ_p. A part's mean has the part's covariance divided by this.
         reference_cov_dof: ν_o, as above for the covariance of reference positions.
         reference_cov_scale: Δ_o.
@@ -67,13 +69,18 @@ class Priors:
             if np.shape(getattr(self, name))[-1:] not in [(), (size,)]:
                 raise ValueError(f"The prior's {name} must have {size} axes, as the positions do.")
 
+        is_table = corpus.axis_spreads is not None
+        spread = corpus.axis_spreads if is_table else corpus.spread
+
         def matrix(scale: Any, share: float) -> Any:
-            scale = share * corpus.spread**2 if scale is None else scale
-            return scale * np.eye(size) if jnp.ndim(scale) == 0 else (scale + scale.T) / 2
+            scale = share * spread**2 if scale is None else scale
+            return scale * np.eye(size) if jnp.ndim(scale) < 2 else (scale + scale.T) / 2
 
         return dataclasses.replace(
             self,
-            part_cov_scale=matrix(self.part_cov_scale, PART_SCALE),
+            part_cov_scale=matrix(
+                self.part_cov_scale, TABLE_PART_SCALE if is_table else PART_SCALE
+            ),
             reference_cov_scale=matrix(self.reference_cov_scale, REFERENCE_SCALE),
             origin=np.zeros(size) + (0 if self.origin is None else self.origin),
         )

@@ -29,7 +29,10 @@ __all__ = ["CATEGORY", "OTHER_DATA", "Draw", "Program", "at_each_draw", "mixture
 
 # The corpus's fields, as sources of dependence. Its spread is a constant of the fit.
 CATEGORY, OTHER_DATA = "<category>", "<data>"
-_OTHER_FIELDS = "words", "descriptors", "positions", "image_index", "offsets", "covariates"
+_OTHER_FIELDS = (
+    *("words", "descriptors", "positions", "mark_values"),
+    *("image_index", "offsets", "covariates"),
+)
 _BATCH = 8
 
 

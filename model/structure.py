@@ -68,6 +68,7 @@ class Step(NamedTuple):
         "non-centred slice",
         "rescaling",
         "origin",
+        "category shift",
         "discrete",
         "none",
     ]
@@ -98,6 +99,7 @@ class Structure:
         weights_by_image: Whether θ belongs to the image, as in LDA.
         observes: Whether the model calls `observe`, so that its likelihood can be read from it.
         appearance: Which of the corpus's words and descriptors it observes, as the site's name.
+        marks: The corpus's marks that it observes, in order.
         scope: What `handlers.scope` puts before that name and `position`.
         has_mixture: Whether its likelihood is a known mixture, so that features can be assigned.
         tempered: Whether `handlers.scale` weighs the features. That changes the fit, so that no
@@ -121,6 +123,7 @@ class Structure:
     weights_by_image: bool = False
     observes: bool = True
     appearance: str = "word"
+    marks: tuple[str, ...] = ()
     scope: str = ""
     has_mixture: bool = True
     tempered: bool = False
@@ -187,6 +190,7 @@ class Structure:
             read,
             sites={name: Site(kind, tuple(dims)) for name, (kind, dims) in read.sites.items()},
             clutter=(read.clutter[0], read.clutter[1]),
+            marks=tuple(read.marks),
             origin=read.origin and Origin(*read.origin),
             mirror=read.mirror and Mirror(read.mirror[0], (*read.mirror[1],), (*read.mirror[2],)),
         )

@@ -16,10 +16,10 @@ from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import Corpus, seen_at
 from sharedparts.model.factors import Form, form_of, log_prob
 from sharedparts.model.mixture import Mixture
-from sharedparts.model.observation import Descriptors, Positions, Words
+from sharedparts.model.observation import Descriptors, Marks, Positions, Words
 from sharedparts.model.places import unexpanded
 
 Draw = dict[str, Any]  # NumPy's or JAX's arrays, by the name of their site.
@@ -163,11 +163,13 @@ def record(
     observes_corpus = {}
     for name, fn in features.items():
         pairs = [(messages[name]["value"], corpus.positions)]
-        if not isinstance(fn, Positions):
-            seen, _, images = fn.mixture.features(corpus)
+        if isinstance(fn, Marks):
+            pairs = [(messages[name]["value"], corpus.mark_values[fn.mark.name])]
+        elif not isinstance(fn, Positions):
+            seen, images = seen_at(corpus, fn.mixture.appearance.site), corpus.image_index
             pairs = [(messages[name]["value"], seen), (fn.images, images)]
             pairs += [(fn.mixture.categories, corpus.category_index)]
-        observes_corpus[name] = [jnp.array_equal(a, b) for a, b in pairs if a is not b]
+        observes_corpus[name] = [jnp.array_equal(a, b, True) for a, b in pairs if a is not b]
     sites = {
         name: _site_record(message, corpus, scope, jax.random.fold_in(key, number))
         for number, (name, message) in enumerate(messages.items())
@@ -241,4 +243,4 @@ def _feature_distribution(message: Message) -> Any:
     fn = unexpanded(message.get("fn"))
     while isinstance(fn, dist.MaskedDistribution):
         fn = unexpanded(fn.base_dist)
-    return fn if isinstance(fn, Words | Descriptors | Positions) else None
+    return fn if isinstance(fn, Words | Descriptors | Positions | Marks) else None

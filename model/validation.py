@@ -110,14 +110,14 @@ def distinct_labels(
     names: Sequence[str], labels: Sequence[Hashable], categories: Iterable[Hashable] | None
 ) -> tuple[Any, ...]:
     """The stated categories, or else the sorted distinct labels."""
-    for name, label in zip(names, map(_plain, labels), strict=True):
+    for name, label in zip(names, map(plain, labels), strict=True):
         if not isinstance(label, str | Real) or label != label:
             raise ValueError(f"Image {name}: its label must be text or a number, not {label!r}.")
         if isinstance(label, str) != isinstance(labels[0], str):
             raise ValueError(f"Image {name}: its label {label!r} mixes text with numbers.")
     if categories is None:
-        return tuple(sorted(set(map(_plain, labels))))
-    stated = tuple(map(_plain, categories))
+        return tuple(sorted(set(map(plain, labels))))
+    stated = tuple(map(plain, categories))
     if len(set(stated)) < len(stated):
         raise ValueError(f"The categories {list(stated)} hold a name twice.")
     return stated
@@ -131,12 +131,12 @@ def label_indices(
     for name, label in zip(names, labels, strict=True):
         if label not in place:
             raise ValueError(
-                f"Image {name}: unknown label {_plain(label)!r}. "
+                f"Image {name}: unknown label {plain(label)!r}. "
                 f"The categories are {list(categories)}."
             )
     return np.array([place[label] for label in labels], np.int32)
 
 
-def _plain(label: Any) -> Any:
+def plain(label: Any) -> Any:
     """NumPy's and JAX's scalars as Python's, which hash, print and save predictably."""
     return label.item() if getattr(label, "shape", None) == () else label

@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "model": [
         "numerics",
-        "validation corpus priors distributions rows places appearances",
-        "mixture parameters structure observation models descriptor_model simulation",
+        "validation frames corpus matching priors distributions rows places appearances marks",
+        "mixture parameters structure observation models descriptor_model scene_model simulation",
         "factors fingerprints tracing program call",
         "scoring",
     ],
@@ -33,7 +33,7 @@ LAYERS = {
     "features": [
         "arrays names decoding in_memory progress",
         "descriptors",
-        "photos tables listing caltech quantisation projection extraction",
+        "photos tables points listing caltech quantisation projection extraction masks",
         "annotations",
         "vocabulary",
     ],

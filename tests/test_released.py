@@ -22,6 +22,14 @@ NEW_DEFAULTS = {
     ("sharedparts.features:Vocabulary.__init__", "features"): None,
     ("sharedparts:SharedParts.detect", "scales"): None,
     ("detect", "--scales VALUE VALUE"): None,
+    # Plots show the best chain, unless they are given another.
+    **{
+        (f"sharedparts.plots:{name}", "chain"): None
+        for name in [
+            *("category_parts", "explanation", "part_patches", "photo_parts"),
+            *("position_check", "sharing_matrix", "word_check"),
+        ]
+    },
     ("sharedparts:SharedParts.__init__", "max_draws_mb"): 64,
     ("fit", "--inference VALUE"): "auto",
 }

@@ -12,9 +12,19 @@ import pandas as pd
 from sharedparts.features import FeatureType
 from sharedparts.features.annotations.annotated import annotated_photos, scenes_in
 from sharedparts.features.in_memory import is_one_picture
-from sharedparts.features.listing import PhotoData, PhotoList, labelled_photos, training_photos
+from sharedparts.features.listing import (
+    PhotoData,
+    PhotoList,
+    existing,
+    labelled_photos,
+    training_photos,
+)
+from sharedparts.features.points import read_points
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import as_table
+from sharedparts.model.frames import Columns, joined_by_index
+from sharedparts.model.matching import matched
 from sharedparts.model.validation import distinct_labels, label_indices
 from sharedparts.storage.corpusfile import load_corpus
 from sharedparts.storage.netcdf import is_netcdf
@@ -25,17 +35,25 @@ Source = Corpus | PhotoList
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """How one estimator opens data. `features` is a user's own function, which files lack."""
+    """How one estimator opens data. `features` is a user's own function, which files lack.
+
+    With `columns`, the keywords of `Corpus.from_frame`, a DataFrame or CSV is a table of points.
+    `train` is the training corpus, once there is one.
+    """
 
     strict: bool
     progress: bool
     features: FeatureType | None = None
+    columns: Mapping[str, Any] | None = None
+    train: Corpus | None = None
 
     def open(self, data: Any, *, labelled: bool | None, images: PathName | None = None) -> Source:
         """A corpus, or photos not yet described. With `labelled` None, labels are optional.
 
         Where labels count, annotations give their boxes. Otherwise they give their whole photos.
         """
+        if (table := self.table_in(data)) is not None:
+            data = self._points(*table, labelled)
         if labelled is not False and (boxes := annotated_photos(data, images, strict=self.strict)):
             return boxes
         is_path = isinstance(data, str | os.PathLike)
@@ -61,6 +79,40 @@ class Reader:
             return scenes_in(data, images, strict=self.strict)
         return (labelled_photos if labelled else training_photos)(data, strict=self.strict)
 
+    def table_in(self, data: Any) -> tuple[pd.DataFrame, dict[str, Any]] | None:
+        """If the data is a table of points, its frame and the keywords that describe it."""
+        keywords = self.columns
+        if self.train is not None and self.train.columns is not None:
+            keywords = self.train.columns._asdict()
+        if isinstance(data, pd.DataFrame):
+            is_points = keywords is not None or {*Columns().used} <= {*data.columns}
+            return (data, dict(keywords or {})) if is_points else None
+        if keywords is None or not isinstance(data, str | os.PathLike) or is_netcdf(data):
+            return None
+        if (path := existing(data)).is_dir():
+            raise ValueError(f"{path} is a folder, but a table of points was expected.")
+        named = {key: x for key, x in keywords.items() if key not in ("num_words", "categories")}
+        return read_points(path, Columns.of({"label": "label"} | named)), dict(keywords)
+
+    def _points(
+        self, frame: pd.DataFrame, keywords: dict[str, Any], labelled: bool | None
+    ) -> Corpus:
+        """New data may lack the label and the marks, and has no column to be warned of."""
+        if self.train is None:
+            return Corpus.from_frame(frame, **keywords)
+        others = tuple(self.train.covariates), tuple(self.train.mark_values)
+        columns = self.train.columns or Columns("image", "word", ("x", "y"), "label", *others)
+        wanted = labelled is not False and (labelled or columns.label in frame)
+        marks = tuple(name for name in columns.marks if name in frame)
+        columns = columns._replace(label=columns.label if wanted else None, marks=marks)
+        frame = frame.loc[:, frame.columns.isin(columns.used)]
+        if columns.label in frame:  # A table that lacks some labels may hold the rest as numbers.
+            known = {str(label): label for label in self.train.categories}
+            frame[columns.label] = (
+                frame[columns.label].astype(object).map(lambda x: known.get(str(x), x))
+            )
+        return Corpus.from_frame(frame, **columns._asdict())
+
     def open_with(self, data: Any, y: Iterable[Hashable] | None, images: PathName | None) -> Source:
         """Data with the labels `y` if they are given, and otherwise with any of its own."""
         if y is None:
@@ -72,6 +124,8 @@ class Reader:
             if missing := [name for name in names_of(source) if name not in y]:
                 raise ValueError(f"y is a dict, and has no label for the image {missing[0]!r}.")
             y = [y[name] for name in names_of(source)]
+        if isinstance(source, Corpus) and source.columns:
+            y = joined_by_index(y, source.names, "y")
         labels = np.asarray(y if hasattr(y, "shape") else [*y], object).ravel().tolist()
         if len(labels) != len(source):
             raise ValueError(f"There are {len(source)} images but {len(labels)} labels in y.")
@@ -91,7 +145,8 @@ class Reader:
                 )
             vocabulary = copy.copy(train.vocabulary)
             vocabulary.strict, vocabulary.progress = self.strict, self.progress
-            return vocabulary.transform(source, mirror=mirror)
+            return matched(vocabulary.transform(source, mirror=mirror), train)
+        source = matched(source, train)
         if source.num_entries != train.num_entries or (source.words is None) != (
             train.words is None
         ):
@@ -135,6 +190,7 @@ def concatenated(corpora: Sequence[Corpus]) -> Corpus:
         raise ValueError("These corpora have different vocabularies.")
     if missing := {name for x in corpora for name in first.covariates if name not in x.covariates}:
         raise ValueError(f"The new images lack the covariate {min(missing)!r}.")
+    corpora = [first, *(matched(each, first) for each in corpora[1:])]
     ends = np.concatenate([each.lengths for each in corpora]).cumsum()[:-1]
 
     def stacked(field: str) -> np.ndarray | None:
@@ -162,4 +218,6 @@ def concatenated(corpora: Sequence[Corpus]) -> Corpus:
         },
         descriptors=by_image("descriptors"),
     )
-    return dataclasses.replace(joined, folder=folder)
+    marks = {x: np.concatenate([c.mark_values[x] for c in corpora]) for x in first.mark_values}
+    joined = dataclasses.replace(joined, folder=folder, mark_values=marks, levels=first.levels)
+    return as_table(joined, first.word_names, first.columns)

@@ -23,21 +23,24 @@ from sharedparts.features.arrays import check_settings
 from sharedparts.features.listing import PhotoData
 from sharedparts.files import PathName, check_writable, reserved
 from sharedparts.fitting import sampling
+from sharedparts.fitting.blurring import warn_of_blurred_parts
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.new_categories import with_new_categories
+from sharedparts.fitting.refinement import refined
 from sharedparts.inference import Diagnosis
 from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset
 from sharedparts.inference.posterior.export import with_groups
 from sharedparts.inference.reading.summary import with_deterministic
-from sharedparts.model import Corpus, Priors
+from sharedparts.model import Corpus, Priors, descriptor_parts
 from sharedparts.model.call import NAMED_MODELS, Draw, Model
-from sharedparts.model.corpus import UNLABELLED
+from sharedparts.model.corpus import OBJECT, UNLABELLED
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import Method
 from sharedparts.model.scoring.replicates import pooled, standard_error
 from sharedparts.recognition.abstention import familiarity, known_familiarities, limit_for
 from sharedparts.recognition.agreement import agreement_of, diagnosis_of
 from sharedparts.recognition.explanation import explained, explanation_frame, part_shares
+from sharedparts.recognition.mark_predictions import imputation_frame
 from sharedparts.recognition.scores import (
     Scores,
     best_references,
@@ -47,6 +50,7 @@ from sharedparts.recognition.scores import (
     score_replicates,
     undecided,
 )
+from sharedparts.recognition.segmentation import Mask, check_segments, segmented
 from sharedparts.recognition.temperature import probabilities, temperature_of
 from sharedparts.results import Background, Results
 from sharedparts.storage.runfile import as_sampled, read_run, write_run
@@ -62,17 +66,20 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
 
     Args:
         num_parts: The number P of parts. None takes one for every 200 features, up to 256, and
-            at least two a category. A model of descriptors gets 16.
+            at least two a category. A model of descriptors gets 16. For "scene_parts" it is the
+            number per object.
         num_words: The size of the vocabulary that is learned from photos.
         features: How photos are described. See `sharedparts.features.Vocabulary`.
-        model: "shared_parts", "descriptor_parts", "unshared_parts", "author_topic", "lda", or a
-            NumPyro function of a corpus. That is also given `num_parts`, `priors` and `reference`,
-            if it takes them.
-        priors: A `Priors`, or a dict of its fields.
+        model: "shared_parts", "descriptor_parts", "scene_parts", "unshared_parts", "author_topic",
+            "lda", or a NumPyro function of a corpus. That is also given `num_parts`, `priors` and
+            `reference`, if it takes them.
+        priors: A `Priors`, or a dict of its fields. For a table of points, fields that a dict
+            leaves out get weaker defaults than those of `Priors`.
         reference: Whether each image has a reference position. False is the aligned model.
         inference: A name from `sharedparts.inference.algorithms()`. "auto" takes "gibbs-em" if that
             can sample the model, and otherwise "blocked". `inference_` says which.
-        num_chains: Chains run side by side, one a core.
+        num_chains: Chains run side by side, one per core. Unless this is stated, a table of points
+            gets four.
         num_warmup: Iterations before the first draw.
         num_samples: Draws from each chain.
         random_state: The seed. None takes a fresh one.
@@ -83,6 +90,8 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         strict: Whether an unusable photo is an error, rather than skipped with a warning.
         progress: Whether to show progress bars on standard error.
         model_kwargs: Further arguments of the model: numbers, arrays or text.
+        columns: The keywords of `Corpus.from_frame`, such as `{"image": "group", "word": "type"}`.
+            With them, a DataFrame or a CSV is a table of points, with one result per group.
     """
 
     _fitted: Results | None = None
@@ -94,6 +103,7 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         *,
         images: PathName | None = None,
         background: Data | None = None,
+        masks: PathName | None = None,
         checkpoint: PathName | None = None,
         resume: bool = False,
     ) -> SharedParts:
@@ -105,6 +115,8 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
             images: The folder of the photos, if the data is annotations that do not lead to them.
             background: Photos or a corpus with no object. For annotations, None takes what lies
                 outside all boxes.
+            masks: A folder of index PNGs that are named like the photos, with 255 for unlabelled
+                pixels. They fill the mark "object", which the model "scene_parts" observes.
             checkpoint: A file in which to save unfinished chains, now and then and on Ctrl-C.
                 Without `resume`, an earlier file of that name is kept under a numbered one.
             resume: Whether to go on from the checkpoint.
@@ -112,18 +124,22 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         settings.check(self)
         if resume and checkpoint is None:
             raise ValueError("resume needs the path of a checkpoint.")
-        path, reader = None if checkpoint is None else check_writable(checkpoint), reader_of(self)
+        path = None if checkpoint is None else check_writable(checkpoint)
+        reader = reader_of(dataclasses.replace(self))  # An earlier fit has no say.
         with nullcontext() if path is None else reserved(path):
             source = reader.open_with(data, y, images)
             if background is None and isinstance(source, AnnotatedPhotos):
                 background = source.background()
             others = None if background is None else reader.open(background, labelled=False)
-            task = sampling.task_for(self, sampling.training_corpus(self, source))
+            task = sampling.task_for(self, sampling.training_corpus(self, source, masks))
+            if masks is not None and OBJECT not in task.structure().marks:
+                raise ValueError("This model does not use masks. Choose the model scene_parts.")
             clutter = None if others is None else sampling.clutter_for(task, reader, others)
             saver = None if path is None else Checkpoint(path, task)
             history = None if saver is None else saver.earlier_history(resume)
             self._fitted = sampling.sample(task, self.progress, history, saver)
         self._fitted.clutter = clutter
+        warn_of_blurred_parts(self._fitted)
         return self
 
     def extend(self, num_samples: int) -> SharedParts:
@@ -132,11 +148,34 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         fitted, now = self._results.task.recipe, settings.recipe(self)
         if self.inference == "auto":
             now["inference"] = fitted["inference"]
+        now["num_chains"] = settings.chains_for(self, self.corpus_)
         if changed := [name for name in fitted if fitted[name] != now[name]]:
             raise ValueError(f"{changed[0]} has changed since the fit. Call fit, not extend.")
         self._fitted = sampling.extended(self._results, num_samples, self.progress)
         self.num_samples = self._fitted.task.recipe["num_samples"]
         return self
+
+    def refine(self, *, time_budget: float = 600) -> SharedParts:
+        """Sample the best chain's mode until its posterior can be reported.
+
+        Every chain restarts from the one that fits best, under an exact sampler. After a warm-up in
+        which they separate, they sample until R-hat and the effective sample size pass, or until
+        the budget ends. If they part into different modes, they restart from the best again.
+
+        Args:
+            time_budget: Roughly the most seconds to take. A first round of at most 1,500 sweeps
+                is always completed. The draws depend on the clock only if the budget runs out.
+
+        Returns:
+            A new run, whose verdict is at best "converged within one mode". This one is unchanged,
+            and usually predicts better, since its chains pool several modes.
+        """
+        check_settings(0, time_budget=time_budget)
+        results = refined(self._results, time_budget, self.progress)
+        names = "inference", "num_chains", "num_warmup", "num_samples", "max_draws_mb"
+        run = dataclasses.replace(self, **{name: results.task.recipe[name] for name in names})
+        run._fitted = results
+        return run
 
     def add_categories(self, data: Data) -> SharedParts:
         """A new run that knows more categories, learned from a few images with the same parts."""
@@ -250,18 +289,56 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         corpus = self._corpus(source)
         return _rows(source, corpus, part_shares(self._results, corpus))
 
-    def explain(self, data: Data) -> pd.DataFrame:
+    def explain(self, data: Data, *, chain: int | None = None) -> pd.DataFrame:
         """Why each image gets its label, with a row for each of its features.
 
-        `x` and `y` are in the upright photo's pixels. `part` is numbered as in the plots, with −1
+        `x` and `y` are in the upright photo's pixels. A table of points has its own axes, and each
+        point's type as `word`. `part` is numbered as in the plots, with −1
         for clutter. `evidence` is in nats, for the predicted label over the runner-up, or if there
         is only one category, over the average training image.
 
         `attrs` holds a dict by image for each of `label`, `runner_up`, `margin` and `rest`. An
         image's evidence adds up to its margin less the rest, which is due to its own sites.
+        `attrs["chain"]` is the `chain` whose parts are used, which by default is the best one.
         """
         corpus = self._corpus(self._open(data, labelled=False))
-        return explanation_frame(explained(self._results, corpus), corpus, self.corpus_.categories)
+        why = explained(self._results, corpus, chain)
+        return explanation_frame(why, corpus, self.corpus_.categories)
+
+    def impute(self, data: Data, mark: str, *, feature_weight: float = 1) -> pd.DataFrame:
+        """Predict a mark of every feature, given everything else about its image except the label.
+
+        A feature that has the mark is predicted as if its own value were missing.
+
+        Args:
+            data: A table of points, photos or a corpus. It need not have the mark at all.
+            mark: The name of a mark that the model observes.
+            feature_weight: How much each feature counts in learning its image's own sites. Below 1
+                this tempers the model, which suits dense features that repeat each other.
+
+        Returns:
+            One row per feature, in the corpus's order. For a table of points, the index holds each
+            point's row in that table. A categorical mark has a column of probabilities for each
+            level, and any other has the column "mean".
+        """
+        return imputation_frame(self._results, reader_of(self), data, mark, feature_weight)
+
+    def segment(self, photos: Data, *, feature_weight: float | None = None) -> list[Mask | None]:
+        """Label every pixel with the most probable object of its nearest feature.
+
+        Args:
+            photos: Photos, or a corpus that was made from photos.
+            feature_weight: As in `impute`. None takes a value below 1 that suits dense features.
+
+        Returns:
+            One array per photo, height × width, that holds the training masks' indices. A photo
+            that cannot be used gets None.
+        """
+        check_segments(self._results)
+        corpus = self._corpus(source := self._open(photos, labelled=False))
+        masks = segmented(self._results, corpus, feature_weight)
+        found = dict(zip(corpus.names, masks, strict=True))
+        return [*masks] if len(corpus) == len(source) else [*map(found.get, names_of(source))]
 
     def reference_positions(self, data: Data) -> Scores:
         """Each image's most probable r, image × 2: its shift from the average training image."""
@@ -323,8 +400,8 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
             if results.task.model and results.task.recipe["model"] not in NAMED_MODELS:
                 sampling.background_of(results)
             # These need the model's function, which a loaded run may lack, and are slow to compile.
-            is_named = results.task.recipe["model"] in NAMED_MODELS
-            if results.task.model and (is_named or results.structure.scoring in ("stock", "lda")):
+            is_quick = results.structure.scoring in ("stock", "lda")
+            if results.task.model and (is_quick or results.task.model is descriptor_parts):
                 temperature_of(results)
                 known_familiarities(results)
                 agreement_of(results)
@@ -410,7 +487,7 @@ def results_of(run: SharedParts) -> Results:
 def reader_of(run: SharedParts) -> Reader:
     """How the run opens data, likewise."""
     own = None if isinstance(run.features, str) or run._fitted else run.features
-    return Reader(run.strict, run.progress, own)
+    return Reader(run.strict, run.progress, own, run.columns, run.corpus_ if run._fitted else None)
 
 
 def load(
@@ -420,10 +497,11 @@ def load(
     results = read_run(path, model, features)
     task = results.task
     run = SharedParts(**task.recipe, num_words=task.corpus.num_words or SharedParts.num_words)
-    run.priors = settings.priors_from_data(task.recipe["priors"])
+    run.priors = settings.stated_priors(task.recipe, task.priors)
     run.model, run.model_kwargs = model or run.model, settings.stated_arguments(task.recipe) or None
     if task.corpus.vocabulary is not None:
         run.features = task.corpus.vocabulary.features
+    run.columns = task.corpus.columns and task.corpus.columns._asdict()
     run._fitted = results
     return run
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from sharedparts.identity import Signature
 from sharedparts.inference.history import History
 from sharedparts.inference.posterior.diagnosis import Agreement
+from sharedparts.inference.posterior.modes import best_chain
 from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
@@ -98,6 +99,13 @@ class Task:
         """The same model, for other images."""
         return dataclasses.replace(self, corpus=corpus, signature=None)
 
+    def with_settings(self, **changes: object) -> Task:
+        """The same model and corpus, with other settings of the sampler."""
+        task = dataclasses.replace(self, recipe=self.recipe | changes)
+        self.call()  # Refuses a function that has changed since the fit.
+        task._call = self._call
+        return task
+
     def _new_call(self, model: Model) -> ModelCall:
         arguments = model_arguments(model, self.recipe, self.num_parts, self.priors)
         call = ModelCall(model, (dataclasses.replace(self.corpus, image_sizes=None),), arguments)
@@ -120,6 +128,8 @@ class Results:
         parameters: The estimates as the paper's parameters. They need no model function.
         history: None once categories have been added.
         clutter: Images with no object. The `background` model is fitted to them when it is needed.
+        forgets: Whether images that are scored as if new are first forgotten by sweeps. A run from
+            a file of version 1 or 2 does without, so that its probabilities stay as they were.
     """
 
     task: Task
@@ -136,8 +146,25 @@ class Results:
     temperature: float | None = None
     agreement: Agreement | None = None
     familiarities: list[float] | None = None
+    forgets: bool = True
     cache: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def best_chain(self) -> int:
+        """The chain that fits the training data best, which is the one that is shown by default."""
+        return best_chain(self.posterior)
+
+    def chain_or_best(self, chain: int | None) -> int:
+        if chain is None:
+            return self.best_chain
+        return checked_number("chain", chain, self.task.recipe["num_chains"])
 
     def scorer(self) -> Scorer:
         task = self.task
         return Scorer(self.structure, task.corpus, self.estimates, self.parameters, task.call)
+
+
+def checked_number(what: str, number: object, count: int) -> int:
+    if not isinstance(number, int | np.integer) or not 0 <= number < count:
+        raise ValueError(f"There is no {what} {number!r}. They are numbered 0 to {count - 1}.")
+    return int(number)

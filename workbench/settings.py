@@ -13,10 +13,10 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from sharedparts.features import FeatureType
+from sharedparts.features import DenseSift, Dinov2, FeatureType
 from sharedparts.features.arrays import check_settings
 from sharedparts.inference import algorithms
-from sharedparts.model import Corpus, Priors, unshared_parts
+from sharedparts.model import Corpus, Priors, scene_parts, unshared_parts
 from sharedparts.model.call import NAMED_MODELS, Model, ModelCall
 from sharedparts.model.corpus import NoDescriptorsError
 from sharedparts.model.models import MODELS
@@ -24,6 +24,19 @@ from sharedparts.model.tracing import prior_values
 
 _MOST_DEFAULT_PARTS, _FEATURES_PER_DEFAULT_PART = 256, 200
 _DEFAULT_PARTS_OF_DESCRIPTORS = 16
+_DEFAULT_PARTS_PER_OBJECT, _DEFAULT_SHARED_SCENE_PARTS = 4, 16
+# These are weak enough to let a table have tight parts, far from its centre. The degrees of freedom
+# are added to the number of axes.
+_TABLE_PRIORS = {"alpha": 0.5, "beta": 0.1, "part_cov_dof": 0.5, "part_mean_strength": 0.001}
+# A table's sweeps are cheap, and its tight parts give many modes, so more chains are worth pooling.
+_TABLE_CHAINS = 4
+
+
+class Default(int):
+    """A number that the user has not stated, so that it may follow the data."""
+
+
+_DEFAULT_CHAINS = Default(2)
 
 
 @dataclass(eq=False)
@@ -37,7 +50,7 @@ class Settings:
     priors: Priors | Mapping[str, Any] | None = None
     reference: bool = True
     inference: str = "auto"
-    num_chains: int = 2
+    num_chains: int = _DEFAULT_CHAINS
     num_warmup: int = 100
     num_samples: int = 100
     random_state: int | None = 0
@@ -48,6 +61,7 @@ class Settings:
     strict: bool = False
     progress: bool = True
     model_kwargs: Mapping[str, Any] | None = None
+    columns: Mapping[str, Any] | None = None
 
 
 def check(settings: Settings) -> None:
@@ -67,6 +81,8 @@ def check(settings: Settings) -> None:
             f"Unknown inference {settings.inference!r}. Choose from {', '.join(algorithms())}, "
             "auto, or name your own with sharedparts.inference.register."
         )
+    if settings.columns is not None and not isinstance(settings.columns, Mapping):
+        raise ValueError("columns must be a dict, such as {'image': 'group', 'word': 'type'}.")
     model_arguments(model_of(settings), recipe(settings), 1, priors_of(settings))
 
 
@@ -96,6 +112,8 @@ def needs_descriptors(settings: Settings) -> bool:
     """Whether the model, tried on a corpus of words, asks for descriptors."""
     if (model := model_of(settings)) in MODELS.values():
         return False
+    if model is scene_parts:
+        return settings.features == "dinov2" or isinstance(settings.features, Dinov2)
     corpus = Corpus.from_arrays([[0], [1]], [[(0, 0)], [(1, 1)]], [0, 1])
     call = ModelCall(model, (corpus,), model_arguments(model, recipe(settings), 2, Priors()))
     try:
@@ -105,10 +123,22 @@ def needs_descriptors(settings: Settings) -> bool:
     return False
 
 
+def features_for(settings: Settings) -> str | FeatureType | None:
+    """A scene needs features everywhere, even in a blank sky, and dense ones for small objects."""
+    if model_of(settings) is not scene_parts:
+        return settings.features
+    if settings.features in (None, "dense-sift"):
+        return DenseSift(min_contrast=0)
+    return Dinov2(context=0, area=364**2) if settings.features == "dinov2" else settings.features
+
+
 def parts_for(settings: Settings, num_features: int, num_categories: int) -> int:
     """The stated number of parts, or one that suits the amount of data."""
     if settings.num_parts is not None:
         return int(settings.num_parts)
+    if model_of(settings) is scene_parts:
+        is_shared = (settings.model_kwargs or {}).get("shared")
+        return _DEFAULT_SHARED_SCENE_PARTS if is_shared else _DEFAULT_PARTS_PER_OBJECT
     if needs_descriptors(settings):
         return _DEFAULT_PARTS_OF_DESCRIPTORS
     total = min(num_features // _FEATURES_PER_DEFAULT_PART, _MOST_DEFAULT_PARTS)
@@ -117,12 +147,30 @@ def parts_for(settings: Settings, num_features: int, num_categories: int) -> int
     return max(total, 2 * num_categories)
 
 
+def chains_for(settings: Settings, corpus: Corpus) -> int:
+    """The stated number of chains, or one that suits the kind of data."""
+    is_unstated = isinstance(settings.num_chains, Default)
+    return _TABLE_CHAINS if corpus.columns and is_unstated else int(settings.num_chains)
+
+
 def priors_for(settings: Settings, corpus: Corpus) -> Priors:
     """The priors with nothing left unstated."""
     priors = priors_of(settings)
+    if corpus.columns and not isinstance(settings.priors, Priors):
+        defaults = _TABLE_PRIORS | {"part_cov_dof": corpus.num_axes + _TABLE_PRIORS["part_cov_dof"]}
+        priors = Priors(**defaults | dict(settings.priors or {}))
     if priors.origin is None:
         priors = dataclasses.replace(priors, origin=np.mean(corpus.positions, axis=0))
     return priors.for_corpus(corpus)
+
+
+def stated_priors(recipe: dict[str, Any], used: Priors) -> Priors | dict[str, Any]:
+    """The setting that gives these priors again. A dict leaves out what a table's defaults set."""
+    stated, data = priors_from_data(recipe["priors"]), priors_as_data(used)
+    unstated = [name for name in _TABLE_PRIORS if recipe["priors"][name] != data[name]]
+    return (
+        {x: value for x, value in vars(stated).items() if x not in unstated} if unstated else stated
+    )
 
 
 def recipe(settings: Settings) -> dict[str, Any]:

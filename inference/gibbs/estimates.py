@@ -5,6 +5,7 @@ depends on are at their mode given z, in unconstrained coordinates. Hyperparamet
 images' own sites stay as drawn. For a conjugate model that is the paper's Θ̂.
 """
 
+from collections.abc import Collection
 from functools import partial
 
 import jax
@@ -23,6 +24,7 @@ from sharedparts.model.corpus import Corpus
 from sharedparts.model.fingerprints import is_likelihood
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.models import MODELS
+from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.variates import pick_by_totals
 from sharedparts.model.parameters import Parameters
@@ -117,6 +119,8 @@ def first_draw(
     assignments, guesses = first_assignments(key, problem, given, may_search=not follows)
     given, needed = guesses | given, _sites_behind(structure, {*structure.image_sites})
     draw = _start_values(problem, {name: given[name] for name in given.keys() & structure.latent})
+    if structure.marks and "assignments" not in given:
+        assignments = _permitted(key, problem, draw, assignments)
     free = {name: name in needed and name not in given for name in draw}
     if not structure.conjugate:  # Priors of the images' sites would shrink to fit a rough guess.
         free |= dict.fromkeys(needed - _sites_behind(structure, set()), False)
@@ -127,6 +131,31 @@ def first_draw(
         assignments = draw_assignments(key, _mixture(problem, found), problem.corpus)
         found = _conditional_mode(problem, assignments, draw, free, nobody, passes)
     return {name: found[name] for name in draw}, assignments
+
+
+def at_prior_modes(problem: Problem, draw: Draw, sites: Collection[str]) -> Draw:
+    """The draw, with these sites at their modes given the others and no features."""
+    free, everybody = {name: name in sites for name in draw}, np.ones(len(problem.corpus), bool)
+    nowhere = np.zeros(problem.corpus.num_features, np.int32)
+    found = _conditional_mode(problem, nowhere, draw, free, everybody, _PASSES_FROM_A_DRAW)
+    return {name: found[name] for name in draw}
+
+
+@run_rarely
+def _permitted(key: PRNGKeyArray, problem: Problem, draw: Draw, assignments: Array) -> Array:
+    """A feature whose marks rule its part out takes one that they allow, at random."""
+    mixture = problem.mixture(draw)
+    of_marks, (_, points, images) = mixture.mark_log_densities(), mixture.features(problem.corpus)
+
+    def permitted(feature: tuple[Array, ...]) -> Array:
+        point, image, part, uniform = feature
+        allowed = jnp.stack(of_marks(point, image)).min(axis=0) != -jnp.inf
+        return jnp.where(
+            allowed[part] | ~allowed.any(), part, pick_by_totals(1.0 * allowed, uniform)
+        )
+
+    uniforms = streams.uniform(key, images.shape, stream=3)
+    return jax.lax.map(permitted, (points, images, assignments, uniforms), batch_size=1024)
 
 
 def _sites_behind(structure: Structure, sites: set[str]) -> set[str]:

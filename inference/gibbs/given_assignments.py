@@ -2,7 +2,12 @@
 
 from sharedparts.inference.gibbs.moves.dirichlet import dirichlet_draw
 from sharedparts.inference.gibbs.moves.discrete import discrete_draw
-from sharedparts.inference.gibbs.moves.gaussian import covariance_draw, normal_draw, origin_draw
+from sharedparts.inference.gibbs.moves.gaussian import (
+    category_shift,
+    covariance_draw,
+    normal_draw,
+    origin_draw,
+)
 from sharedparts.inference.gibbs.moves.hmc import hamiltonian_step
 from sharedparts.inference.gibbs.moves.slices import slice_step
 from sharedparts.inference.sweep import Move
@@ -14,6 +19,7 @@ _MAKERS = {
     "normal-inverse-wishart": covariance_draw,
     "inverse-wishart": covariance_draw,
     "normal": normal_draw,
+    "category shift": category_shift,
     "hmc": hamiltonian_step,
     "discrete": discrete_draw,
 }

@@ -47,9 +47,14 @@ def potential(problem: Problem, coordinates: Draw) -> Array:
     return -sum((term.sum() for term in terms), jnp.zeros(()))
 
 
-def start(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
-    """A preliminary run's Θ̂ in these coordinates, and a rough posterior variance for each."""
-    return _as_coordinates(problem, *preliminary_run(problem, key))
+def start(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]:
+    """A point in these coordinates, and a rough posterior variance for each.
+
+    It is the `given` values of all sites, or if there are none, the Θ̂ of a preliminary run.
+    """
+    if given and (missing := [name for name in problem.program.latent if name not in given]):
+        raise ValueError(f"init_params needs a value for every site, and lacks {missing[0]!r}.")
+    return _as_coordinates(problem, *((given, {}) if given else preliminary_run(problem, key)))
 
 
 @run_rarely

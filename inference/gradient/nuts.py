@@ -42,10 +42,8 @@ class TunedNUTS(GradientKernel):
     def first_state(
         self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw
     ) -> HMCState:
-        if given:
-            raise ValueError("TunedNUTS finds its own start. Use NumPyro's NUTS to choose one.")
         self._num_warmup = num_warmup
-        return self._functions()[0](problem, key, *coordinates.start(problem, key))
+        return self._functions()[0](problem, key, *coordinates.start(problem, key, given))
 
     def step(self, problem: Problem, state: HMCState) -> HMCState:
         begin, step = self._functions()

@@ -49,7 +49,7 @@ class MeanFieldSVI(GradientKernel):
                 f"This SVI learns only sample sites, and would leave the param {params[0]!r} at "
                 "its first value. Give it a prior, or use NumPyro's own SVI."
             )
-        return _init(*coordinates.start(problem, key), num_warmup, key)
+        return _init(*coordinates.start(problem, key, {}), num_warmup, key)
 
     def step(self, problem: Problem, state: SVIState) -> SVIState:
         return _step(problem, state)

@@ -60,7 +60,7 @@ class Profiles(NamedTuple):
 
     users: Floats  # Its weight in each category.
     words: Floats
-    look: Floats  # The mean descriptor, in standard deviations.
+    look: Floats  # The mean descriptor and marks, in standard deviations.
     mean: Floats
     cov: Floats
 
@@ -99,6 +99,8 @@ def match_parts(draws: Parameters, unshared: bool) -> tuple[NDArray[np.intp], ND
     if words is None:
         sd = sites["descriptor_sd"]
         words, look = look + 1, sites["descriptor_mean"] / sd.mean(tuple(range(sd.ndim - 1)))
+    if (of_marks := sites.get("mark_profile")) is not None:
+        look = np.concatenate([look, np.broadcast_to(of_marks, (*batch, of_marks.shape[-1]))], -1)
     mean, cov = sites.get("part_mean", np.zeros(1)), sites.get("part_cov", np.eye(1))
     size = mean.shape[-1]
     mean, cov = np.broadcast_to(mean, (*batch, size)), np.broadcast_to(cov, (*batch, size, size))

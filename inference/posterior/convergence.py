@@ -1,4 +1,4 @@
-"""R-hat and effective sample size of every site, and of a few summaries of the whole model."""
+"""R-hat and effective sample size of every variable, and of a few summaries of the whole model."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from sharedparts.inference.posterior.datatree import sites_in
+from sharedparts.inference.posterior.datatree import sites_in, variable_names
 from sharedparts.inference.posterior.overview import category_summaries
 from sharedparts.model.structure import Structure
 
@@ -25,7 +25,7 @@ class Mixing(NamedTuple):
     Attributes:
         of_parts: Whether it depends on how the parts are numbered.
         in_plate: Whether it has an entry for each part, category or image.
-        is_site: Whether it is one of the model's sites.
+        is_site: Whether it is one of the model's sites, or a variable that the user has added.
         stuck: Whether it stands still in some chain although it should move, or is not finite.
     """
 
@@ -43,12 +43,13 @@ def mixing_of(tree: xr.DataTree, structure: Structure) -> list[Mixing]:
     """Parts with too few features to be matched are left out."""
     found = []
     for name, dims, values in _quantities(tree, structure):
-        columns = _columns(values, dims, tree, structure)
+        columns = _columns(values, dims, tree, structure, name)
         stuck = not np.isfinite(columns).all() and (name in structure.latent or name in _FITS)
         if _must_move(name, values, structure):
             stuck |= bool((np.ptp(values, axis=1) == 0).reshape(len(values), -1).all(axis=1).any())
-        kinds = bool(_PARTS & {*dims}), bool(_PLATES & {*dims}), name in structure.sites
-        found.append(Mixing(name, *kinds, stuck, *_figures(columns)))
+        kinds = bool(_PARTS & {*dims}), bool(_PLATES & {*dims})
+        is_site = name in structure.sites or name in tree["posterior"].data_vars
+        found.append(Mixing(name, *kinds, is_site, stuck, *_figures(columns)))
     return found
 
 
@@ -59,6 +60,11 @@ def _quantities(
     yield from ((name, (), stats[name].values) for name in _FITS if name in stats)
     for name, values in sites_in(tree, structure).items():
         yield name, structure.dims[name], _clutter_sorted(values, structure.dims[name], structure)
+    sites = variable_names(structure.dims).values()
+    for key, added in tree["posterior"].data_vars.items():
+        if key not in sites and {"chain", "draw"} <= {*added.dims} and added.dtype.kind in "biuf":
+            added = added.transpose("chain", "draw", ...)
+            yield str(key), tuple(map(str, added.dims[2:])), added.values.astype(float)
     for name, values in category_summaries(tree, structure).items():
         yield f"each category's {name.replace('_', ' ')}", ("category",), values
 
@@ -84,17 +90,18 @@ def _must_move(name: str, values: np.ndarray, structure: Structure) -> bool:
 
 
 def _columns(
-    values: np.ndarray, dims: tuple[str, ...], tree: xr.DataTree, structure: Structure
+    values: np.ndarray, dims: tuple[str, ...], tree: xr.DataTree, structure: Structure, name: str
 ) -> Columns:
+    is_site = name in structure.sites
     array = xr.DataArray(values, dims=["chain", "draw", *dims])
-    if "word" in dims:  # Rare words would bring thousands of entries that nobody reads.
+    if "word" in dims and is_site:  # Rare words bring thousands of entries that nobody reads.
         array = (array * array).sum("word", skipna=False, dtype=float)
     kept = xr.DataArray(True)
     if "alignment" in tree.children and (axes := sorted(_PARTS & {*dims})):
         minor = tree["alignment"].to_dataset()["minor"].drop_vars(["part"], errors="ignore")
         if axes == ["component"]:
             minor = minor.pad(part=structure.clutter, constant_values=False).rename(part=axes[0])
-        kept = ~minor if {*minor.dims} <= {*dims} else kept
+        kept = ~minor if minor.sizes.items() <= array.sizes.items() else kept
     chosen = kept.broadcast_like(array[0, 0]).transpose(*array.dims[2:]).values.ravel()
     return array.values.reshape(*values.shape[:2], -1)[..., chosen].astype(float)
 

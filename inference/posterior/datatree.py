@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.corpus import seen_at
+from sharedparts.model.corpus import measurements, seen_at
 from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.program import at_each_draw
 from sharedparts.model.structure import Structure
@@ -24,7 +25,8 @@ from sharedparts.model.structure import Structure
 AGREEMENT = 0.9
 # A part with less than this fraction of an equal share has too few features to be matched.
 MINOR_SHARE = 0.1
-_PROBED_FEATURES = 4000
+# The fit is measured on this many features × parts, but on no fewer features than the second.
+_PROBED_ENTRIES, _FEWEST_PROBED = 1_200_000, 4000
 _OF_DESCRIPTORS = "descriptor_mean", "descriptor_sd"
 
 _ARVIZ_NAMES = {"num_steps": "n_steps", "accept_prob": "acceptance_rate"}
@@ -75,7 +77,8 @@ def posterior_tree(
     if structure.has_mixture and not dropped:
         fit = _training_fit(read_problem(call, structure), draws, corpus)
         indices = [groups["posterior"]["chain"], groups["posterior"]["draw"]]
-        groups["sample_stats"]["feature_log_likelihood"] = xr.DataArray(fit, indices)
+        size = {"num_features": corpus.num_features}
+        groups["sample_stats"]["feature_log_likelihood"] = xr.DataArray(fit, indices, attrs=size)
     tree = xr.DataTree.from_dict(groups)
     tree.attrs["structure"] = structure.to_json()
     return tree
@@ -105,7 +108,7 @@ def _derived(by_role: Draw, draws: Draw, structure: Structure) -> Draw:
     of_parts = (
         {}
         if structure.roles
-        else {role: x for role, x in by_role.items() if "reference" not in role}
+        else {role: x for role, x in by_role.items() if not role.startswith(("reference", "mark"))}
     )
     return {role: x for role, x in of_parts.items() if not np.array_equal(x, draws.get(role, ()))}
 
@@ -178,9 +181,10 @@ def named_dataset(
     dataset = xr.Dataset(
         {keys[name]: (["chain", "draw", *map(_text, dims[name])], x) for name, x in values.items()}
     )
-    labels = [_text(x, "/") if isinstance(x, str) else x for x in corpus.categories]
-    axes = list("xyz"[: corpus.num_axes]) if corpus.num_axes <= 3 else list(range(corpus.num_axes))
-    names = {"category": labels, "axis": axes, "other_axis": axes, "draw": numbers}
+    names: dict[str, Any] = {"category": corpus.categories, "word": corpus.word_names}
+    names |= dict.fromkeys(["axis", "other_axis"], corpus.axis_names)
+    names = {dim: [_text(x, "/") if isinstance(x, str) else x for x in names[dim]] for dim in names}
+    names["draw"] = numbers
     known = {
         dim: x for dim, x in names.items() if x is not None and dataset.sizes.get(dim) == len(x)
     }
@@ -213,8 +217,11 @@ def _numbered(dataset: xr.Dataset) -> xr.Dataset:
 
 def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
     """The mean log likelihood of a fixed sample of features. Part numbers do not affect it."""
-    sample = corpus.subsample(features_per_image=_PROBED_FEATURES // len(corpus) + 1)
-    features = seen_at(sample, problem.structure.appearance), sample.positions, sample.image_index
+    count = max(_PROBED_ENTRIES // (problem.num_parts + corpus.num_entries), _FEWEST_PROBED)
+    most = None if corpus.num_features <= count else count // len(corpus) + 1
+    sample = corpus.subsample(features_per_image=most)
+    seen, marks = seen_at(sample, problem.structure.appearance), problem.structure.marks
+    features = seen, measurements(sample, marks), sample.image_index
     latent = {name: draws[name] for name in problem.structure.latent}
     return at_each_draw(_mean_log_likelihood, latent, 2, problem, features)
 

@@ -1,24 +1,37 @@
 """Whether to believe a run, in plain words."""
 
+import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
+from scipy import special
 
 from sharedparts.inference.posterior.convergence import Mixing, mixing_of
 from sharedparts.inference.posterior.datatree import disputed_parts, sites_in
+from sharedparts.inference.posterior.modes import (
+    LARGEST_GAP,
+    best_chain,
+    drift_and_gap,
+    independent_chains,
+    is_refined,
+    nats_behind,
+)
 from sharedparts.inference.reading.released import structure_of_tree
 
-Verdict = Literal["converged", "converged on predictions", "not converged"]
+Verdict = Literal[
+    "converged", "converged within one mode", "converged on predictions", "not converged"
+]
 
 _MOST_R_HAT, _MOST_PART_R_HAT = 1.05, 1.1
 _LEAST_ESS, _LEAST_ESS_IN_PLATE = 100, 50  # The second is the worst of many noisy estimates.
 _FEWEST_DRAWS, _ENOUGH_DRAWS = 20, 100
-# On a large corpus R-hat detects gaps that are far too small to matter. These gaps in log
-# likelihood, in nats a feature, are the practical limits within a chain and between chains.
-_MOST_DRIFT, _MOST_GAP = 0.01, 0.03
+_MOST_DRIFT = 0.01  # In nats per feature. On a large corpus, R-hat detects far less.
 _LEAST_AGREEMENT, _FEWEST_IMAGES = 0.95, 20
+_LINE_WIDTH = 88
+_REFINE = "The estimator's refine() restarts every chain from the best one, and samples that mode."
 
 
 class Agreement(NamedTuple):
@@ -27,6 +40,21 @@ class Agreement(NamedTuple):
     chains: float = np.nan
     fits: float = np.nan
     num_images: int = 0
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Jeffreys's 95% interval for `chains`, with the images as the independent units."""
+        counts = np.array([self.chains, 1 - self.chains]) * self.num_images + 0.5
+        low, high = special.betaincinv(*counts, [0.025, 0.975])
+        return float(np.minimum(low, self.chains)), float(np.maximum(high, self.chains))
+
+
+class _Finding(NamedTuple):
+    """The verdict, what led to it, and what to do next."""
+
+    verdict: Verdict
+    cause: str
+    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,6 +70,9 @@ class Diagnosis:
         prediction_agreement: The share of new images on which two chains are expected to give the
             same label. Only an estimator's `diagnosis_` has it, and only with several chains.
         refit_agreement: The same for this run and a new fit, each with its chains pooled.
+        prediction_agreement_interval: A 95% interval for `prediction_agreement`.
+        best_chain: The chain that fits the training data best. Plots show it by default.
+        nats_behind: How far each chain's mean log likelihood lies below that chain's.
     """
 
     verdict: Verdict
@@ -55,6 +86,9 @@ class Diagnosis:
     divergences: int = 0
     prediction_agreement: float = np.nan
     refit_agreement: float = np.nan
+    prediction_agreement_interval: tuple[float, float] = (np.nan, np.nan)
+    best_chain: int = 0
+    nats_behind: tuple[float, ...] = ()
 
     def __str__(self) -> str:
         return self.message
@@ -74,29 +108,31 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
     r_hat = _worst(np.fmax, label_free, "r_hat")
     part_r_hat = _worst(np.fmax, [each for each in mixing if each.of_parts], "r_hat")
     divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
-    verdict, text = _judged(tree, mixing, agreement, divergences)
+    verdict, cause, remedy = _judged(tree, mixing, agreement, divergences)
 
-    sentences = [text]
+    notes = [*_about_modes(tree, verdict)]
     if not np.isnan([r_hat, part_r_hat]).any():
         of_parts, of_rest = _printed(part_r_hat), _printed(r_hat)
-        sentences += [f"The largest R-hat is {of_parts} on the parts and {of_rest} elsewhere."]
+        notes += [f"The largest R-hat is {of_parts} on the parts and {of_rest} elsewhere."]
     if not np.isnan(agreement.chains):
-        sentences += [
-            f"Two chains should give the same label to {_percent(agreement.chains)} of new images, "
-            f"and a new fit would change about {1 - agreement.fits:.0%} of the pooled labels "
-            f"(estimated from {agreement.num_images} training images)."
+        low, high = map(_percent, agreement.interval)
+        notes += [
+            f"Two independent chains should give the same label to {_percent(agreement.chains)} of "
+            f"new images (95% interval {low} to {high}, from {agreement.num_images} training "
+            f"images). A new fit would change about {1 - agreement.fits:.0%} of the pooled labels."
         ]
-    if divergences and "diverged" not in text:
-        sentences += [f"{divergences} transitions diverged."]
+    if divergences and "diverged" not in cause:
+        notes += [f"{divergences} transitions diverged."]
     if dropped := sorted({*structure.latent} - sites_in(tree, structure).keys()):
-        sentences += [f"The run did not keep {', '.join(dropped)}, which is therefore unchecked."]
+        notes += [f"The run did not keep {', '.join(dropped)}, which is therefore unchecked."]
     if not structure.relabels:
-        sentences += ["The parts keep their numbers as sampled: the model may tell them apart."]
+        notes += ["The parts keep their numbers as sampled: the model may tell them apart."]
     if (approximate := bool(tree.attrs.get("approximate", False))) and "loss" not in stats:
-        sentences += [f"{tree.attrs['algorithm']} is approximate; the blocked sampler is exact."]
+        notes += [f"{tree.attrs['algorithm']} is approximate; the blocked sampler is exact."]
+    wrapper = textwrap.TextWrapper(_LINE_WIDTH, break_on_hyphens=False)
     return Diagnosis(
         verdict,
-        " ".join(sentences),
+        "\n".join(wrapper.fill(text) for text in (cause, remedy, *notes) if text),
         approximate,
         r_hat,
         _worst(np.fmin, label_free, "ess_bulk"),
@@ -106,62 +142,117 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
         divergences,
         agreement.chains,
         agreement.fits,
+        agreement.interval,
+        best_chain(tree),
+        tuple(nats_behind(tree).tolist()),
     )
 
 
 def _judged(
     tree: xr.DataTree, mixing: list[Mixing], agreement: Agreement, divergences: int
-) -> tuple[Verdict, str]:
+) -> _Finding:
     """The first fault that applies, with one remedy."""
     stats, sizes = tree["sample_stats"].to_dataset(), tree["posterior"].sizes
-    (drift, gap), disputed = _drift_and_gap(stats), disputed_parts(tree)
+    (drift, gap), refined = drift_and_gap(tree), is_refined(tree)
     unmixed = [each for each in mixing if each.r_hat >= _r_hat_limit(each)]
     worst = max(unmixed, key=lambda each: each.r_hat, default=None)
     scarce = [each for each in mixing if each.ess_bulk < _ess_floor(each)]
+    longer = "Take more draws with extend(), or call refine() again with a larger budget."
+    if not refined:
+        longer = "Try more draws. The estimator's refine() goes on until there are enough."
+
+    def fault(cause: str, remedy: str) -> _Finding:
+        return _Finding("not converged", f"Not converged: {cause}", remedy)
 
     if "loss" in stats:
-        fault = "SVI is approximate, and R-hat cannot vouch for its draws. Check it by MCMC."
-    elif sizes["draw"] < _FEWEST_DRAWS:
-        fault = f"{sizes['draw']} draws are too few to judge. Take at least {_ENOUGH_DRAWS}."
-    elif stuck := [each.name for each in mixing if each.stuck]:
-        fault = f"a chain is stuck: {stuck[0]} never moves or is not finite. Check its prior."
-    elif divergences > 0.01 * stats.sizes["draw"] * sizes["chain"]:
-        fault = f"{divergences} transitions diverged. Raise target_accept_prob, or use Gibbs."
-    elif worst and drift >= _MOST_DRIFT:
-        fault = f"the fit still moves by {drift:.3f} nats a feature. Try a longer warm-up."
-    elif worst and gap >= _MOST_GAP:
-        fault = (
-            f"the chains sit in modes {gap:.3f} nats a feature apart, so one fits worse. "
-            "Try another seed. Interpret only parts that recur: see plots.part_stability."
-        )
-    elif disputed.any():
+        cause = "SVI is approximate, and R-hat cannot vouch for its draws."
+        return fault(cause, "Check it by MCMC.")
+    if sizes["draw"] < _FEWEST_DRAWS:
+        cause = f"{sizes['draw']} draws are too few to judge."
+        return fault(cause, f"Take at least {_ENOUGH_DRAWS}.")
+    if stuck := [each.name for each in mixing if each.stuck]:
+        cause = f"a chain is stuck: {stuck[0]} never moves or is not finite."
+        return fault(cause, "Check its prior.")
+    if divergences > 0.01 * stats.sizes["draw"] * sizes["chain"]:
+        cause = f"{divergences} transitions diverged."
+        return fault(cause, "Raise target_accept_prob, or use Gibbs.")
+    if disputed_parts(tree).any() or (worst and gap >= LARGEST_GAP and not drift >= gap):
+        return _different_modes(tree, unmixed, agreement)
+    if (worst or scarce) and drift >= _MOST_DRIFT:
+        cause = f"the fit still moves by {drift:.3f} nats per feature."
+        return fault(cause, "Let the chains settle first. The estimator's refine() waits for that.")
+    if worst:
+        return fault(f"R-hat is {_printed(worst.r_hat)} for {worst.name}.", longer)
+    if scarce:
+        least = min(scarce, key=lambda each: each.ess_bulk / _ess_floor(each))
+        size, needed = int(least.ess_bulk), _ess_floor(least)
+        cause = f"{least.name} has an effective sample size of {size}, and needs {needed}."
+        return fault(cause, longer)
+    if sizes["chain"] == 1:
+        cause = "one chain cannot reveal other modes, though this one is steady."
+        return fault(cause, "Run at least two.")
+    enough = f"with a bulk ESS of at least {_worst(np.fmin, mixing, 'ess_bulk'):.0f}."
+    if not refined:
+        return _Finding("converged", f"Converged, {enough}")
+    remedy = "Its intervals describe this mode, and do not cover any other."
+    return _Finding("converged within one mode", f"Converged within one mode, {enough}", remedy)
+
+
+def _different_modes(tree: xr.DataTree, unmixed: list[Mixing], agreement: Agreement) -> _Finding:
+    """Chains in different modes may still predict alike."""
+    (drift, gap), disputed = drift_and_gap(tree), disputed_parts(tree)
+    cause = f"the chains sit in modes {gap:.3f} nats per feature apart, so one fits worse."
+    if disputed.any():
         recurring = int(tree["alignment"].to_dataset()["agreed"].sum())
         cause = (
-            f"the chains found different parts, and {recurring} of {disputed.size} recur in all. "
-            "More sweeps seldom help. Interpret only parts that recur: see plots.part_stability."
+            f"the chains found different parts, and {recurring} of {disputed.size} recur in all."
         )
-        # A hyperparameter that differs between chains is a result that must not be passed over.
-        of_model = [each for each in unmixed if each.is_site and not each.in_plate]
-        measured = agreement.num_images >= _FEWEST_IMAGES and stats.sizes["draw"] >= _ENOUGH_DRAWS
-        if measured and agreement.chains >= _LEAST_AGREEMENT and not of_model:
-            return "converged on predictions", f"Converged on predictions only: {cause}"
-        fault = cause + "".join(
-            f" R-hat is {_printed(x.r_hat)} for {x.name}." for x in of_model[:1]
+    # A hyperparameter that differs between chains is a result that must not be passed over.
+    of_model = [each for each in unmixed if each.is_site and not each.in_plate]
+    cause += "".join(f" R-hat is {_printed(x.r_hat)} for {x.name}." for x in of_model[:1])
+    if is_moving := bool(unmixed) and drift >= _MOST_DRIFT:
+        cause += f" Their fit also still moves by {drift:.3f} nats per feature."
+    if is_refined(tree):
+        remedy = (
+            "They began together, so this mode has others close by. Use fewer parts, or call "
+            "refine() again with a larger budget."
         )
-    elif worst:
-        fault = f"R-hat is {_printed(worst.r_hat)} for {worst.name}. Try more draws."
-    elif scarce:
-        least = min(scarce, key=lambda each: each.ess_bulk / _ess_floor(each))
-        fault = (
-            f"{least.name} has an effective sample size of {int(least.ess_bulk)}, and needs "
-            f"{_ess_floor(least)}. Try more draws."
-        )
-    elif sizes["chain"] == 1:
-        fault = "one chain cannot reveal other modes, though this one is steady. Run at least two."
+        return _Finding("not converged", f"Not converged: {cause}", remedy)
+    remedy = f"{_REFINE} Interpret only parts that recur: see plots.part_stability."
+    num_draws = tree["sample_stats"].sizes["draw"]
+    is_measured = agreement.num_images >= _FEWEST_IMAGES and num_draws >= _ENOUGH_DRAWS
+    differ = of_model or is_moving or (unmixed and gap >= LARGEST_GAP)
+    if is_measured and agreement.chains >= _LEAST_AGREEMENT and not differ:
+        cause = f"Converged on predictions only: {cause}"
+        return _Finding("converged on predictions", cause, remedy)
+    return _Finding("not converged", f"Not converged: {cause}", remedy)
+
+
+def _about_modes(tree: xr.DataTree, verdict: Verdict) -> Iterator[str]:
+    """Which chain is best, and for a refined run, what the independent chains had found."""
+
+    def amounts(nats: np.ndarray) -> str:
+        ends = dict.fromkeys(f"{x:,.0f}" for x in np.sort(nats)[[1, -1]])
+        return f"{' to '.join(ends)} nats of log likelihood"
+
+    behind = nats_behind(tree)
+    if verdict in ("not converged", "converged on predictions") and np.isfinite(behind).sum() > 1:
+        yield f"Chain {best_chain(tree)} fits best, by {amounts(behind)}."
+    if not is_refined(tree):
+        return
+    record = independent_chains(tree)
+    if (count := record.sizes["independent_chain"]) == 1:
+        yield "It was refined from a single chain, so nothing is known of other modes."
+    elif not record["other_modes"]:
+        yield f"The {count} independent chains from which it was refined found no other mode."
     else:
-        bulk = _worst(np.fmin, mixing, "ess_bulk")
-        return "converged", f"Converged, with a bulk ESS of at least {bulk:.0f}."
-    return "not converged", f"Not converged: {fault}"
+        yield (
+            f"The {count} independent chains from which it was refined found other modes, which "
+            f"fit worse than their best by {amounts(record['nats_behind'].values)}."
+        )
+        if "agreed" in record:
+            agreed = record["agreed"]
+            yield f"{int(agreed.sum())} of the {agreed.size} parts recurred in all of them."
 
 
 def _r_hat_limit(mixing: Mixing) -> float:
@@ -184,14 +275,3 @@ def _printed(r_hat: float) -> str:
 def _percent(share: float) -> str:
     """Rounded down, so that a share below a limit never reads as the limit."""
     return f"{int(100 * share + 1e-9)}%"
-
-
-def _drift_and_gap(stats: xr.Dataset) -> tuple[float, float]:
-    """The largest change in fit between a chain's halves, and between two chains."""
-    if "feature_log_likelihood" not in stats:
-        return np.nan, np.nan
-    fit = stats["feature_log_likelihood"].dropna("draw", how="all").values
-    if fit.shape[1] < 2:
-        return np.nan, np.nan
-    first, second = (half.mean(axis=1) for half in np.array_split(fit, 2, axis=1))
-    return float(np.abs(second - first).max()), float(np.ptp(fit.mean(axis=1)))

@@ -141,7 +141,7 @@ def with_groups(
     dims: dict[str, tuple[str, ...]] = {
         structure.scope + structure.appearance: ("feature", "entry")[: 1 + has_vectors],
         f"{structure.scope}position": ("feature", "axis"),
-    }
+    } | {structure.scope + name: ("feature",) for name in structure.marks}
     blank = call.with_corpus(corpus.without_observations())
     if posterior:
         made = _predict(blank, shape, posterior_samples=flat, return_sites=list(dims))
@@ -158,9 +158,10 @@ def with_groups(
         for group, axes in {"prior": structure.dims, "prior_predictive": dims}.items():
             tree[group] = named_dataset({n: made[n] for n in axes if n in made}, axes, corpus)
     if log_likelihood or posterior or prior:
-        arrays = [seen_at(corpus, structure.appearance)]
-        arrays += [corpus.positions] * (structure.has_positions or not posterior)
-        data = {name: x[None, None] for name, x in zip(dims, arrays, strict=False)}
+        positions = corpus.positions if structure.has_positions or not posterior else None
+        arrays = [seen_at(corpus, structure.appearance), positions]
+        arrays += [corpus.mark_values[name] for name in structure.marks]
+        data = {name: x[None, None] for name, x in zip(dims, arrays, strict=True) if x is not None}
         tree["observed_data"] = named_dataset(data, dims, corpus).isel(chain=0, draw=0, drop=True)
         indices = {
             "image_index": ("feature", corpus.image_index),
@@ -180,7 +181,9 @@ def _log_priors(problem: Problem, draw: Draw) -> Draw:
 
 def _feature_terms(program: Program, structure: Structure, draw: Draw) -> jax.Array:
     """Each feature's log likelihood given its image's sites, as its replicates are drawn."""
-    names = (structure.scope + name for name in (structure.appearance, "position"))
+    names = (
+        structure.scope + name for name in (structure.appearance, "position", *structure.marks)
+    )
     terms = program.at(draw)(
         [program.sites[name].log_prob for name in names if name in program.sites]
     )

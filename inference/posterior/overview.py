@@ -15,6 +15,7 @@ from sharedparts.inference.posterior.datatree import (
     sites_in,
     variable_names,
 )
+from sharedparts.inference.posterior.modes import best_chain, in_different_modes, is_refined
 from sharedparts.inference.reading.released import structure_of_tree
 from sharedparts.model.call import Draw
 from sharedparts.model.structure import Structure
@@ -34,21 +35,39 @@ def tree_of(run: HasPosterior | xr.DataTree) -> xr.DataTree:
 def parts_in_use(run: HasPosterior | xr.DataTree, min_share: float | None = None) -> pd.Series:
     """The posterior probability of each number of parts.
 
-    Fit with parts to spare and a small α, such as 0.01, so that those not needed fall empty.
+    Fit with parts to spare and a small α, such as 0.01, so that those not needed fall empty. If the
+    chains are in different modes, their shares of the draws are no probabilities. This then warns,
+    and describes only the best chain.
 
     Args:
         run: A fitted estimator, or a tree from `to_arviz`.
         min_share: A part is in use if its mean weight over the categories is at least this.
             None takes a tenth of an equal share.
     """
-    counts, limit = counts_in_use(tree_of(run), min_share)
+    tree = tree_of(run)
+    counts, limit = counts_in_use(tree, min_share)
+    name = "probability within one mode" if is_refined(tree) else "probability"
+    if in_different_modes(tree) or _differ_between_chains(counts):
+        usual = ", ".join(str(np.bincount(each).argmax()) for each in counts)
+        counts, name = counts[best := best_chain(tree)], "probability within one mode"
+        warnings.warn(
+            f"The chains are in different modes, and mostly use {usual} parts. These figures "
+            f"describe only chain {best}, which fits best. They are not the whole posterior.",
+            stacklevel=2,
+        )
     if np.mean(counts == limit) > 0.5:
         warnings.warn(
             f"All {limit} parts are in use, so the data may hold more. Raise num_parts or lower α.",
             stacklevel=2,
         )
     found = pd.Series(counts.ravel(), name="parts").value_counts(normalize=True)
-    return found.sort_index().rename("probability")
+    return found.sort_index().rename(name)
+
+
+def _differ_between_chains(counts: Int[np.ndarray, "chain draw"]) -> bool:
+    """Whether two chains' distributions of the count overlap by less than half."""
+    shares = np.array([np.bincount(each, minlength=counts.max() + 1) for each in counts])
+    return bool(np.minimum(shares, shares[:, None]).sum(axis=-1).min() < counts.shape[1] / 2)
 
 
 def counts_in_use(

@@ -36,6 +36,8 @@ def conjugate_structure(program: Program, plain: Structure) -> Structure:
     """The structure with its roles, or an `EditError`."""
     if program.mixture.looks:
         raise EditError("site 'descriptor' holds vectors, where the paper has words")
+    for mark in program.mixture.marks:
+        raise EditError(f"site {mark.name!r} is a mark, which the paper's model lacks")
     if not program.mixture.is_planar_gaussian or program.corpus.num_axes != 2:
         raise EditError("site 'position' is not a mixture of Gaussians in the plane")
     roles = _roles(program, plain)

@@ -91,11 +91,13 @@ class Outline:
 def likelihood_sources(program: Program) -> dict[str, set[str]]:
     """The sites and data that feed each parameter of the likelihood."""
     mixture = program.mixture
-    parameters = {
+    parameters: dict[str, Any] = {
         "weights": mixture.weights,
         "appearance": mixture.appearance,
         "loc": [place.loc for place in mixture.places],
         "cov": [place.cov for place in mixture.places if isinstance(place, Elliptical)],
         "family": [getattr(place, "dof", place) for place in mixture.places],
     }
+    for mark in mixture.marks:
+        parameters[f"mark {mark.name}"] = mark
     return {name: program.sources(nodes) for name, nodes in parameters.items()}

@@ -4,15 +4,18 @@ A site gets a draw from its conditional wherever that has a closed form. The oth
 sampling or Hamiltonian Monte Carlo, together with moves along the ridges that the model has.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.closed_forms import ClosedForms
 from sharedparts.inference.reading.outline import Outline, likelihood_sources
 from sharedparts.inference.reading.symmetry import find_rescalings
-from sharedparts.inference.symmetries import origin_path
+from sharedparts.inference.symmetries import category_shifted, origin_path
+from sharedparts.model.call import Draw
 from sharedparts.model.numerics.identities import Expression, random_residues
 from sharedparts.model.structure import Step
 
@@ -27,19 +30,21 @@ class Planner:
         self.closed_forms = ClosedForms(problem, outline)
         self.terms = {name: {name, *outline.changed_by(name)} for name in problem.program.latent}
 
-    def steps(self) -> Iterator[Step]:
-        """The plan, in the order of a sweep."""
+    def steps(self, held: Collection[str] = ()) -> Iterator[Step]:
+        """The plan, in the order of a sweep. Sites that are `held` get no update."""
         program = self.problem.program
-        for name, site in program.of_kind("discrete").items():
+        discrete, continuous = (
+            [name for name in program.of_kind(kind) if name not in held]
+            for kind in ("discrete", "continuous")
+        )
+        for name, site in ((name, self.sites[name]) for name in discrete):
             is_finite = site.options is not None and site.value.size == len(program.corpus)
             possible = is_finite and self._independent((name,), "image")
             yield Step(
                 "discrete" if possible else "none", (name,), self._terms(name), plate="image"
             )
 
-        found = {
-            x: self.closed_forms.step(x, self._terms(x)) for x in program.of_kind("continuous")
-        }
+        found = {name: self.closed_forms.step(name, self._terms(name)) for name in continuous}
         single = [step for step in found.values() if step]
         others = [name for name, step in found.items() if step is None]
         remaining = [self._general_step(sites, single) for sites in self._groups(others)]
@@ -52,10 +57,12 @@ class Planner:
         yield from sorted(draws, key=lambda step: _ORDER.index(step.kind))
         yield from self._funnel_steps(others, single)
         yield from (step for step in remaining if not step.integrated)
+        if held:
+            return
         for powers in find_rescalings(self.problem, others) if others else ():
             yield Step("rescaling", tuple(powers), self._terms(*powers), powers=(*powers.values(),))
         if self.problem.structure.origin:
-            yield self._origin_step()
+            yield from self._shifts()
 
     def _terms(self, *sites: str) -> tuple[str, ...]:
         return tuple(sorted(set().union(*(self.terms[name] for name in sites))))
@@ -110,20 +117,37 @@ class Planner:
             ):
                 yield step._replace(terms=self._terms(*step.sites))
 
-    def _origin_step(self) -> Step:
+    def _shifts(self) -> Iterator[Step]:
+        """The shift of the origin, and that of one category if it has a normal conditional."""
+        problem, corpus, origin = self.problem, self.problem.corpus, self.problem.structure.origin
+        assert origin is not None
+
+        def of_origin(values: Draw) -> Draw:
+            return origin_path(problem, values)(values["<shift>"])
+
+        def of_category(values: Draw) -> Draw:
+            given = values["<shift>"], values["<shares>"], values["<chosen>"]
+            return category_shifted(values, origin, *given, jnp.asarray(corpus.category_index))
+
+        yield self._shift_step("origin", of_origin)
+        if origin.categories and corpus.num_categories > 1 and not problem.structure.unshared:
+            yield from (x for x in [self._shift_step("category shift", of_category)] if x.block)
+
+    def _shift_step(self, kind: Any, path: Callable[[Draw], Draw]) -> Step:
         problem, outline, size = self.problem, self.outline, self.problem.corpus.num_axes
-        shift = random_residues((problem.num_banks, size), "shift")
-        moved = Expression(
-            lambda values: origin_path(problem, values)(values["<shift>"]),
-            outline.like | {"<shift>": shift},
-            outline.base,
-        )
+        shapes = {
+            "<shift>": (problem.num_banks, size),
+            "<shares>": (problem.num_parts,),
+            "<chosen>": (problem.corpus.num_categories,),
+        }
+        inputs = {name: random_residues(shape, name) for name, shape in shapes.items()}
+        moved = Expression(path, outline.like | inputs, outline.base | inputs)
         terms = tuple(sorted(outline.changed(moved())))
-        is_normal = self.closed_forms.is_normal(lambda x: moved({"<shift>": x}), shift, terms, size)
-        origin = problem.structure.origin or ()
-        return Step(
-            "origin", tuple(x for x in origin[:3] if isinstance(x, str)), terms, size * is_normal
+        is_normal = self.closed_forms.is_normal(
+            lambda x: moved({"<shift>": x}), inputs["<shift>"], terms, size
         )
+        sites = tuple(x for x in (problem.structure.origin or ())[:3] if isinstance(x, str))
+        return Step(kind, sites, terms, size * is_normal)
 
     def _independent(self, sites: tuple[str, ...], plate: str, fewest: int = 1) -> bool:
         """Whether every term that changes with a row of the plate belongs to that row."""

@@ -105,6 +105,7 @@ def _plain_structure(program: Program) -> Structure:
         num_parts=min([*sizes, mixture.num_parts]),
         has_positions=bool(mixture.places),
         appearance=mixture.appearance.site,
+        marks=tuple(mark.name for mark in mixture.marks),
         scope=program.recording.scope,
         unshared=mixture.appearance.owner != "all" and all("category" in dims for dims in of_parts),
         images_move=bool(program.sources([place.loc for place in mixture.places]) & moving),
@@ -177,7 +178,7 @@ def _altered_observations(program: Program) -> str | None:
         checks = program.recording.observes_corpus[name]
         if site.facts.kind == "altered":
             return f"site {name!r} is masked, repeated or without observations"
-        if number and not name.endswith("position"):
+        if number > bool(program.mixture.places) + len(program.mixture.marks):
             return f"site {name!r} comes from a second call of observe"
         if program.sources(checks) & program.latent.keys() or not all(program.at()(checks)):
             return f"site {name!r} observes other data than the model's corpus"

@@ -7,6 +7,7 @@ import numpy as np
 from sharedparts.inference.problem import read_problem
 from sharedparts.model.appearances import WordTable
 from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.marks import Mark
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import Program, at_each_draw
@@ -83,6 +84,17 @@ def _summary(program: Program, structure: Structure, draw: Draw) -> Parameters:
             by_category(x.scale) + 0 * mean[:1] for x, mean in zip(actual.looks, means, strict=True)
         ]
         found = found._replace(descriptor_mean=joined(means), descriptor_sd=joined(sds))
+
+    def profile(mark: Mark) -> jax.Array:
+        if mark.table:
+            return 4 * jnp.sqrt(by_category(mark.table))
+        means, variances = map(by_category, mark.moments(actual.categories))
+        return jnp.nan_to_num(means / jnp.sqrt(jnp.median(variances)))[..., None]
+
+    if profiles := [joined([profile(mark)]).mT for mark in actual.marks]:
+        count = max(map(len, profiles))
+        rows = [jnp.broadcast_to(x, (count, *x.shape[1:])) for x in profiles]
+        found = found._replace(mark_profile=jnp.hstack(rows).mT)
     if not actual.places:
         return found
     found = found._replace(

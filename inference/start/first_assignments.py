@@ -66,7 +66,10 @@ def _paper_model_near(problem: Problem) -> tuple[Corpus, ConjugatePriors]:
     if corpus.num_axes != 2:
         centred = np.pad(corpus.positions - corpus.positions.mean(axis=0), [(0, 0), (0, 1)])
         plane = np.linalg.eigh(centred.T @ centred).eigenvectors[:, -2:]
-        corpus, stated = dataclasses.replace(corpus, positions=centred @ plane), None
+        corpus, stated = (
+            dataclasses.replace(corpus, positions=centred @ plane, axis_spreads=None),
+            None,
+        )
     p = (stated or Priors(origin=corpus.positions.mean(axis=0))).for_corpus(corpus)
     alpha, beta = (1.0 if isinstance(x, Distribution) else x for x in (p.alpha, p.beta))
 

@@ -29,20 +29,15 @@ from sharedparts.model.numerics.precision import float64_is_on, in_present_preci
 from sharedparts.model.program import Program
 from sharedparts.model.scoring.new_images import check_new_images, for_image, one_image_program
 from sharedparts.model.scoring.placement import Tiles, for_each_image
-from sharedparts.model.scoring.replicates import (
-    LARGE_ERROR,
-    NUM_REPLICATES,
-    log_mean_exp,
-    standard_error,
-)
+from sharedparts.model.scoring.replicates import NUM_REPLICATES, errors_by_state
 from sharedparts.model.scoring.urn import likelihood_ratios, particle_filter, urn_site
 
 _NUM_STARTS, _NUM_MODES, _MOST_STEPS = 128, 4, 40
 # The numbers of samples per replicate. Those from the prior catch modes that were not found.
-_NEAR_MODES, _FROM_PRIOR, _NUM_PARTICLES = 16, 4, 32
-# Each key multiplies the number of samples, for the scores whose error is above its value.
-_EFFORTS = {8: 0.3, 40: LARGE_ERROR}
-_MOST_WORK = 300_000  # Features × parts × states × effort, for one score: about a second.
+_NEAR_MODES, _FROM_PRIOR, _NUM_PARTICLES = 16, 4, 16
+# Each key multiplies the number of samples, for a state that adds more error than its value.
+_EFFORTS = {8: 0.1, 40: 0.25}
+_MOST_WORK = 600_000  # Features × parts × effort, for one image and state: a second or two.
 _TAIL_DOF = 12
 _CONVERGED_GAIN = 0.01
 
@@ -73,35 +68,34 @@ def integrate_states(
         shared = {name: states[name] for name in single.latent if name not in single.image_sites}
         count = len(next(iter(states.values())))
         each_state = [in_present_precision(take(shared, state)) for state in range(count)]
-    # The filter orders features and looks ahead within a tile, so it gains from long ones.
+    # The filter looks ahead within a tile, so it gains from long ones.
     tile_size = 512 if urn and np.median(corpus.lengths) > 128 else 128
-    tiles_of = Tiles.of_each(corpus, seen_at(corpus, single.mixture.appearance.site), tile_size)
+    seen, marks = seen_at(corpus, single.mixture.appearance.site), single.mixture.marks
+    tiles_of = Tiles.of_each(corpus, seen, tile_size, [mark.name for mark in marks])
 
-    def score(cases: list[tuple[int, np.ndarray]], effort: int, index: int) -> Any:
-        image, choices = cases[index]
+    def score(image: int, state: int, choices: np.ndarray, effort: int) -> Any:
         tiles, size = tiles_of(image), _NUM_STARTS + NUM_REPLICATES * _FROM_PRIOR * effort
         covariates = {name: corpus.covariates[name][image] for name in train.covariates}
-        seeds = [effort, *(zlib.crc32(x.tobytes()) for x in (tiles.seen, *tiles.axes))]
-        keys = np.random.default_rng(seeds).integers(2**32, size=(count, size, 2), dtype=np.uint32)
+        seeds = [effort, state, *(zlib.crc32(x.tobytes()) for x in (tiles.seen, *tiles.axes))]
+        keys = np.random.default_rng(seeds).integers(2**32, size=(size, 2), dtype=np.uint32)
         with precision(float64):
-            given = jax.device_put((tiles, covariates, choices))
-            return stacked(
-                [
-                    _score_image(single, state, *given, own, urn, effort)
-                    for state, own in zip(each_state, keys, strict=True)
-                ]
-            )
+            given = each_state[state], tiles, covariates, choices, keys
+            return jax.device_get(_score_image(single, *given, urn, effort))
 
-    scores, best = for_each_image(partial(score, [*enumerate(categories)], 1), len(corpus))
+    def under_every_state(image: int) -> Any:
+        return stacked([score(image, state, categories[image], 1) for state in range(count)])
+
+    def again(cases: np.ndarray, effort: int, number: int) -> np.ndarray:
+        image, state, choice = cases[number]
+        return score(image, state, categories[image, [choice]], effort)[0][0]
+
+    scores, best = for_each_image(under_every_state, len(corpus))
     scores = np.asarray(scores, float)
     for effort, limit in _EFFORTS.items() if thorough else ():
-        is_cheap = corpus.lengths * single.mixture.num_parts * count * effort <= _MOST_WORK
-        doubtful = np.argwhere(
-            (standard_error(log_mean_exp(scores, 1)) > limit) & is_cheap[:, None]
-        )
-        if cases := [(image, categories[image, [choice]]) for image, choice in doubtful]:
-            again = for_each_image(partial(score, cases, effort), len(cases))[0]
-            scores[doubtful[:, 0], :, doubtful[:, 1]] = again[:, :, 0]
+        is_cheap = corpus.lengths * single.mixture.num_parts * effort <= _MOST_WORK
+        cases = np.argwhere((errors_by_state(scores) > limit) & is_cheap[:, None, None])
+        if len(cases):
+            scores[*cases.T] = for_each_image(partial(again, cases, effort), len(cases))
     return scores, best
 
 

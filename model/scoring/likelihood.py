@@ -64,7 +64,8 @@ def log_likelihood(
             raise ValueError(f"This model cannot score new images: {reason}")
         program = call.program
         used = program.mixture, [program.sites[name].log_prob for name in program.image_sites]
-        follows = any(program.depends_on(used, field) for field in ("spread", "descriptor_scale"))
+        scales = "spread", "axis_spreads", "descriptor_scale"
+        follows = any(program.depends_on(used, field) for field in scales)
         if follows and model is not descriptor_parts:
             raise ValueError(
                 "This model's likelihood uses corpus.spread or corpus.descriptor_scale, which "

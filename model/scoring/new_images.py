@@ -33,6 +33,7 @@ def one_image_program(call: ModelCall) -> Program:
             offsets=np.array([0, 1], np.int32),
             category_index=np.zeros(1, np.int32),
             image_sizes=None,
+            mark_values={name: np.full(1, np.nan) for name in corpus.mark_values},
             covariates={name: np.asarray(rows)[:1] for name, rows in corpus.covariates.items()},
         )
         call.cache["one image"] = call.with_corpus(single)

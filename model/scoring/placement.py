@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ import joblib
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import Corpus, measurements
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Tree, Vector, stacked, take
 
@@ -20,13 +20,16 @@ class Tiles(NamedTuple):
     """An image's features in tiles of equal size. Each tile is a fair sample of the image."""
 
     seen: Shaped[Array, "tile feature *entry"]  # Words or descriptors.
-    axes: tuple[Float[Array, "tile feature"], ...]
+    axes: tuple[Float[Array, "tile feature"], ...]  # Of the positions, and then of any marks.
     length: Int[Array, ""]
 
     @classmethod
-    def of_each(cls, corpus: Corpus, seen: ArrayLike, size: int) -> Callable[[int], Tiles]:
+    def of_each(
+        cls, corpus: Corpus, seen: ArrayLike, size: int, marks: Sequence[str] = ()
+    ) -> Callable[[int], Tiles]:
         """A function from an image's number to its tiles, of that size or less for short images."""
-        all_seen, all_points, offsets = jax.device_get((seen, corpus.positions, corpus.offsets))
+        flat = seen, measurements(corpus, marks), corpus.offsets
+        all_seen, all_points, offsets = jax.device_get(flat)
         size = 32 if np.diff(offsets).max() <= 64 else size
 
         def tiles(image: int) -> Tiles:

@@ -22,7 +22,7 @@ def is_planar(call: ModelCall) -> bool:
     with call.reading():
         program = call.program
         mixture, own = program.mixture, {name: program.sites[name] for name in program.image_sites}
-        if not mixture.is_planar_gaussian or mixture.looks or len(own) > 1:
+        if not mixture.is_planar_gaussian or mixture.looks or mixture.marks or len(own) > 1:
             return False
         if OTHER_DATA in program.sources([mixture, [site.log_prob for site in own.values()]]):
             return False

@@ -35,6 +35,19 @@ def standard_error(replicates: Replicates, others: Replicates | None = None) -> 
     return terms.std(axis=-1) / np.sqrt(dof) * special.stdtrit(dof, special.ndtr(2)) / 2
 
 
+def errors_by_state(
+    replicates: Float[np.ndarray, "image state choice replicate"],
+) -> Float[np.ndarray, "image state choice"]:
+    """How much error each state may add to the mean over the states.
+
+    A state counts by its share of that mean, if its own score were two errors higher.
+    """
+    errors, scores = standard_error(replicates), log_mean_exp(replicates)
+    with np.errstate(invalid="ignore"):
+        shares = np.exp(scores + 2 * errors - special.logsumexp(scores, axis=1, keepdims=True))
+    return errors * np.minimum(np.nan_to_num(shares), 1)
+
+
 def pooled(
     replicates: Float[np.ndarray, "image category replicate"], for_labels: bool = False
 ) -> np.ndarray:

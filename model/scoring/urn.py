@@ -8,14 +8,19 @@ no use. But with the weights integrated out, the features choose their parts as 
 Here a is the concentration, n counts the earlier choices, and ℓ_ik is the feature's likelihood if
 entry k had all the weight. Each particle keeps its own counts, and the product of the particles'
 mean predictions is an unbiased estimate of the likelihood (Wallach et al., 2009).
+
+Such a filter is very noisy, because early features choose in ignorance of later ones. Here the
+particles therefore propose as if the urn also held pseudocounts for the later features, and their
+weights correct for that. This is a twisted filter (Guarniero et al., 2017).
 """
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sharedparts.model.call import Draw, ModelCall
@@ -27,8 +32,25 @@ from sharedparts.model.rows import Rows
 from sharedparts.model.scoring.new_images import one_image_program
 from sharedparts.model.scoring.placement import Tiles
 
-_STRIDE = 4  # Resampling costs more than a step, so it is done once per this many features.
-_LARGEST_PSEUDOCOUNT = 0.4  # The most that looking ahead adds to an unused entry's concentration.
+_STRIDE = 8  # Resampling costs more than a step, so it is done once per this many features.
+_LOOK_AHEAD_ITERATIONS = 12
+# An entry that the look-ahead overlooks is rarely tried, which gives the estimate a heavy tail and
+# makes its error look small. This pseudocount keeps every plausible entry in play.
+_DEFENSIVE = 0.2
+
+
+class _Particles(NamedTuple):
+    """The state of every replicate's filter.
+
+    Attributes:
+        counts: The concentration, plus the choices so far.
+        points: Which value of the image's other sites each particle has.
+        log_twists: How much the last resampling favoured each particle for the later features.
+    """
+
+    counts: Float[Array, "replicate particle entry"]
+    points: Int[Array, "replicate particle"]
+    log_twists: Float[Array, "replicate particle"]
 
 
 def urn_site(call: ModelCall) -> str | None:
@@ -47,7 +69,7 @@ def _acts_as_urn(single: Program, name: str) -> bool:
     if not (is_dirichlet and name in single.latent and site.value.size == site.value.shape[-1]):
         return False
     others = [x.log_prob for other, x in single.priors.items() if other != name]
-    if name in single.sources([mixture.appearance, mixture.places, others]):
+    if name in single.sources([mixture.appearance, mixture.places, mixture.marks, others]):
         return False
 
     def mixed_before_and_after(values: Draw) -> tuple[Array, Array]:
@@ -103,78 +125,109 @@ def particle_filter(
         Per replicate, the log ratio of the marginal likelihood to the likelihood with the site
         held at that value. Also the site's posterior mean.
     """
-    (count, num_points, size), particles = concentrations.shape, jnp.arange(num_particles)
-    search = "compare_all" if num_particles <= 64 else "scan_unrolled"
+    count, num_points, _ = concentrations.shape
 
     def uniforms(stream: Array | int, rows: int) -> Array:
         return streams.uniform(key, (rows, count, num_particles), stream=2 + stream)
 
-    def resampled(weights: Array, uniform: Array) -> Int[Array, " particle"]:
-        """Each particle's parent, by systematic resampling."""
-        totals = weights.cumsum()
-        levels = (particles + uniform) / num_particles * totals[-1]
-        return jnp.searchsorted(totals[:-1], levels, method=search)
-
-    def chosen(rows: Array, indices: Array) -> Array:
-        """These rows of each replicate's table."""
-        firsts = jnp.arange(count)[:, None] * rows.shape[1]
-        return jnp.take(rows.reshape(-1, *rows.shape[2:]), firsts + indices, axis=0, mode="clip")
-
-    def visit_tile(tile: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def visit_tile(tile: Array, state: tuple[_Particles, Array]) -> tuple[_Particles, Array]:
         ratios, real = ratios_of(tile), tiles.tile(tile)[2]
-        # Clear features go first. They open the entries that doubtful ones may then join.
-        clarity = jnp.mean(ratios.max(axis=-1) / ratios.sum(axis=-1), axis=(0, 1))
-        order = jnp.argsort(jnp.where(real, -jnp.nan_to_num(clarity), 1)).reshape(-1, _STRIDE)
-        ratios = jnp.moveaxis(ratios[:, :, order], 2, 0)
-        usual = jnp.where(real.reshape(*order.shape, 1), ratios.mean(axis=(1, 2)), 0)
-        boosts = _look_ahead(jnp.nan_to_num(usual), concentrations.mean(axis=(0, 1)))[
-            ..., None, None
-        ]
-        changes = jnp.diff(jnp.log(boosts), axis=0, prepend=0)
+        later = _pseudocounts(ratios.mean(axis=(0, 1)), real, state[0].counts.mean(axis=(0, 1)))
+        strides = jax.tree.map(
+            lambda x: x.reshape(-1, _STRIDE, *x.shape[1:]),
+            (jnp.moveaxis(ratios, 2, 0), later, real),
+        )
 
-        def visit(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-            (counts, points, gains), (boost, change) = state, read((boosts, changes), step)
-            levels = uniforms(1 + tile * len(order) + step, _STRIDE + 1)
-            own = read(ratios, step) if num_points == 1 else chosen(read(ratios, step), points)
-            # With the particles last, the arithmetic vectorises.
-            own, counts = own.transpose(2, 3, 0, 1), counts.transpose(2, 0, 1)
-            log_weights = jnp.where(counts < 1, 0, change).sum(axis=0)
-            weights = jnp.exp(log_weights - (peaks := log_weights.max(axis=1))[:, None])
-            for place in range(_STRIDE):
-                odds = jnp.where(counts < 1, boost, 1) * counts * own[place]
-                running = jnp.tensordot(jnp.tri(size), odds, 1, precision="highest")
-                is_real = read(real, step * _STRIDE + place)
-                weights *= jnp.where(is_real, running[-1] / counts.sum(axis=0), 1)
-                entry = jnp.sum(running < levels[place] * running[-1], axis=0, dtype=jnp.int32)
-                counts += jnp.arange(size)[:, None, None] == jnp.where(is_real, entry, -1)
-            parents = jax.vmap(resampled)(weights, levels[-1, :, 0])
-            counts, points = chosen(counts.transpose(1, 2, 0), parents), chosen(points, parents)
-            return counts, points, gains + peaks + jnp.log(weights.mean(axis=1))
+        def visit(step: Array, state: tuple[_Particles, Array]) -> tuple[_Particles, Array]:
+            (particles, gains), (ratios, later, real) = state, read(strides, step)
+            levels = uniforms(1 + tile * (tiles.size // _STRIDE) + step, _STRIDE + 1)
+            if num_points > 1:
+                ratios = jax.vmap(_rows, (0, None))(ratios, particles.points)
+            particles, log_weights = _extended(particles, ratios, later, real, levels)
+            parents = _resampled(log_weights, levels[-1])
+            gains += jax.nn.logsumexp(log_weights, axis=1, b=1 / num_particles)
+            return jax.tree.map(lambda x: _rows(x, parents), particles), gains
 
         return jax.lax.fori_loop(0, -(-real.sum() // _STRIDE), visit, state)
 
-    points = jax.vmap(resampled)(jax.nn.softmax(log_weights), uniforms(0, 1)[0, :, 0])
-    start = chosen(concentrations, points), points, jnp.zeros(count)
-    counts, _, gains = jax.lax.fori_loop(jnp.int32(0), tiles.num_used, visit_tile, start)
-    return gains, jnp.mean(counts / counts.sum(axis=-1, keepdims=True), axis=(0, 1))
-
-
-def _look_ahead(
-    ratios: Float[Array, "step feature entry"], concentration: Float[Array, " entry"]
-) -> Float[Array, "step entry"]:
-    """How much to favour, at each step, a particle that has used an entry.
-
-    An entry with a tiny concentration is seldom tried, although later features may gain much from
-    it. A few steps of EM show which entries those features will use. The favour ends with the last
-    feature, so the estimate stays unbiased. This is a twisted filter (Guarniero et al., 2017).
-    """
-
-    def shares(weights: Array) -> Array:
-        return (odds := ratios * weights) / (odds.sum(axis=-1, keepdims=True) + 1e-30)
-
-    weights = jax.lax.fori_loop(
-        0, 10, lambda _, x: shares(x).sum(axis=(0, 1)) + concentration, 1 + 0 * concentration
+    points = _resampled(log_weights, uniforms(0, 1)[0])
+    counts = jnp.maximum(_rows(concentrations, points), 1e-30)
+    start = _Particles(counts, points, jnp.zeros(points.shape))
+    last, gains = jax.lax.fori_loop(
+        jnp.int32(0), tiles.num_used, visit_tile, (start, jnp.zeros(count))
     )
-    steps = np.arange(len(ratios))
-    later = jnp.asarray(steps[:, None] < steps, float) @ shares(weights).sum(axis=1)
-    return 1 + _LARGEST_PSEUDOCOUNT * (later / (1 + later)) ** 2 / jnp.maximum(concentration, 1e-4)
+    return gains, jnp.mean(last.counts / last.counts.sum(axis=-1, keepdims=True), axis=(0, 1))
+
+
+def _extended(
+    particles: _Particles,
+    ratios: Float[Array, "feature replicate #particle entry"],
+    later: Float[Array, "feature entry"],
+    real: Array,
+    uniforms: Array,
+) -> tuple[_Particles, Float[Array, "replicate particle"]]:
+    """Let a few features choose their entries. Returns the particles and their log weights."""
+    size = later.shape[-1]
+    # With the particles last, the arithmetic vectorises.
+    counts, ratios = jnp.moveaxis(particles.counts, -1, 0), jnp.moveaxis(ratios, -1, 1)
+
+    def choose(state: tuple[Array, Array], feature: tuple[Array, ...]) -> tuple[tuple, None]:
+        (counts, log_weights), (ratio, ahead, is_real, uniform) = state, feature
+        twisted = counts + ahead[:, None, None]
+        running = jnp.tensordot(jnp.tri(size), twisted * ratio, 1, precision="highest")
+        entry = jnp.sum(running < uniform * running[-1], axis=0, dtype=jnp.int32)
+        chosen = is_real & (jnp.arange(size)[:, None, None] == entry)
+        correction = jnp.where(chosen, counts / twisted, 0).sum(axis=0)
+        gain = jnp.log(running[-1] * correction / counts.sum(axis=0))
+        return (counts + chosen, log_weights + jnp.where(is_real, gain, 0)), None
+
+    features = ratios, later, real, uniforms[: len(real)]
+    (counts, log_weights), _ = jax.lax.scan(choose, (counts, -particles.log_twists), features)
+    log_twists = _rough_log_rising(counts, later[-1, :, None, None]).sum(axis=0)
+    moved = _Particles(jnp.moveaxis(counts, 0, -1), particles.points, log_twists)
+    return moved, log_weights + log_twists
+
+
+def _pseudocounts(
+    ratios: Float[Array, "feature entry"], real: Array, counts: Float[Array, " entry"]
+) -> Float[Array, "feature entry"]:
+    """For each feature, how strongly the later ones speak for each entry.
+
+    Their shares come from the collapsed variational method CVB0 (Asuncion et al., 2009). Squaring
+    them discounts a feature that could as well take another entry.
+    """
+    ratios = jnp.where(real[:, None], jnp.nan_to_num(ratios), 0)
+
+    def improved(_: Array, shares: Array) -> Array:
+        odds = ratios * (counts + _DEFENSIVE + jnp.maximum(shares.sum(axis=0) - shares, 0))
+        return odds / (odds.sum(axis=1, keepdims=True) + 1e-30)
+
+    equal = real[:, None] * jnp.ones_like(ratios) / len(counts)
+    shares = jax.lax.fori_loop(0, _LOOK_AHEAD_ITERATIONS, improved, equal)[1:]
+    later, squares = (jax.lax.cumsum(x, reverse=True) for x in (shares, shares**2))
+    return jnp.pad(squares + _DEFENSIVE * later / (1 + later), [(0, 1), (0, 0)])
+
+
+def _rough_log_rising(start: Array, steps: Array) -> Array:
+    """log Γ(start + steps) − log Γ(start), by Stirling's formula one step further on.
+
+    Any twist leaves the filter unbiased if it is zero once no feature is left, as this one is.
+    """
+    of_steps = steps * (jnp.log(start + steps + 1) - 1)
+    return of_steps + (start + 0.5) * jnp.log1p(steps / (start + 1)) - jnp.log1p(steps / start)
+
+
+def _resampled(
+    log_weights: Float[Array, "replicate parent"], uniforms: Float[Array, "replicate particle"]
+) -> Int[Array, "replicate particle"]:
+    """Each particle's parent, by systematic resampling."""
+    count, totals = uniforms.shape[1], jax.nn.softmax(log_weights).cumsum(axis=1)
+    levels = (jnp.arange(count) + uniforms[:, :1]) / count * totals[:, -1:]
+    search = partial(jnp.searchsorted, method="compare_all" if count <= 64 else "scan_unrolled")
+    return jax.vmap(search)(totals[:, :-1], levels)
+
+
+def _rows(tables: Array, indices: Int[Array, "replicate particle"]) -> Array:
+    """These rows of each replicate's table."""
+    firsts = jnp.arange(len(tables))[:, None] * tables.shape[1]
+    return jnp.take(tables.reshape(-1, *tables.shape[2:]), firsts + indices, axis=0, mode="clip")

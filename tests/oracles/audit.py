@@ -45,6 +45,7 @@ MEANINGS = {
     **dict.fromkeys(["phi", "first_words", "last_words"], "word"),
     **dict.fromkeys(["mean", "sd", "slope", "r_mean", "r", "raw"], "axis"),
     **dict.fromkeys(["cov", "r_cov"], "axis other_axis"),
+    "mark_probs": "level",
 }
 
 
@@ -224,7 +225,7 @@ class _Case:
             if step.kind in DRAWS:
                 new, old = (self.log_conditional(step, claimed, x) for x in (changes[0], {}))
                 assert new - old == _near(self.gain(changes[0])), step
-            elif step.kind == "origin" and step.block:
+            elif step.kind in ("origin", "category shift") and step.block:
                 new, old = (_log_normal(x, *claimed[0]) for x in (self.shift, 0 * self.shift))
                 assert new - old == _near(self.gain(claimed[1])), step
             elif claimed:
@@ -322,8 +323,10 @@ def _claims(problem, draw, z, changes, shift):
             return gaussian.NormalConditional.of_site(step, problem, state)
         if step.kind in DRAWS:
             return gaussian.covariance_conditional(step, problem, state)
-        if step.kind == "origin" and step.block:
+        if step.kind in ("origin", "category shift") and step.block:
             path = origin_path(problem, draw)
+            if step.kind == "category shift":
+                path = gaussian.category_path(problem, state, 1)
             return gaussian.NormalConditional.along(path, 0 * shift, step, problem, state), path(
                 shift
             )

@@ -133,6 +133,16 @@ def non_centred(corpus, num_parts, priors=None):
     observe(corpus, theta, words, dist.MultivariateNormal(r[:, None] + mean, cov))
 
 
+def marked(corpus, num_parts, priors=None):
+    theta, words, mean, cov, r = stock(corpus, num_parts, priors)
+    spread = sample("spread", dist.LogNormal(-0.5, 0.5))
+    with plate("part", num_parts):
+        delay = sample("delay", dist.Normal(0, 1))
+        feet = sample("feet", dist.Dirichlet(jnp.ones(3)))
+    marks = {"seconds": dist.LogNormal(delay, spread), "foot": dist.Categorical(feet)}
+    observe(corpus, theta, words, dist.MultivariateNormal(r + mean, cov), marks=marks)
+
+
 # Each edit, with the site that is most its own.
 EDITS = {
     lkj: "log_size",

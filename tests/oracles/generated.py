@@ -34,6 +34,7 @@ CHOICES = {
     "category_plate": ["category"] * 6 + ["team"],
     "image_plate": ["image"] * 12 + ["document"],
     "other_plate": ["lab", "chain", "axis", "a/b"],
+    "mark": ["none"] * 4 + ["normal", "log-normal", "levels", "flag", "count"],
 }
 Recipe = dataclasses.make_dataclass(
     "Recipe", [(name, object, options[0]) for name, options in CHOICES.items()], frozen=True
@@ -52,16 +53,20 @@ def corpus_of(recipe):
     words = [rng.integers(NUM_WORDS, size=n) for n in lengths]
     positions = [recipe.origin + recipe.unit * rng.uniform(-2, 2, (n, 2)) for n in lengths]
     covariates = {"age": rng.normal(size=len(lengths)), "count": rng.poisson(3, len(lengths))}
-    return Corpus.from_arrays(
-        words, positions, LABELS, NUM_WORDS, categories=(0, 1), covariates=covariates
-    )
+    known = {"categories": (0, 1), "covariates": covariates}
+    if recipe.mark != "none":
+        values = rng.integers(2 if recipe.mark == "flag" else 3, size=sum(lengths)) + 0.0
+        values += rng.random(len(values)) * recipe.mark.endswith("normal")
+        values[1::3] = np.nan
+        known["marks"] = {"mark": np.split(values, np.cumsum(lengths)[:-1])}
+    return Corpus.from_arrays(words, positions, LABELS, NUM_WORDS, **known)
 
 
 def random_value(recipe, name, shape, rng):
     """A plausible value of a site, by its name."""
     name, noise = name.split("/")[-1], rng.normal(size=shape)
     is_real = {"theta": recipe.weights == "logits", "phi": recipe.words == "logits"}.get(name)
-    if is_real or name in ("effect", "typical", "level", "level_decentered", "raw"):
+    if is_real or name in ("effect", "typical", "level", "level_decentered", "raw", "mark_mean"):
         return noise
     if name in ("flip", "switch"):
         return (noise > 0).astype(int)
@@ -69,10 +74,13 @@ def random_value(recipe, name, shape, rng):
         return recipe.origin + recipe.unit * noise if name == "mean" else 0.3 * recipe.unit * noise
     if name in ("cov", "r_cov"):
         return recipe.unit**2 * (noise @ noise.mT / 4 + np.eye(2)) / (1 if name == "cov" else 9)
-    if name in ("bias", "first_share", "last_share"):
+    if name in ("bias", "first_share", "last_share", "mark_chance"):
         return rng.uniform(0.1, 0.6, shape)
     positive = np.exp(noise / 3) * (recipe.unit if name == "sd" else 1)
-    if name in ("sd", "size", "likeness", "spread", "beta", "dof") or (name, recipe.weights) == (
+    if name in ("sd", "size", "likeness", "spread", "beta", "dof", "mark_sd") or (
+        name,
+        recipe.weights,
+    ) == (
         "theta",
         "gamma",
     ):
@@ -81,10 +89,10 @@ def random_value(recipe, name, shape, rng):
 
 
 def with_observe(recipe):
-    def likelihood(corpus, weights, words, places):
+    def likelihood(corpus, weights, words, places, marks):
         if recipe.words == "per category":
             words = [per_category(each) for each in words]
-        observe(corpus, weights, words, places or None)
+        observe(corpus, weights, words, places or None, marks={"mark": marks} if marks else None)
 
     return _handled(recipe, likelihood)
 
@@ -92,7 +100,7 @@ def with_observe(recipe):
 def in_plain_numpyro(recipe, assignments):
     """The features count twice here: as the site "summed out", and as the site "assigned"."""
 
-    def likelihood(corpus, weights, words, places):
+    def likelihood(corpus, weights, words, places, marks):
         images, count = corpus.image_index, corpus.num_features
         rows = corpus.category_index[images] * (recipe.words == "per category")
         shares = jnp.broadcast_to(weights, (len(corpus), weights.shape[-1]))[images]
@@ -106,6 +114,13 @@ def in_plain_numpyro(recipe, assignments):
             return found[np.arange(count), images % found.shape[1]]
 
         terms += jnp.hstack([*map(of_positions, places)]) if places else 0
+        if marks:
+            values = jnp.asarray(corpus.marks["mark"])[:, None]
+            filled = jnp.nan_to_num(values, nan=1)
+            filled = filled.astype(int) if marks[0].support.is_discrete else filled
+            terms += jnp.where(
+                jnp.isnan(values), 0, jnp.hstack([x.log_prob(filled) for x in marks])
+            )
         factor("summed out", jax.nn.logsumexp(terms, axis=-1))
         factor("assigned", terms[np.arange(count), assignments])
 
@@ -117,9 +132,10 @@ def _handled(recipe, likelihood):
         weights, (words, mean, cov) = _weights(recipe, corpus), _parts(recipe, corpus)
         places = [] if recipe.place == "none" else [_place(recipe, corpus, mean, cov)]
         _extras(recipe, corpus, weights, words)
+        marks = _marks(recipe)
         weights, words, places = _with_clutter(recipe, corpus, weights, words, places)
         with handlers.scale(scale=0.5) if recipe.handler == "tempered" else nullcontext():
-            likelihood(corpus, weights, words, places)
+            likelihood(corpus, weights, words, places, marks)
 
     if recipe.handler == "scope":
         return handlers.scope(model, "first")
@@ -217,6 +233,32 @@ def _place(recipe, corpus, mean, cov):
     return dist.MultivariateNormal(
         r + mean, cov + 0.5 * unit**2 * np.eye(2) if recipe.place == "jittered" else cov
     )
+
+
+def _marks(recipe):
+    """The mark's distributions: the parts', and a fixed one for any clutter."""
+    kind = recipe.mark
+    if kind == "none":
+        return []
+    with plate(recipe.part_plate, NUM_PARTS):
+        if kind == "levels":
+            own = dist.Categorical(sample("mark_probs", dist.Dirichlet(jnp.full(3, 2.0))))
+        elif kind == "flag":
+            own = dist.Bernoulli(sample("mark_chance", dist.Beta(2, 2)))
+        elif kind == "count":
+            own = dist.Poisson(jnp.exp(sample("mark_mean", dist.Normal(0, 0.5))))
+        else:
+            family = dist.Normal if kind == "normal" else dist.LogNormal
+            own = family(
+                sample("mark_mean", dist.Normal()), sample("mark_sd", dist.LogNormal(0, 0.3))
+            )
+    stray = {
+        "levels": dist.Categorical(jnp.array([0.2, 0.3, 0.5])),
+        "flag": dist.Bernoulli(0.4),
+        "count": dist.Poisson(1.5),
+    }.get(kind, dist.LogNormal() if kind == "log-normal" else dist.Laplace())
+    sides = [[stray] * (recipe.clutter in (side, "both")) for side in ("first", "last")]
+    return [*sides[0], own, *sides[1]]
 
 
 def _extras(recipe, corpus, weights, words):

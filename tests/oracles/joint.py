@@ -38,11 +38,6 @@ def problem_of(model, priors):
     return read_problem(call, read_structure(call))
 
 
-def with_corpus(problem, corpus):
-    """The same problem for other data of the same shape."""
-    return dataclasses.replace(problem, program=dataclasses.replace(problem.program, corpus=corpus))
-
-
 def with_priors(problem, **changes):
     """The problem with other conjugate priors than its model's, which makes a wrong sampler."""
     return dataclasses.replace(problem, conjugate_priors=problem.priors._replace(**changes))
@@ -89,7 +84,7 @@ def runner(kernel, **jit_options):
         def one(replicate):
             key, draw, (parts, words, positions) = replicate
             corpus = dataclasses.replace(problem.corpus, words=words, positions=positions)
-            own = with_corpus(problem, corpus)
+            own = problem.on(corpus)
             state = kernel.start(key, own, {"assignments": parts})._replace(draw=draw)
             state = kernel.step(own, state)
             return state.draw, state.assignments

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import gallery
 import jax
 import jax.numpy as jnp
-import joint
 import numpy as np
 from numpyro import handlers
 from scipy import special, stats
@@ -46,7 +45,11 @@ class Parts(NamedTuple):
 def blank(edit, lengths, labels, num_words):
     num_axes = 3 if edit is gallery.solid else 2
     positions = [np.zeros((n, num_axes)) for n in lengths]
-    corpus = Corpus.from_arrays([[0] * n for n in lengths], positions, labels, num_words)
+    ones = {name: [np.ones(n) for n in lengths] for name in ("seconds", "foot")}
+    marks = ones if edit is gallery.marked else None
+    corpus = Corpus.from_arrays(
+        [[0] * n for n in lengths], positions, labels, num_words, marks=marks
+    )
     return corpus.with_covariates(age=np.random.default_rng(0).normal(size=len(lengths)))
 
 
@@ -103,6 +106,26 @@ def features_given(rng, parts, corpus):
     stray = rng.uniform(-HALF_WIDTH, HALF_WIDTH, noise.shape)
     positions = np.where((z == parts.mean.shape[2])[..., None], stray, parts.mean[own] + noise)
     return z.astype(np.int32), choose(parts.words[replicate, z]).astype(np.int32), positions
+
+
+def marks_given(rng, sites, z):
+    """Those of `gallery.marked`, with a third missing. Any other edit has none."""
+    if "delay" not in sites:
+        return {}
+    own = np.arange(len(z))[:, None], z
+    feet = np.sum(sites["feet"][own].cumsum(-1)[..., :-1] < rng.random((*z.shape, 1)), axis=-1)
+    marks = {"seconds": rng.lognormal(sites["delay"][own], sites["spread"][:, None]), "foot": feet}
+    return {name: np.where(rng.random(z.shape) < 1 / 3, np.nan, x) for name, x in marks.items()}
+
+
+def mark_fits(sites, z, marks):
+    """How well the marks suit their parts, in each replicate."""
+    if not marks:
+        return {}
+    own, feet = (np.arange(len(z))[:, None], z), np.nan_to_num(marks["foot"]).astype(int)
+    gaps = (np.log(marks["seconds"]) - sites["delay"][own]) / sites["spread"][:, None]
+    terms = {"seconds": np.abs(gaps), "foot": sites["feet"][*own, feet] + 0 * marks["foot"]}
+    return {f"{name} fit": np.nansum(x, axis=1) for name, x in terms.items()}
 
 
 def log_joints(parts, corpus, words, positions):
@@ -173,17 +196,24 @@ def geweke(edit, num_parts=2, replicates=1000, steps=8):
     @jax.jit(compiler_options={"xla_backend_optimization_level": 0})
     def sweep(tuning, *replicates):
         def one(replicate):
-            key, draw, (z, words, positions) = replicate
-            corpus = dataclasses.replace(problem.corpus, words=words, positions=positions)
+            key, draw, (z, words, positions, marks) = replicate
+            corpus = dataclasses.replace(
+                problem.corpus, words=words, positions=positions, mark_values=marks
+            )
             state = first._replace(draw=draw, assignments=z, rng_key=key, tuning=tuning)
-            state = kernel.step(joint.with_corpus(problem, corpus), state)
+            state = kernel.step(problem.on(corpus), state)
             return state.draw, state.assignments, state.acceptance
 
         return jax.lax.map(one, replicates)
 
-    def quantities(draw, z, words, positions):
+    def data_given(draw):
+        features = features_given(rng, parts_of(edit, draw, corpus), corpus)
+        return *features, marks_given(rng, draw, features[0])
+
+    def quantities(draw, z, words, positions, marks):
         joints = log_joints(parts_of(edit, draw, corpus), corpus, words, positions)
         found = {"fit": np.arcsinh(np.take_along_axis(joints, z[..., None], -1)).mean(axis=(1, 2))}
+        found |= mark_fits(draw, z, marks)
         for site, values in draw.items():
             values = np.arcsinh(values.reshape(len(z), -1).astype(float))
             found |= {f"{site} last": values[:, -1], f"{site} squares": (values**2).mean(axis=1)}
@@ -191,12 +221,12 @@ def geweke(edit, num_parts=2, replicates=1000, steps=8):
 
     prior = from_prior(edit, args, jax.random.key(1), 11 * replicates)
     direct = {site: x[replicates:] for site, x in prior.items()}
-    direct = quantities(direct, *features_given(rng, parts_of(edit, direct, corpus), corpus))
+    direct = quantities(direct, *data_given(direct))
     scores = []
     for is_wrong in (True, False):
         draw = {site: x[:replicates] for site, x in prior.items()}
         for _ in range(steps):
-            features = features_given(rng, parts_of(edit, draw, corpus), corpus)
+            features = data_given(draw)
             keys = rng.integers(2**32, size=(replicates, 2), dtype=np.uint32)
             tuning = first.tuning | {wrong.label: np.array(is_wrong)}
             draw, z, acceptance = jax.device_get(sweep(tuning, keys, draw, features))

@@ -54,12 +54,19 @@ def extract(
         bool, Option("--descriptors", help="Keep descriptors, not words, for descriptor-parts.")
     ] = False,
     images: options.Images = None,
+    column: options.Column = None,
 ) -> None:
-    """Turn photos into a corpus file, to fit many times."""
+    """Turn photos, or a table of points, into a corpus file, to fit many times."""
+    from sharedparts.data import Reader
     from sharedparts.features import Vocabulary
     from sharedparts.features.annotations.annotated import annotated_photos
 
     options.check_output(output, data, vocabulary)
+    if column:
+        table = Reader(strict, False, columns=options.columns(column)).open(data, labelled=None)
+        assert isinstance(table, sharedparts.model.Corpus)
+        sharedparts.save_corpus(table, output)
+        return say(f"Wrote {output}: {table}")
     if vocabulary is None:
         chosen = options.given(num_words=words, features=features, descriptors=descriptors)
         describe = Vocabulary(**chosen, random_state=seed, strict=strict).fit_transform
@@ -102,6 +109,14 @@ def fit(
     resume: Annotated[bool, Option("--resume", help="Go on from OUTPUT.checkpoint.")] = False,
     strict: options.Strict = False,
     images: options.Images = None,
+    column: options.Column = None,
+    masks: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Index PNGs named like the photos, for scene-parts."),
+    ] = None,
+    share_parts: Annotated[
+        bool, Option("--share-parts", help="Let the objects of scene-parts share their parts.")
+    ] = False,
 ) -> None:
     """Fit the model, save the run, and say whether it converged. Labels are optional."""
     options.check_output(output, data, background, is_run=True)
@@ -109,14 +124,16 @@ def fit(
     run = options.estimator(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
-    run.inference, run.mirror = inference, mirror
+    run.inference, run.mirror, run.columns = inference, mirror, options.columns(column)
+    run.model_kwargs = {"shared": True} if share_parts else None
     source = options.opened(run, data, images, labelled=None)
     options.check_vocabulary(source, words, features)
     with reserved(output.expanduser()):
         try:
-            run.fit(source, background=background, checkpoint=checkpoint, resume=resume).save(
-                output
+            run.fit(
+                source, background=background, masks=masks, checkpoint=checkpoint, resume=resume
             )
+            run.save(output)
         except (Exception, KeyboardInterrupt):
             if checkpoint.exists():
                 note(f"The chains so far are in {checkpoint}. To go on, add --resume.")
@@ -124,6 +141,24 @@ def fit(
         checkpoint.unlink(missing_ok=True)
     say(f"Wrote {output}: {run.num_parts_} parts for {run.corpus_}, by {run.inference_}")
     print(run.diagnosis_)
+
+
+@app.command()
+def refine(
+    run: options.Run,
+    output: Annotated[Path, Option("--output", "-o", help="The run file to write.")],
+    time_budget: Annotated[float, Option(help="Roughly the most seconds to take.")] = 600,
+    quiet: options.Quiet = False,
+) -> None:
+    """Restart every chain from the best one, and sample that mode until they converge."""
+    options.check_output(output, run, is_run=True)
+    fitted = sharedparts.load(run)
+    fitted.progress = not quiet
+    with reserved(output.expanduser()):
+        refined = fitted.refine(time_budget=time_budget)
+        refined.save(output)
+    say(f"Wrote {output}: {refined.num_samples} draws per chain, by {refined.inference_}")
+    print(refined.diagnosis_)
 
 
 @app.command()
@@ -150,7 +185,8 @@ def predict(
     options.check_folder(explain)
     if csv is not None and csv != Path("-"):
         options.check_output(csv, run, *paths)
-    results, reader = read_run(run, None, None, draws=False), Reader(strict, not quiet)
+    results = read_run(run, None, None, draws=False)
+    reader = Reader(strict, not quiet, train=results.task.corpus)
     corpus, rows = labelling.labelled_rows(
         results, reader, paths[0] if len(paths) == 1 else paths, abstain, top
     )
@@ -224,6 +260,7 @@ def compare(
     json: options.Json = False,
     strict: options.Strict = False,
     images: options.Images = None,
+    column: options.Column = None,
 ) -> None:
     """Run inference algorithms side by side."""
     from dataclasses import replace
@@ -233,6 +270,7 @@ def compare(
     base = options.estimator(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
+    base.columns = options.columns(column)
     source = options.opened(base, data, images, labelled=True)
     options.check_vocabulary(source, words, features)
     names = ",".join(inference or sharedparts.inference.algorithms()).split(",")
@@ -305,6 +343,21 @@ def detect(
         boxes.save_drawings(table, draw)
     if coco is not None:
         boxes.write_coco(table, fitted.classes_, coco, truth=truth)
+
+
+@app.command()
+def segment(
+    run: options.Run,
+    paths: Annotated[list[Path], Argument(help="Photos, or folders to search recursively.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write masks.")],
+    strict: options.Strict = False,
+) -> None:
+    """Label each pixel with its object, and write DIR/NAME.png for each photo."""
+    from sharedparts.cli.mask_files import write_masks
+
+    options.check_folder(output)
+    written = write_masks(options.loaded(run, strict), paths, output.expanduser())
+    say(f"Wrote {len(written)} masks in {output}")
 
 
 @app.command()

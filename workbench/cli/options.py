@@ -23,7 +23,9 @@ Data = Annotated[
     Argument(help="A folder with one subfolder a category, a CSV, annotations, or a corpus."),
 ]
 Run = Annotated[Path, Argument(help="A run file, from fit.")]
-Paths = Annotated[list[Path], Argument(help="Photos, or folders to search recursively.")]
+Paths = Annotated[
+    list[Path], Argument(help="Photos, folders to search recursively, or a table of points.")
+]
 Parts = Annotated[
     int | None, Option(help="The number of parts.", show_default="by the data's size, up to 256")
 ]
@@ -38,7 +40,7 @@ Features = Annotated[
 Model = Annotated[
     str | None,
     Option(
-        help="shared-parts, descriptor-parts, unshared-parts, author-topic or lda.",
+        help="shared-parts, descriptor-parts, scene-parts, unshared-parts, author-topic or lda.",
         show_default="shared-parts",
     ),
 ]
@@ -47,7 +49,17 @@ Prior = Annotated[
     list[str] | None,
     Option(metavar="NAME=VALUE", help="A field of Priors, such as alpha=0.5 or beta=learn."),
 ]
-Chains = Annotated[int | None, Option(help="The number of chains.", show_default="2")]
+Column = Annotated[
+    list[str] | None,
+    Option(
+        metavar="ROLE=NAME",
+        help="Read DATA as a table of points, such as image=group, word=type or position=x,y. The "
+        "other roles are label, covariates and marks.",
+    ),
+]
+Chains = Annotated[
+    int | None, Option(help="The number of chains.", show_default="2, or 4 for a table")
+]
 Warmup = Annotated[int | None, Option(help="Iterations before the first draw.", show_default="100")]
 Draws = Annotated[int | None, Option(help="Draws from each chain.", show_default="100")]
 Seed = Annotated[int, Option(help="One seed gives one result.")]
@@ -91,6 +103,18 @@ def estimator(
         random_state=seed,
         strict=strict,
     )
+
+
+def columns(stated: list[str] | None) -> dict[str, list[str]] | None:
+    """The keywords of `Corpus.from_frame`. A role that takes several columns may be repeated."""
+    found: dict[str, list[str]] = {}
+    for text in stated or ():
+        role, _, names = (part.strip() for part in text.partition("="))
+        if not names:
+            raise ValueError(f"Cannot read --column {text}. Write ROLE=NAME, such as image=group.")
+        several = names.split(",") if role in ("position", "covariates", "marks") else [names]
+        found.setdefault(role, []).extend(name.strip() for name in several)
+    return found or None
 
 
 def _parsed_prior(text: str) -> tuple[str, object]:

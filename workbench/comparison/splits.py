@@ -1,5 +1,6 @@
 """The training and test corpora that all rows of a comparison share."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,7 +18,7 @@ def corpus_pairs(
     estimators: list[SharedParts], train: Data, test: Data | None, folds: int | None
 ) -> list[tuple[Corpus, Corpus]]:
     """Photos are split before they are described, so that no vocabulary sees held-out ones."""
-    first, reader = estimators[0], reader_of(estimators[0])
+    first, reader = estimators[0], reader_of(dataclasses.replace(estimators[0]))
     source = reader.open(train, labelled=True)
     vocabularies = [
         (x.num_words, x.features or "dense-sift", x.mirror, needs_descriptors(x))

@@ -1,7 +1,7 @@
 """`compare`, and its table."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,9 @@ from sharedparts.data import Data
 from sharedparts.estimator import SharedParts
 from sharedparts.features.arrays import check_settings
 from sharedparts.fitting.sampling import task_for
+from sharedparts.inference.posterior.diagnosis import Verdict
 
-_VERDICTS = "converged", "converged on predictions", "not converged"
+_VERDICTS = get_args(Verdict)  # From the most trusted to the least.
 
 
 def compare(

@@ -123,5 +123,6 @@ def _columns(task: Task, chains: Chains) -> dict[str, object]:
         "prediction_agreement": diagnosis.prediction_agreement,
         "approximate": diagnosis.approximate,
         "observed": f"{results.structure.appearance}s"
-        + " and positions" * results.structure.has_positions,
+        + " and positions" * results.structure.has_positions
+        + "".join(f", and {name}" for name in sorted(results.structure.marks)),
     }

@@ -60,13 +60,15 @@ class Checkpoint:
         if time.monotonic() >= self._due:
             self.write_or_warn(chains)
 
-    def write_or_warn(self, chains: Chains) -> None:
-        """A checkpoint is there to save a fit, so its failure must not end one."""
+    def write_or_warn(self, chains: Chains) -> bool:
+        """Whether it was written. A checkpoint is there to save a fit, and must not end one."""
         try:
             self._write(chains)
         except OSError as error:
             self._due = time.monotonic() + 10 * _SHORTEST_INTERVAL
             warnings.warn(f"The checkpoint {self.path} could not be written: {error}", stacklevel=2)
+            return False
+        return True
 
     def _write(self, chains: Chains) -> None:
         began, history = time.monotonic(), chains.resumable()
@@ -97,7 +99,8 @@ class Checkpoint:
             corpus.category_index,
         )
         arrays = tuple(x for x in (*arrays, corpus.descriptors) if x is not None)
-        for array in (*arrays, *(rows for _, rows in sorted(corpus.covariates.items()))):
+        named = sorted(corpus.covariates.items()) + sorted(corpus.mark_values.items())
+        for array in (*arrays, *(rows for _, rows in named)):
             digest.update(np.ascontiguousarray(array).data)
         return digest.hexdigest()
 

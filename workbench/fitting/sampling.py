@@ -8,23 +8,32 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 
 from sharedparts.data import Reader, Source
 from sharedparts.features import Vocabulary
 from sharedparts.features.listing import PhotoList
+from sharedparts.features.masks import with_masks
 from sharedparts.features.progress import progress_bar, status_line
+from sharedparts.files import PathName
 from sharedparts.fitting.assembly import assemble
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.limits import check_memory, check_scales
 from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History, Plan
+from sharedparts.inference.posterior.alignment import match_parts
+from sharedparts.inference.posterior.modes import INDEPENDENT, independent_chains, is_refined
 from sharedparts.inference.registry import resolved
-from sharedparts.model import Corpus
-from sharedparts.model.call import NAMED_MODELS
-from sharedparts.model.corpus import UNLABELLED, as_one_category
+from sharedparts.model import Corpus, scene_parts
+from sharedparts.model.call import NAMED_MODELS, Draw
+from sharedparts.model.corpus import OBJECT, UNLABELLED, as_one_category, with_marks
+from sharedparts.model.numerics.plane import stacked, take
 from sharedparts.results import Background, Results, Task
 from sharedparts.settings import (
     Settings,
+    chains_for,
+    features_for,
     model_of,
     needs_descriptors,
     parts_for,
@@ -33,27 +42,33 @@ from sharedparts.settings import (
 )
 
 
-def training_corpus(settings: Settings, source: Source) -> Corpus:
+def training_corpus(settings: Settings, source: Source, masks: PathName | None = None) -> Corpus:
     """Photos are described, and a corpus is taken as it is. Without labels, all is one category."""
+    is_scene = model_of(settings) is scene_parts
+    if is_scene and masks is None and isinstance(source, PhotoList):
+        raise ValueError("The model scene_parts needs the photos' masks. Give their folder too.")
     if isinstance(source, Corpus) and settings.mirror:
         raise ValueError("mirror needs photos. For a corpus, mirror them when you extract it.")
     corpus = source if isinstance(source, Corpus) else _described(settings, source)
+    corpus = corpus if masks is None else with_masks(corpus, masks)
+    if is_scene and OBJECT in corpus.mark_values.keys() - corpus.mark_levels.keys():
+        corpus = with_marks(corpus, {OBJECT: pd.Categorical(corpus.mark_values[OBJECT])})
     return corpus if corpus.categories else as_one_category(corpus, UNLABELLED)
 
 
 def _described(settings: Settings, source: PhotoList) -> Corpus:
-    labels = set(source.labels or ())
+    labels, is_scene = set(source.labels or ()), model_of(settings) is scene_parts
     for label in labels:
         if isinstance(label, str) and label != label.encode(errors="replace").decode():
             raise ValueError(f"The category {label!r} is not named in UTF-8. Rename its folder.")
     check_memory(settings, len(source), 0, len(labels) or 1, settings.num_words)
     vocabulary = Vocabulary(
         settings.num_words,
-        settings.features,
+        features_for(settings),
         random_state=settings.random_state,
         strict=settings.strict,
         progress=settings.progress,
-        descriptors=needs_descriptors(settings),
+        descriptors=needs_descriptors(settings) and ("pca" if is_scene else True),
     )
     return vocabulary.fit_transform(source, mirror=settings.mirror)
 
@@ -66,6 +81,7 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
     num_parts, priors = parts_for(settings, *sizes), priors_for(settings, corpus)
     check_scales(priors, corpus)
     task = Task(recipe(settings), model_of(settings), corpus, num_parts, priors)
+    task.recipe["num_chains"] = chains_for(settings, corpus)
     with status_line(settings.progress) as announce:
         announce("Reading the model")
         with (call := task.call()).reading():
@@ -112,6 +128,7 @@ def start(
     time_budget: float | None = None,
     repeat: int = 0,
     announce: Callable[[str], object] = str,
+    given: Draw | None = None,
 ) -> Chains:
     """Each `repeat` of a task has seeds of its own."""
     stated = task.recipe
@@ -130,6 +147,7 @@ def start(
         history,
         time_budget,
         announce,
+        given,
     )
 
 
@@ -139,8 +157,15 @@ def sample(
     """Run the chains to their end, from the start or from a history."""
     with status_line(progress) as announce:
         chains = start(task, history, announce=announce)
-    done, total = chains.history.iteration, chains.plan.num_iterations
-    title, saved = f"Sampling by {task.recipe['inference']}", done
+    return finish(task, chains, progress, f"Sampling by {task.recipe['inference']}", checkpoint)
+
+
+def finish(
+    task: Task, chains: Chains, progress: bool, title: str, checkpoint: Checkpoint | None = None
+) -> Results:
+    """Run started chains to their end. If summarising them fails, their draws are saved."""
+    done = saved = chains.history.iteration
+    total = chains.plan.num_iterations
     try:
         with progress_bar(title if progress else None, total, "sweep", done) as bar:
             for iteration in chains.rounds():
@@ -156,11 +181,12 @@ def sample(
     except (Exception, KeyboardInterrupt) as error:
         if checkpoint is None and chains.finished:
             checkpoint = Checkpoint(Path(tempfile.mkdtemp("-sharedparts"), "checkpoint"), task)
-            error.add_note(
-                "The draws are kept. To go on from them, repeat the fit with "
-                f"checkpoint={str(checkpoint.path)!r} and resume=True."
-            )
-        if checkpoint and saved < chains.history.iteration:
+            if checkpoint.write_or_warn(chains):
+                error.add_note(
+                    "The draws are kept. To go on from them, repeat the fit with "
+                    f"checkpoint={str(checkpoint.path)!r} and resume=True."
+                )
+        elif checkpoint and saved < chains.history.iteration:
             checkpoint.write_or_warn(chains)
         raise
 
@@ -170,12 +196,27 @@ def extended(results: Results, num_samples: int, progress: bool) -> Results:
         raise ValueError(
             "A run with added categories cannot be extended. Fit its corpus_ anew instead."
         )
-    stated = results.task.recipe
-    longer = stated | {"num_samples": stated["num_samples"] + int(num_samples)}
-    task = dataclasses.replace(
-        results.task, recipe=longer, signature=results.task.known_signature()
+    task = results.task.with_settings(
+        num_samples=results.task.recipe["num_samples"] + int(num_samples)
     )
-    kept = {
-        name: getattr(results, name) for name in ("clutter", "background", "background_parameters")
-    }
-    return dataclasses.replace(sample(task, progress, results.history), **kept)
+    return continuing(results, sample(task, progress, results.history))
+
+
+def continuing(earlier: Results, later: Results, refines: bool = False) -> Results:
+    """The later results of the same chains, with what the earlier ones knew besides."""
+    kept = ["clutter", "background", "background_parameters"]
+    if refines or is_refined(earlier.posterior):
+        kept += ["agreement"]  # Chains that began together cannot measure it.
+        later.posterior[INDEPENDENT] = _renumbered_record(earlier, later)
+    return dataclasses.replace(later, **{name: getattr(earlier, name) for name in kept})
+
+
+def _renumbered_record(earlier: Results, later: Results) -> xr.Dataset:
+    """The record of the independent chains, with each part under its later number."""
+    record = independent_chains(earlier.posterior)
+    if "agreement" not in record:
+        return record
+    pair = [take(x.parameters, [x.best_chain]) for x in (earlier, later)]
+    orders, _ = match_parts(stacked(pair), earlier.structure.unshared)
+    order = np.take_along_axis(orders[0, 0], np.argsort(orders[1, 0]), axis=-1)
+    return record.isel(part=xr.DataArray(order, dims=record["agreement"].dims))

@@ -15,13 +15,17 @@ from sharedparts.plots.held_out import (
 from sharedparts.plots.one_image import photo_parts
 from sharedparts.plots.parts import category_parts
 from sharedparts.plots.patches import part_patches
+from sharedparts.plots.prior import prior_check
 from sharedparts.plots.reliability import part_stability, parts_in_use
+from sharedparts.plots.scene_plots import scene_layout, segmentation
 from sharedparts.plots.sharing import sharing_matrix
+from sharedparts.plots.variation import group_check
 
 __all__ = [
     "category_parts",
     "confusion_matrix",
     "explanation",
+    "group_check",
     "held_out_against_time",
     "part_patches",
     "part_stability",
@@ -29,7 +33,10 @@ __all__ = [
     "photo_parts",
     "position_check",
     "precision_recall_curves",
+    "prior_check",
     "roc_curves",
+    "scene_layout",
+    "segmentation",
     "sharing_matrix",
     "traces",
     "word_check",

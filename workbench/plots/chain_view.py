@@ -16,10 +16,10 @@ from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.program import mixture_at
 from sharedparts.plots.canvas import NothingToDrawError
+from sharedparts.plots.framing import Floats
 from sharedparts.plots.reliability import alignment_of
 from sharedparts.recognition.explanation import Assigned, assigned
-
-Floats = NDArray[np.float64]
+from sharedparts.results import Results
 
 MOST_PANELS = 24
 
@@ -32,17 +32,42 @@ class ChainView:
         references: r of each training image, or how far its own sites move its parts.
     """
 
-    def __init__(self, run: SharedParts, chain: int) -> None:
+    def __init__(self, run: SharedParts, chain: int | None = None) -> None:
         self.results = results = results_of(run)
         self.structure, self.corpus = results.structure, results.task.corpus
         if not self.structure.has_parameters:
             raise NothingToDrawError("This run's model lacks the sites part_weights or word_probs.")
-        self.chain = checked_number("chain", chain, run.posterior_["posterior"].sizes["chain"])
+        self.chain = chain = results.chain_or_best(chain)
         self.parameters = jax.tree.map(lambda x: np.asarray(x[chain], float), results.parameters)
         self.weights, r = self.parameters.part_weights, self.parameters.reference
         self.references = np.zeros((len(self.corpus), self.corpus.num_axes)) if r is None else r
         if self.structure.weights_by_image:
             self.weights = category_shares(self.corpus) @ self.weights
+
+    @property
+    def caption(self) -> str:
+        return chain_caption(self.results, self.chain)
+
+    def shift_of(self, category: int) -> Floats:
+        """What is added to the parts' means to draw them: for a table, the category's mean r."""
+        shifts = category_shares(self.corpus)[category] @ self.references
+        return shifts * (self.corpus.columns is not None)
+
+    @property
+    def drawn_positions(self) -> Floats:
+        """The training positions in the frame of the drawn parts."""
+        if self.corpus.columns is not None:
+            return self.corpus.positions
+        return self.corpus.positions - self.references[self.corpus.image_index]
+
+    def commonest_types(self, part: int, category: int, count: int) -> list[tuple[Any, float]]:
+        """The part's likeliest words, by name, with their probabilities. Rare ones are left out."""
+        probs, names = (
+            self.parameters.of_category(category).word_probs[part],
+            self.corpus.word_names,
+        )
+        words = [word for word in np.argsort(-probs)[:count] if probs[word] >= probs.max() / 20]
+        return [(names[word] if names else word, probs[word]) for word in words]
 
     def stability(self, category: int) -> Floats:
         """Each part's least overlap between two chains. It is NaN if they cannot be compared."""
@@ -93,10 +118,10 @@ class ChainView:
         return next(iter(images.tolist()), None)
 
 
-def checked_number(what: str, number: object, count: int) -> int:
-    if not isinstance(number, int | np.integer) or not 0 <= number < count:
-        raise ValueError(f"There is no {what} {number!r}. They are numbered 0 to {count - 1}.")
-    return int(number)
+def chain_caption(results: Results, chain: int) -> str:
+    """Which chain a plot shows."""
+    is_best = results.task.recipe["num_chains"] > 1 and chain == results.best_chain
+    return f"chain {chain}" + ", the best" * is_best
 
 
 def category_numbers(known: tuple[Any, ...], wanted: Any) -> list[int]:
@@ -114,11 +139,3 @@ def category_numbers(known: tuple[Any, ...], wanted: Any) -> list[int]:
 def require_positions(run: SharedParts) -> None:
     if results_of(run).parameters.part_mean is None:
         raise NothingToDrawError("This run's model has no positions, so there are none to draw.")
-    require_plane(run.corpus_)
-
-
-def require_plane(corpus: Corpus) -> None:
-    if corpus.num_axes != 2:
-        raise NothingToDrawError(
-            f"Positions with {corpus.num_axes} axes cannot be drawn in the plane."
-        )

@@ -19,9 +19,9 @@ from sharedparts.plots.canvas import (
     distinct_colours,
     grid_axes,
     offscreen,
-    picture_frame,
 )
-from sharedparts.plots.chain_view import ChainView, Floats, require_plane
+from sharedparts.plots.chain_view import ChainView, Floats
+from sharedparts.plots.framing import Dims, Plane
 from sharedparts.plots.one_image import one_new_image
 from sharedparts.plots.patches import patch_strips
 from sharedparts.plots.pixels import has_photos, photo_of, picture_paths
@@ -48,7 +48,12 @@ class Witness(NamedTuple):
 
 
 def explanation(
-    run: SharedParts, image: PathName | Corpus, *, chain: int = 0, axes: GivenAxes = None
+    run: SharedParts,
+    image: PathName | Corpus,
+    *,
+    chain: int | None = None,
+    dims: Dims = None,
+    axes: GivenAxes = None,
 ) -> AxesArray:
     """`run.explain` over the photo, beside the parts that spoke most for its label.
 
@@ -58,16 +63,17 @@ def explanation(
     Args:
         run: A fitted run.
         image: A photo's path, or a corpus of one image.
-        chain: The chain whose parts are shown.
+        chain: The chain whose parts are shown. None takes the best.
+        dims: The two axes to draw, by name or number, if positions have more.
         axes: Two axes.
     """
     state, one = ChainView(run, chain), one_new_image(run, image)
-    return _drawn(state, one, explained(state.results, one, chain), axes)
+    return _drawn(state, one, explained(state.results, one, chain), axes, dims)
 
 
 def save_explanations(run: SharedParts, corpus: Corpus, folder: PathName) -> list[Path]:
     """Write each image's explanation as `NAME.explained.png`, and return the paths."""
-    state, paths = ChainView(run, 0), picture_paths(list(corpus.names), folder, "explained")
+    state, paths = ChainView(run), picture_paths(list(corpus.names), folder, "explained")
     for number, path in enumerate(paths):
         with offscreen(), replacing(path) as temporary:
             panels = _drawn(state, corpus[number], explained(state.results, corpus[number]), None)
@@ -99,31 +105,32 @@ def dot_areas(evidence: Floats) -> Floats:
     return np.abs(evidence) / (np.abs(evidence).max(initial=0) or 1)
 
 
-def _drawn(state: ChainView, image: Corpus, why: Explanation, axes: GivenAxes) -> AxesArray:
-    require_plane(image)
+def _drawn(
+    state: ChainView, image: Corpus, why: Explanation, axes: GivenAxes, dims: Dims = None
+) -> AxesArray:
+    plane = Plane(state.corpus, dims)
     panels, speaking = grid_axes(axes, 2, 4.4, 4), witnesses(state, image, why)
     colours = distinct_colours(each.part for each in speaking)
-    ax, points = panels[0], image.positions
-    if has_photos(image):
-        photo = photo_of(image, 0)
-        points = photo.to_pixels(points)
-        photo.show_faded(ax, (-0.5, -0.5), photo.size - 0.5)
-        picture_frame(ax, (-0.5, -0.5), photo.size - 0.5)
-    else:
-        seen = np.vstack([points, state.corpus.positions])
-        picture_frame(ax, seen.min(axis=0) - image.spread / 5, seen.max(axis=0) + image.spread / 5)
+    ax, points = panels[0], plane.of(image.positions)
+    photo = photo_of(image, 0) if has_photos(image) else None
+    box = plane.box(np.vstack([image.positions, state.corpus.positions]), 0.08)
+    if photo is not None:
+        points, box = photo.to_pixels(points), np.array([(-0.5, -0.5), photo.size - 0.5])
     sizes, against = dot_areas(why.evidence) * min(4e4 / max(len(points), 1), 200), why.evidence < 0
     fills = np.reshape([colours.get(part, (0.35,) * 3) for part in why.parts.tolist()], (-1, 3))
-    ax.scatter(*points[~against].T, sizes[~against], fills[~against], linewidths=0, gid="for")
-    ax.scatter(*points[against].T, sizes[against], fills[against], marker="x", lw=1, gid="against")
+    rest = why.margins[0] - per_image(image, why.evidence)[0]
+    others = why.evidence.sum() - sum(each.nats for each in speaking)
+    with plane.framing(ax, box):
+        if photo is not None:
+            photo.show_faded(ax, *box)
+        ax.scatter(*points[~against].T, sizes[~against], fills[~against], linewidths=0, gid="for")
+        ax.scatter(*points[against].T, sizes[against], fills[against], marker="x", gid="against")
+        caption = f"Grey: {others:+.1f} nats. Its own sites: {rest:+.1f}"
+        ax.set_xlabel(caption, size="small", color="0.35")
     names = [shortened(state.corpus.categories[o], 24) for o in why.rivals[0]]
     rival = names[1] if names[1:] else "the average image"
     literal(ax.set_title(f"{names[0]}\nover {rival}, by {why.margins[0]:.1f} nats", size="medium"))
-    rest = why.margins[0] - per_image(image, why.evidence)[0]
-    others = why.evidence.sum() - sum(each.nats for each in speaking)
-    ax.set_xlabel(
-        f"Grey: {others:+.1f} nats. Its own sites: {rest:+.1f}", size="small", color="0.35"
-    )
+    panels[1].set_title(state.caption.capitalize(), loc="right", size="small", color="0.35")
     _list_witnesses(panels[1], state.corpus, image, speaking, colours)
     return panels
 

@@ -15,19 +15,22 @@ from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import UNLABELLED
 from sharedparts.model.numerics.precision import precision
-from sharedparts.plots.canvas import distinct_colours, picture_frame, single_axes
-from sharedparts.plots.chain_view import ChainView, checked_number, require_plane
+from sharedparts.plots.canvas import distinct_colours, single_axes
+from sharedparts.plots.chain_view import ChainView
+from sharedparts.plots.framing import Dims, Plane
 from sharedparts.plots.pixels import has_photos, photo_of
-from sharedparts.plots.text import literal, shortened
+from sharedparts.plots.text import image_noun, literal, shortened
 from sharedparts.recognition.scores import category_scores, check_tells_categories_apart
+from sharedparts.results import checked_number
 
 
 def photo_parts(
     run: SharedParts,
     image: int | PathName | Corpus = 0,
     *,
-    chain: int = 0,
+    chain: int | None = None,
     photos: bool = True,
+    dims: Dims = None,
     ax: Axes | None = None,
 ) -> Axes:
     """An image's features in the colours of their most probable parts, and a cross at its r.
@@ -38,13 +41,14 @@ def photo_parts(
         run: A fitted run.
         image: The number of a training image, or a new photo: its path, or a corpus of one image.
             A new photo is drawn as the category that it is predicted to be.
-        chain: The chain whose last point estimate is used.
+        chain: The chain whose last point estimate is used. None takes the best.
         photos: Whether to draw over the photo, in its pixels. Otherwise, and for a corpus that
             was not made from photos, the axes are in the corpus's units.
+        dims: The two axes to draw, by name or number, if positions have more.
         ax: Where to draw.
     """
     state = ChainView(run, chain)
-    require_plane(state.corpus)
+    plane = Plane(state.corpus, dims)
     if isinstance(image, int | np.integer):
         corpus, number = state.corpus, checked_number("training image", image, len(state.corpus))
         category, reference = corpus.category_index[number], state.references[number]
@@ -57,35 +61,40 @@ def photo_parts(
             check_tells_categories_apart(state.results)
         number, category = 0, int(category_scores(state.results, one).argmax())
         with precision(state.results.float64):
-            mixture, reference = state.results.scorer().placed(one, category, chain)
+            mixture, reference = state.results.scorer().placed(one, category, state.chain)
         label = state.corpus.categories[category]
-        heading = "new photo" if label == UNLABELLED else f"predicted {shortened(label, 24)}"
+        heading = (
+            f"new {image_noun(corpus, 'photo')}"
+            if label == UNLABELLED
+            else f"predicted {shortened(label, 24)}"
+        )
         parts = state.assigned(mixture, one).parts
     points = one.positions
     photo = photo_of(corpus, number) if photos and has_photos(corpus) else None
 
     ax = single_axes(ax, 4, 4.2)
     if photo is None:
-        low, high = state.corpus.positions.min(axis=0), state.corpus.positions.max(axis=0)
         # r is a shift, so in a corpus with an origin of its own it may lie far from any feature.
-        reference = reference + run.priors_.origin
-        shown, margin = np.vstack([low, high, points]), 0.05 * ((high - low).max() or 1)
-        picture_frame(ax, shown.min(axis=0) - margin, shown.max(axis=0) + margin)
+        points, reference = plane.of(points), plane.of(reference + run.priors_.origin)
+        box = plane.box(np.vstack([state.corpus.positions, one.positions]), 0.08)
     else:
         points, reference = photo.to_pixels(points), photo.to_pixels(reference)
-        photo.show_faded(ax, (-0.5, -0.5), photo.size - 0.5)
-        picture_frame(ax, (-0.5, -0.5), photo.size - 0.5)
+        box = np.array([(-0.5, -0.5), photo.size - 0.5])
     dot = np.clip(5000 / max(len(points), 1), 2, 24)
     palette = distinct_colours(
         part for part, _ in Counter(parts[parts >= 0].tolist()).most_common()
     )
     colours = np.reshape([palette.get(part, (0.6,) * 3) for part in parts.tolist()], (-1, 3))
-    ax.scatter(points[:, 0], points[:, 1], s=dot, c=colours, linewidths=0, gid="features")
-    if state.structure.images_move:
-        cross: dict[str, Any] = {"marker": "P", "c": "black", "edgecolors": "white", "s": 150}
-        ax.scatter(*reference, gid="reference", **cross)
+    with plane.framing(ax, box):
+        if photo is not None:
+            photo.show_faded(ax, *box)
+        ax.scatter(points[:, 0], points[:, 1], s=dot, c=colours, linewidths=0, gid="features")
+        if state.structure.images_move:
+            cross: dict[str, Any] = {"marker": "P", "c": "black", "edgecolors": "white", "s": 150}
+            ax.scatter(*reference, gid="reference", **cross)
+        ax.set_xlabel(state.caption.capitalize(), size="small", color="0.35")
     name = corpus.names[number]
-    name = Path(name).name if has_photos(corpus) else f"image {name}"
+    name = Path(name).name if has_photos(corpus) else f"{image_noun(corpus)} {name}"
     literal(ax.set_title(f"{heading}\n{shortened(name)}", size="small"))
     return ax
 

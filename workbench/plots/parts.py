@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from matplotlib import patheffects
 from matplotlib.axes import Axes
-from matplotlib.patches import Ellipse
 
 from sharedparts.estimator import SharedParts
 from sharedparts.inference.posterior.datatree import AGREEMENT
-from sharedparts.plots.canvas import AxesArray, distinct_colours, grid_axes, picture_frame
+from sharedparts.plots.canvas import AxesArray, distinct_colours, grid_axes
 from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, require_positions
+from sharedparts.plots.framing import Dims, Plane
 from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
 from sharedparts.plots.text import literal, shortened
 
@@ -25,42 +25,45 @@ def category_parts(
     run: SharedParts,
     categories: Any = None,
     *,
-    chain: int = 0,
+    chain: int | None = None,
     most_parts: int = 16,
     photos: bool = True,
+    dims: Dims = None,
     axes: Any = None,
+    ax: Axes | None = None,
 ) -> AxesArray:
     """Each category's parts as ellipses at two standard deviations, bolder as θ is larger.
 
     Positions are offsets x − r from the reference position, so a shared part has the same place
-    and number in every panel. A dashed part does not recur in every chain.
+    and number in every panel. A dashed part does not recur in every chain. A table of points is
+    drawn in its own coordinates instead, with each category's parts moved by its mean r.
 
     Args:
         run: A fitted run whose model has positions.
         categories: One label or several, a panel each. None takes the first 24.
-        chain: The chain whose last point estimate is drawn.
+        chain: The chain whose last point estimate is drawn. None takes the best.
         most_parts: The heaviest parts are drawn, up to this many or to 95% of θ.
         photos: Whether to put the category's first training photo behind, moved by its r.
-        axes: One axes a category.
+        dims: The two axes to draw, by name or number, if positions have more.
+        axes: One axes per category. For a table they may already show something, such as a map.
+        ax: The same, for a single category.
     """
     require_positions(run)
     if most_parts < 1:
         raise ValueError(f"most_parts must be at least 1, not {most_parts}.")
     state = ChainView(run, chain)
     chosen = category_numbers(state.corpus.categories, categories)
-    panels = grid_axes(axes, len(chosen), 2.9, 3.0)
-    offsets = state.corpus.positions - state.references[state.corpus.image_index]
-    low, high = np.quantile(offsets, [0.002, 0.998], axis=0)
-    margin = 0.12 * ((high - low).max() or 1)
-    missing = None
+    plane, missing = Plane(state.corpus, dims), None
+    panels = grid_axes(axes if ax is None else ax, len(chosen), *plane.panel_size)
+    box = plane.box(state.drawn_positions, 0.12)
     for ax, category in zip(panels, chosen, strict=True):
-        try:
-            if photos and has_photos(state.corpus):
-                _show_example(ax, state, category)
-        except MissingPhotoError as error:
-            missing = error
-        _draw_parts(ax, state, category, most_parts)
-        picture_frame(ax, low - margin, high + margin)
+        with plane.framing(ax, box):
+            try:
+                if photos and has_photos(state.corpus):
+                    _show_example(ax, state, category)
+            except MissingPhotoError as error:
+                missing = error
+            _draw_parts(ax, state, plane, category, most_parts)
         literal(ax.set_title(shortened(state.corpus.categories[category]), size="medium"))
     if missing:
         warnings.warn(f"{missing} The parts are drawn without it.", stacklevel=2)
@@ -79,17 +82,17 @@ def _show_example(ax: Axes, state: ChainView, category: int) -> None:
         photo.show_faded(ax, -photo.corner - reference, photo.corner - reference)
 
 
-def _draw_parts(ax: Axes, state: ChainView, category: int, most_parts: int) -> None:
+def _draw_parts(ax: Axes, state: ChainView, plane: Plane, category: int, most_parts: int) -> None:
     weights = state.weights[category]
     parts = state.parameters.of_category(category)
-    means, covs = parts.part_mean, parts.part_cov
+    means, covs = parts.part_mean + state.shift_of(category), parts.part_cov
     unstable = state.stability(category) < AGREEMENT
     heaviest = heaviest_parts(weights, most_parts)
     colours, count = distinct_colours(heaviest), len(heaviest)
     halo = [patheffects.withStroke(linewidth=2.2, foreground="white")]
     for rank, part in enumerate(heaviest):
         boldness, colour = weights[part] / weights.max(), colours.get(part, np.full(3, 0.4))
-        ellipse = two_sd_ellipse(means[part], covs[part])
+        ellipse = plane.ellipse(means[part], covs[part])
         ellipse.set(
             facecolor=(*colour, 0.28 * boldness),
             edgecolor=(*colour, 0.25 + 0.75 * boldness),
@@ -99,18 +102,11 @@ def _draw_parts(ax: Axes, state: ChainView, category: int, most_parts: int) -> N
         )
         ax.add_patch(ellipse)
         if rank < _MOST_NUMBERED:
-            x, y = means[part]
+            x, y = plane.of(means[part])
             number = ax.text(x, y, str(part), ha="center", va="center", size=8, weight="bold")
             number.set(color=0.75 * colour, path_effects=halo, clip_on=True)
     share = weights[heaviest].sum()
-    caption = f"{count} of {len(weights)} parts, {share:.0%} of θ"
+    caption = f"{count} of {len(weights)} parts, {share:.0%} of θ ({state.caption})"
     if dashed := unstable[heaviest].sum():
         caption += f"\n{dashed} dashed: not in every chain"
     ax.set_xlabel(caption, size="small", color="0.35")
-
-
-def two_sd_ellipse(mean: Floats, cov: Floats) -> Ellipse:
-    variances, directions = np.linalg.eigh(cov)
-    minor, major = 4 * np.sqrt(np.maximum(variances, 0))
-    angle = np.degrees(np.arctan2(directions[1, 1], directions[0, 1]))
-    return Ellipse((mean[0], mean[1]), major, minor, angle=angle)

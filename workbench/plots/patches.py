@@ -16,9 +16,12 @@ from sharedparts.features.arrays import Pixels
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import UNLABELLED
 from sharedparts.plots.canvas import distinct_colours, single_axes
-from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, checked_number
+from sharedparts.plots.chain_view import ChainView, Floats, category_numbers
+from sharedparts.plots.framing import Dims, Plane
+from sharedparts.plots.part_points import draw_parts_points
 from sharedparts.plots.pixels import Photo, photo_of, require_photos
 from sharedparts.plots.text import name_ticks, shortened
+from sharedparts.results import checked_number
 
 _TILE, _GAP = 48, 3  # In the mosaic's pixels.
 _MOST_ROWS = 16
@@ -32,25 +35,29 @@ def part_patches(
     category: Any = None,
     num_patches: int = 10,
     patch_size: float = PATCH_SIZE,
-    chain: int = 0,
+    chain: int | None = None,
+    dims: Dims = None,
     ax: Axes | None = None,
 ) -> Axes:
     """A row for each part: the patches where it fits best, each from a different photo.
 
     Categories contribute in proportion to their weight on the part, and the heaviest are named.
-    On the right is the part's overlap between chains, as in `part_stability`.
+    On the right is the part's overlap between chains, as in `part_stability`. A table of points has
+    no patches, so there each part gets a panel with its commonest types and its points.
 
     Args:
-        run: A run that was fitted to photos which are still in place.
+        run: A run that was fitted to a table of points, or to photos which are still in place.
         parts: The parts' numbers. None takes 16: each category's heaviest, in turns.
         category: Use only this category's photos and weights. The unshared model needs one.
         num_patches: The most patches in a row.
         patch_size: A patch's side, as a share of the square root of its photo's area.
-        chain: The chain whose last point estimate is used.
+        chain: The chain whose last point estimate is used. None takes the best.
+        dims: For a table, the two axes to draw, if positions have more.
         ax: Where to draw.
     """
     state = ChainView(run, chain)
-    require_photos(state.corpus)
+    if not state.corpus.columns:
+        require_photos(state.corpus)
     weights, labels = state.weights, state.corpus.categories
     if category is not None:
         weights = weights * np.eye(len(labels))[category_numbers(labels, [category])].T
@@ -62,6 +69,8 @@ def part_patches(
     rows = [checked_number("part", part, weights.shape[1]) for part in np.ravel(parts).tolist()]
     if not (rows and num_patches >= 1 and patch_size > 0):
         raise ValueError("Ask for at least one part and one patch, of a size above 0.")
+    if state.corpus.columns:
+        return draw_parts_points(state, Plane(state.corpus, dims), rows, weights, ax)
 
     chosen = [typical_features(state, part, weights)[:num_patches] for part in rows]
     strips = patch_strips(state.corpus, chosen, num_patches, patch_size)
@@ -81,6 +90,7 @@ def part_patches(
     if not np.isnan(overlaps).all():
         ax.text(num_patches + 0.1, -0.5, "Overlap", va="bottom", size="x-small", color="0.35")
     ax.set(xlim=(-0.3, num_patches), xticks=[])
+    ax.set_xlabel(state.caption.capitalize(), size="small", color="0.35")
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)
     return ax

@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from sharedparts.inference.posterior.datatree import AGREEMENT
+from sharedparts.inference.posterior.modes import independent_chains
 from sharedparts.inference.posterior.overview import HasPosterior, counts_in_use, tree_of
 from sharedparts.plots.canvas import NothingToDrawError, colour_of, open_frame, single_axes
 from sharedparts.plots.text import name_ticks
@@ -16,7 +17,8 @@ _MOST_NUMBERED = 48
 def part_stability(run: HasPosterior | xr.DataTree, *, ax: Axes | None = None) -> Axes:
     """Each part's least overlap between two chains, best first. From 0.9 it is said to recur.
 
-    Parts with too few features to be matched are left out. `run` may be a tree from `to_arviz`.
+    Parts with too few features to be matched are left out. A refined run shows the independent
+    chains from which it came. `run` may be a tree from `to_arviz`.
     """
     alignment = alignment_of(tree_of(run)).stack(bar=[...]).sortby("agreement", ascending=False)
     shown = alignment.isel(bar=~alignment["minor"].values)
@@ -43,7 +45,7 @@ def part_stability(run: HasPosterior | xr.DataTree, *, ax: Axes | None = None) -
 def parts_in_use(
     run: HasPosterior | xr.DataTree, *, min_share: float | None = None, ax: Axes | None = None
 ) -> Axes:
-    """The posterior of the number of parts, with a bar for each chain.
+    """The distribution of the number of parts within each chain.
 
     See `sharedparts.inference.parts_in_use`, which gives the numbers.
     """
@@ -53,7 +55,7 @@ def parts_in_use(
         values, times = np.unique(own, return_counts=True)
         places = values - 0.4 + width * (chain + 0.5)
         ax.bar(places, times / len(own), width, color=colour_of(chain), label=f"chain {chain}")
-    ax.set(xlabel=f"Parts in use, of at most {limit}", ylabel="Posterior probability")
+    ax.set(xlabel=f"Parts in use, of at most {limit}", ylabel="Share of the chain's draws")
     ax.set_xlim(max(counts.min() - 2.5, 0.4), min(counts.max() + 2.5, limit + 0.6))
     if np.mean(counts == limit) > 0.5:
         ax.set_title("All parts are in use, so the data may hold more", size="medium")
@@ -64,10 +66,11 @@ def parts_in_use(
 
 
 def alignment_of(tree: xr.DataTree) -> xr.Dataset:
-    """`agreement`, `agreed` and `minor` for each part, if the chains could be compared."""
-    if tree["posterior"].sizes["chain"] == 1:
+    """`agreement`, `agreed` and `minor` for each part, between the independent chains."""
+    record = independent_chains(tree)
+    if record.sizes["independent_chain"] == 1:
         raise NothingToDrawError("One chain cannot show which parts recur. Run at least two.")
-    if "alignment" not in tree.children:
+    if "agreement" not in record:
         raise NothingToDrawError("This run's parts have not been matched between chains.")
-    found = tree["alignment"].to_dataset()[["agreement", "agreed", "minor"]]
+    found = record[["agreement", "agreed", "minor"]]
     return found.assign_coords({dim: np.arange(size) for dim, size in found.sizes.items()})

@@ -15,7 +15,7 @@ from sharedparts.plots.text import name_ticks
 _MOST_NUMBERED = 40
 
 
-def sharing_matrix(run: SharedParts, *, chain: int = 0, ax: Axes | None = None) -> Axes:
+def sharing_matrix(run: SharedParts, *, chain: int | None = None, ax: Axes | None = None) -> Axes:
     """θ as a category × part matrix, beside a dendrogram of the categories.
 
     The dendrogram joins categories by average Hellinger distance between their θ. Parts are
@@ -46,6 +46,7 @@ def sharing_matrix(run: SharedParts, *, chain: int = 0, ax: Axes | None = None) 
         ax.set_xlabel("Part")
     else:
         ax.set(xticks=[], xlabel=f"{num_parts} parts, sorted by the categories that use them")
+    ax.set_title(state.caption.capitalize(), loc="right", size="small", color="0.35")
     bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.2, 0, 0.025, 1)), label="Weight θ")
     bar.ax.tick_params(labelsize="small")
     return ax

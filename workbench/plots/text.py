@@ -15,6 +15,7 @@ from matplotlib.axis import Axis
 from matplotlib.text import Text
 
 from sharedparts.features.names import printable
+from sharedparts.model import Corpus
 
 _LONGEST = 32
 
@@ -23,6 +24,11 @@ def shortened(name: object, longest: int = _LONGEST) -> str:
     """A long name loses its middle, since names tend to differ at their ends."""
     text = printable(name)
     return text if len(text) <= longest else f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
+
+
+def image_noun(corpus: Corpus, otherwise: str = "image") -> str:
+    """What to call one of the corpus's images: for a table of points, its column's heading."""
+    return shortened(corpus.columns.image) if corpus.columns else otherwise
 
 
 def literal(text: Text) -> Text:

@@ -8,6 +8,7 @@ from scipy.special import logsumexp
 from scipy.stats import chi
 
 from sharedparts.inference.posterior.diagnosis import Agreement, Diagnosis, diagnosis_given
+from sharedparts.inference.posterior.modes import is_refined
 from sharedparts.recognition.folds import as_if_new
 from sharedparts.results import Results
 
@@ -26,6 +27,7 @@ def agreement_of(results: Results) -> Agreement:
     structure, task = results.structure, results.task
     predicts = structure.scoring != "none" and structure.uses_category and task.model is not None
     can_differ = min(task.recipe["num_chains"], task.corpus.num_categories) > 1
+    can_differ &= not is_refined(results.posterior)
     if results.agreement is None and predicts and can_differ:
         results.agreement = measured_agreement(as_if_new(results)[1])
     return results.agreement or Agreement()

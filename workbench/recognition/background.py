@@ -39,6 +39,16 @@ def under_the_average_image(results: Results, corpus: Corpus) -> Scores:
         terms += scipy.stats.multivariate_normal(train.positions.mean(axis=0), cov).logpdf(
             corpus.positions
         )
+    for name in results.structure.marks:
+        known, values = (x.mark_values[name] for x in (train, corpus))
+        known, present = known[~np.isnan(known)], ~np.isnan(values)
+        if name in train.mark_levels:
+            counts = np.bincount(known.astype(int), minlength=len(train.mark_levels[name])) + 1
+            terms[present] += np.log(counts / counts.sum())[values[present].astype(int)]
+        elif len(known):
+            terms[present] += scipy.stats.norm(known.mean(), known.std() or 1).logpdf(
+                values[present]
+            )
     return terms
 
 

@@ -39,18 +39,19 @@ class Explanation(NamedTuple):
     evidence: Float[np.ndarray, " feature"]
     rivals: Int[np.ndarray, "image rival"]
     margins: Float[np.ndarray, " image"]
+    chain: int
 
 
-def explained(results: Results, corpus: Corpus, chain: int = 0) -> Explanation:
+def explained(results: Results, corpus: Corpus, chain: int | None = None) -> Explanation:
     """Parts are the chain's. Evidence weighs each state as eq. (13) does, so that it adds up."""
     if results.task.corpus.num_categories > 1:
         check_tells_categories_apart(results)
-    return _explained(results, corpus, chain)
+    return _explained(results, corpus, results.chain_or_best(chain))
 
 
 def part_shares(results: Results, corpus: Corpus) -> Float[np.ndarray, "image part"]:
     """Rows add up to 1, unless all of an image is clutter."""
-    structure, why = results.structure, _explained(results, corpus, 0)
+    structure, why = results.structure, _explained(results, corpus, results.best_chain)
     banks = results.task.corpus.num_categories if structure.unshared else 1
     counts = np.zeros((len(corpus), banks, structure.num_parts + 1))
     np.add.at(counts, (corpus.image_index, why.rivals[corpus.image_index, 0] % banks, why.parts), 1)
@@ -81,15 +82,13 @@ def _explained(results: Results, corpus: Corpus, chain: int) -> Explanation:
     if count == 1:
         terms[1] = under_the_average_image(results, corpus)
         totals = np.stack([totals[0], per_image(corpus, terms[1])])
-    return Explanation(parts, terms[0] - terms[1], rivals, totals[0] - totals[1])
+    return Explanation(parts, terms[0] - terms[1], rivals, totals[0] - totals[1], chain)
 
 
 def explanation_frame(
     explanation: Explanation, corpus: Corpus, categories: tuple[object, ...]
 ) -> pd.DataFrame:
     """The table of `SharedParts.explain`."""
-    if corpus.num_axes != 2:
-        raise ValueError(f"The table holds x and y, but positions have {corpus.num_axes} axes.")
     # A photo and its mirror image share a name. Other images that do could not be told apart.
     if corpus.image_sizes is None and len(set(corpus.names)) < len(corpus):
         name = Counter(corpus.names).most_common(1)[0][0]
@@ -103,7 +102,10 @@ def explanation_frame(
         points = points * np.sqrt(sizes.prod(axis=1, keepdims=True)) + (sizes - 1) / 2
     # Not pandas' own strings, which cannot hold a file name that is not UTF-8.
     names = pd.Series(np.array(corpus.names, object)[corpus.image_index], dtype=object)
-    table = pd.DataFrame({"image": names, "x": points[:, 0], "y": points[:, 1]})
+    types = {"word": np.array(corpus.word_names)[corpus.words]} if corpus.word_names else {}
+    taken = {"image", "word", "part", "evidence"}
+    axes = [f"{name}_" if name in taken else name for name in corpus.axis_names]
+    table = pd.DataFrame({"image": names} | types | dict(zip(axes, points.T, strict=True)))
     table = table.assign(part=explanation.parts, evidence=explanation.evidence)
     labels = [[*(categories[o] for o in pair), None] for pair in explanation.rivals]
     of_images = {
@@ -113,6 +115,7 @@ def explanation_frame(
         "rest": (explanation.margins - per_image(corpus, explanation.evidence)).tolist(),
     }
     table.attrs = {key: dict(zip(corpus.names, x, strict=True)) for key, x in of_images.items()}
+    table.attrs["chain"] = explanation.chain
     return table
 
 

@@ -2,20 +2,27 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 from numpy.typing import NDArray
 
+from sharedparts.inference import algorithms
+from sharedparts.inference.chains import advanced
 from sharedparts.inference.gibbs.estimates import estimate
-from sharedparts.inference.problem import read_problem
+from sharedparts.inference.gibbs.kernel import GibbsKernel
+from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
+from sharedparts.model.call import Draw
+from sharedparts.model.corpus import with_observations_at
 from sharedparts.model.numerics.plane import stacked, take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import every_category
 from sharedparts.results import Results
 
 _NUM_FOLDS, _FEWEST_IMAGES, _MOST_IMAGES = 5, 100, 250
+_SWEEPS_TO_FORGET = 6
 _BUDGET = 3e8  # Of features × parts × categories: some seconds for each chain.
 
 
@@ -33,9 +40,9 @@ def photo_folds(corpus: Corpus, num_folds: int) -> NDArray[np.intp]:
 def as_if_new(
     results: Results,
 ) -> tuple[Int[np.ndarray, " image"], Float[np.ndarray, "image chain category"]]:
-    """Some training images, and their scores with their fold taken out of the counts behind Θ̂.
+    """Some training images, and their scores once each chain has forgotten their fold.
 
-    That needs no second fit. Without conditionals nothing can be taken out, and there are none.
+    That needs no second fit. Without conditionals nothing can be forgotten, and there are none.
     """
     if "as if new" in results.cache:
         return results.cache["as if new"]
@@ -46,19 +53,17 @@ def as_if_new(
     count = int(np.clip(_BUDGET / max(cost, 1), _FEWEST_IMAGES, _MOST_IMAGES))
     with precision(results.float64):
         problem = read_problem(call := results.task.call(), results.task.structure())
-        for fold in np.unique(folds[folds >= 0]) if problem.structure.has_estimates else ():
+        used = np.unique(folds[folds >= 0])[: max(round(_NUM_FOLDS * count / len(corpus)), 1)]
+        for fold in used if problem.structure.has_estimates else ():
             left_out = folds == fold
             states = stacked(
-                [
-                    estimate(problem, assignments, take(results.estimates, chain), None, left_out)
-                    for chain, assignments in enumerate(np.asarray(results.assignments))
-                ]
+                [_forgetting(results, problem, left_out, x) for x in range(num_chains)]
             )
             parameters = parameters_of(call, problem.structure, states)
             if results.structure.scoring == "lda":  # An image must not be compared with its own θ.
                 parameters.part_weights[:, left_out] = 1 / problem.num_parts
             images = np.flatnonzero(left_out)
-            images = np.random.default_rng(fold).permutation(images)[: count // _NUM_FOLDS]
+            images = np.random.default_rng(fold).permutation(images)[: count // len(used)]
             without = dataclasses.replace(
                 scorer, states=states, parameters=parameters, call=lambda: call
             )
@@ -67,3 +72,37 @@ def as_if_new(
     scored = np.flatnonzero(~np.isnan(scores).any(axis=(1, 2)))
     results.cache["as if new"] = scored, scores[scored]
     return results.cache["as if new"]
+
+
+def _forgetting(
+    results: Results, problem: Problem, left_out: NDArray[np.bool_], chain: int
+) -> Draw:
+    """A chain's Θ̂ without some images.
+
+    Taking their features out of the counts is not enough, since the other features' assignments
+    were drawn to suit them. A Gibbs sampler therefore makes a few sweeps without them first.
+    """
+    assignments, draw = np.asarray(results.assignments)[chain], take(results.estimates, chain)
+    make = algorithms().get(results.task.recipe["inference"])
+    kernel = make and make(results.task.fitted_call().model)
+    if not (results.forgets and isinstance(kernel, GibbsKernel)):
+        return estimate(problem, assignments, draw, None, left_out)
+    # Their features become padding at the end, so that the fit's compiled code serves here too.
+    corpus = jax.device_get(problem.corpus)
+    is_padding = left_out[corpus.image_index]
+    order = np.argsort(is_padding, kind="stable")
+    # Only the collapsed samplers go by the images' lengths, and an edited model may divide by them.
+    lengths = corpus.lengths * ~(left_out & problem.structure.conjugate)
+    corpus = dataclasses.replace(
+        with_observations_at(corpus, order),
+        image_index=np.where(is_padding, len(corpus), corpus.image_index)[order].astype(np.int32),
+        offsets=np.cumsum([0, *lengths], dtype=np.int32),
+    )
+    problem = problem.on(jax.device_put(corpus))
+    given = {name: draw[name] for name in problem.structure.latent}
+    key = jax.device_put(np.array([1, chain], np.uint32))
+    state = kernel.first_state(
+        key, problem, _SWEEPS_TO_FORGET, given | {"assignments": assignments[order]}
+    )
+    state, _ = advanced(kernel.without_model(), problem, jax.device_get(state), _SWEEPS_TO_FORGET)
+    return estimate(problem, state.assignments, state.draw, state.belief)

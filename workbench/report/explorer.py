@@ -7,7 +7,7 @@ import io
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.colors import to_hex
@@ -16,19 +16,22 @@ from PIL import Image
 
 from sharedparts.features.arrays import Pixels, resized
 from sharedparts.model import Corpus
-from sharedparts.plots.canvas import distinct_colours
+from sharedparts.plots.canvas import NothingToDrawError, distinct_colours
 from sharedparts.plots.chain_view import ChainView, Floats
 from sharedparts.plots.evidence import NUM_ALIKE, dot_areas, witnesses
-from sharedparts.plots.parts import heaviest_parts, two_sd_ellipse
+from sharedparts.plots.framing import Dims, Plane
+from sharedparts.plots.part_points import points_of
+from sharedparts.plots.parts import heaviest_parts
 from sharedparts.plots.patches import patch_strips, typical_features
 from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
+from sharedparts.plots.text import image_noun
 from sharedparts.recognition.explanation import explained
 
 # These bound the size of the file.
 MOST_PARTS, MOST_CATEGORIES, MOST_MISTAKES = 300, 48, 48
 _PATCHES_A_PART, _PARTS_A_CATEGORY, _PATCHES_A_USE = 12, 12, 5
 _PHOTO_SIDE = 300
-_MOST_USERS = 12
+_MOST_USERS, _MOST_TYPES, _DOTS_A_PART = 12, 6, 200
 
 
 class Backdrop(NamedTuple):
@@ -60,6 +63,8 @@ class PartPanel(NamedTuple):
     overlap: float
     num_users: int
     users: list[tuple[int, float]]
+    types: list[tuple[object, float]]  # Like `dots`, only for a table of points.
+    dots: Sequence[Floats]
 
 
 class CategoryPanel(NamedTuple):
@@ -82,21 +87,20 @@ def uses_part(state: ChainView) -> np.ndarray:
 
 
 class Explorer:
-    """Chain 0 of a run. Without `photos` there are no patches or backdrops.
+    """One chain of a run. Without `photos` there are no patches or backdrops.
 
     Attributes:
         frame: The corner and the size of the box that holds the parts, if they have places.
     """
 
-    def __init__(self, state: ChainView, mistakes: Corpus | None, photos: bool) -> None:
+    def __init__(self, state: ChainView, mistakes: Corpus | None, photos: bool, dims: Dims) -> None:
         self._state, self._photos = state, photos and has_photos(state.corpus)
-        self._planar = state.corpus.num_axes == 2
+        self.plane: Plane | None = None
         self.frame: list[float] = []
-        if self._planar:
-            offsets = state.corpus.positions - state.references[state.corpus.image_index]
-            low, high = np.quantile(offsets, [0.002, 0.998], axis=0)
-            margin = 0.12 * ((high - low).max() or 1)
-            self.frame = [*(low - margin), *(high - low + 2 * margin)]
+        with suppress(NothingToDrawError):
+            self.plane = Plane(state.corpus, dims)
+            low, high = self.plane.box(state.drawn_positions, 0.12)
+            self.frame = [*low, *(high - low)]
         self.parts = self._parts()
         self.categories = self._categories()
         self.anchors = {panel.anchor for panel in self.parts}
@@ -118,8 +122,25 @@ class Explorer:
             place = self._place(part, int(column.argmax()))
             facts = state.stability(bank)[part], int((used[:, part] & (column > 0)).sum()), users
             owner = bank if unshared else None
-            panels.append(PartPanel(self._anchor(part, bank), part, owner, strip, place, *facts))
+            shown = self._types_and_dots(part, table)
+            anchor = self._anchor(part, bank)
+            panels.append(PartPanel(anchor, part, owner, strip, place, *facts, *shown))
         return panels
+
+    def _types_and_dots(self, part: int, weights: Floats) -> tuple[list[Any], list[Floats]]:
+        state = self._state
+        if not state.corpus.columns or state.structure.appearance != "word":
+            return [], []
+        features = points_of(state, part, weights)
+        dots = self._dots(
+            state.corpus.positions[features[:: len(features) // _DOTS_A_PART + 1]], 0.6
+        )
+        return state.commonest_types(part, int(weights[:, part].argmax()), _MOST_TYPES), [*dots]
+
+    def _dots(self, positions: Floats, radii: Floats | float) -> Floats:
+        """Rows of x, y, and a radius in hundredths of the drawing's width."""
+        points = self.plane.of(positions) if self.plane else np.zeros((len(positions), 2))
+        return np.c_[points, np.broadcast_to(radii, len(points))]
 
     def _categories(self) -> list[CategoryPanel]:
         state = self._state
@@ -155,8 +176,11 @@ class Explorer:
                 own = patch_strips(image, [[each.feature] for each in speaking], 1)
                 alike = patch_strips(state.corpus, [each.alike for each in speaking], NUM_ALIKE)
                 patches = [list(map(_jpeg, pair)) for pair in zip(own, alike, strict=True)]
-        radii = 2 * image.spread * np.sqrt(dot_areas(why.evidence) / max(image.num_features, 200))
-        dots, colours = np.c_[image.positions, radii], distinct_colours(x.part for x in speaking)
+        radii = 50 * np.sqrt(dot_areas(why.evidence) / max(image.num_features, 200))
+        dots, colours = (
+            self._dots(image.positions, radii),
+            distinct_colours(x.part for x in speaking),
+        )
         uses = [
             Use(
                 self._anchor(part, why.rivals[0, 0]),
@@ -164,11 +188,15 @@ class Explorer:
                 to_hex(tuple(colours[part])),
                 nats,
                 strips,
-                dots=[*dots[(why.parts == part) & (why.evidence > 0) & self._planar]],
+                dots=[*dots[(why.parts == part) & (why.evidence > 0) & bool(self.plane)]],
             )
             for (part, nats, _, _), strips in zip(speaking, patches, strict=True)
         ]
-        name = Path(image.names[0]).name if has_photos(image) else f"image {image.names[0]}"
+        name = (
+            Path(image.names[0]).name
+            if has_photos(image)
+            else f"{image_noun(image)} {image.names[0]}"
+        )
         verdict = int(image.category_index[0]), why.rivals[0].tolist(), why.margins[0]
         return MistakePanel(name, *verdict, backdrop, uses)
 
@@ -189,9 +217,11 @@ class Explorer:
 
     def _place(self, part: int, category: int) -> Ellipse | None:
         parts = self._state.parameters.of_category(category)
-        if parts.part_mean is None or not self._planar:
+        if parts.part_mean is None or self.plane is None:
             return None
-        return two_sd_ellipse(parts.part_mean[part], parts.part_cov[part])
+        return self.plane.ellipse(
+            parts.part_mean[part] + self._state.shift_of(category), parts.part_cov[part]
+        )
 
     def _anchor(self, part: int, category: int) -> str:
         return f"part-{category}-{part}" if self._state.structure.unshared else f"part-{part}"

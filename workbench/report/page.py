@@ -93,8 +93,10 @@ def _pictures(run: SharedParts, evaluation: Evaluation | None, photos: bool) -> 
         "examples": partial(_examples, run, photos),
         "sharing": partial(plots.sharing_matrix, run),
         "words": partial(plots.word_check, run, checked),
-        "positions": partial(plots.position_check, run, checked),
+        "positions": partial(plots.position_check, run, checked, dims=_dims(run)),
     }
+    if run.corpus_.columns:
+        drawings["groups"] = partial(plots.group_check, run)
     if evaluation is not None:
         drawings["confusion"] = partial(plots.confusion_matrix, evaluation)
         if evaluation.precision_recall:
@@ -123,18 +125,23 @@ def _examples(run: SharedParts, photos: bool) -> AxesArray:
     images = _first_images(run)[:_MOST_EXAMPLES]
     panels = grid_axes(None, len(images), 3.2, 3.4)
     for ax, image in zip(panels, images, strict=True):
-        plots.photo_parts(run, image, photos=photos, ax=ax)
+        plots.photo_parts(run, image, photos=photos, dims=_dims(run), ax=ax)
     return panels
+
+
+def _dims(run: SharedParts) -> tuple[int, int] | None:
+    """A table with more than two axes is drawn in its first two."""
+    return (0, 1) if run.corpus_.columns and run.corpus_.num_axes > 2 else None
 
 
 def _explorer(run: SharedParts, mistakes: Corpus | None) -> tuple[Explorer | None, str, str]:
     """The explorer, any reason why it has no photos, and any reason why there is none."""
     try:
-        state = ChainView(run, 0)
+        state = ChainView(run)
         try:
-            return Explorer(state, mistakes, photos=True), "", ""
+            return Explorer(state, mistakes, True, _dims(run)), "", ""
         except MissingPhotoError as error:
-            return Explorer(state, mistakes, photos=False), str(error), ""
+            return Explorer(state, mistakes, False, _dims(run)), str(error), ""
     except NothingToDrawError as error:
         return None, "", str(error)
 

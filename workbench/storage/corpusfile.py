@@ -13,10 +13,12 @@ from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.in_memory import path_and_box
 from sharedparts.files import PathName
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import as_table
+from sharedparts.model.frames import Columns
 from sharedparts.storage.netcdf import Groups, opened, write_groups
 from sharedparts.storage.schema import as_arrays, as_dataset
 
-_COVARIATE = "covariate."
+_COVARIATE, _MARK = "covariate.", "mark."
 
 
 def save_corpus(corpus: Corpus, path: PathName) -> None:
@@ -63,10 +65,13 @@ def corpus_dataset(corpus: Corpus, path: PathName) -> xr.Dataset:
             texts["folders"] = json.dumps(
                 [corpus.folder, os.path.relpath(corpus.folder, _beside(path))]
             )
-    covariates = as_dataset(
-        {f"{_COVARIATE}{name}": rows for name, rows in corpus.covariates.items()}
-    )
-    return xr.Dataset(variables, attrs=texts | {"num_words": corpus.num_words}).assign(covariates)
+    texts |= {
+        name: json.dumps(getattr(corpus, name)) for name in ("word_names", "levels", "columns")
+    }
+    named = {_COVARIATE + name: rows for name, rows in corpus.covariates.items()}
+    named |= {_MARK + name: values for name, values in corpus.mark_values.items()}
+    attrs = texts | {"num_words": corpus.num_words}
+    return xr.Dataset(variables, attrs=attrs).assign(as_dataset(named))
 
 
 def read_vocabulary(tree: xr.DataTree, features: FeatureType | None) -> Vocabulary | None:
@@ -92,12 +97,15 @@ def read_corpus(
         image_sizes=arrays.get("image_size"),
         vocabulary=vocabulary,
         descriptors=np.split(arrays["descriptor"], ends) if "descriptor" in arrays else None,
-        covariates={
-            name.removeprefix(_COVARIATE): rows
-            for name, rows in arrays.items()
-            if name.startswith(_COVARIATE)
-        },
+        covariates=_under(_COVARIATE, arrays),
     )
+    word_names, levels, columns = (
+        json.loads(group.attrs.get(name, "[]")) for name in ("word_names", "levels", "columns")
+    )
+    levels = tuple((name, tuple(each)) for name, each in levels)
+    corpus = dataclasses.replace(corpus, mark_values=_under(_MARK, arrays), levels=levels)
+    columns = Columns.of(dict(zip(Columns._fields, columns, strict=True))) if columns else None
+    corpus = as_table(corpus, word_names, columns)
     if vocabulary is None or not (relative := [x for x in corpus.names if not os.path.isabs(x)]):
         return corpus
     stated = json.loads(group.attrs.get("folders", "[]"))
@@ -105,6 +113,10 @@ def read_corpus(
     first = path_and_box(relative[0])[0]
     found = (folder for folder in folders if os.path.isfile(os.path.join(folder, first)))
     return dataclasses.replace(corpus, folder=next(found, folders[0]))
+
+
+def _under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)}
 
 
 def _beside(path: PathName) -> Path:

@@ -62,6 +62,9 @@ def _from_version_2(tree: xr.DataTree) -> xr.DataTree:
         sums = json.loads(tree.attrs["signature"])
     elif tree.attrs["sharedparts_file"] == "run":
         sums = json.loads(tree.attrs["run"])["signature"]
+    if "sample_stats" in tree.children and "feature_log_likelihood" in tree["sample_stats"]:
+        fit = tree["sample_stats"]["feature_log_likelihood"]
+        fit.attrs["num_features"] = tree["corpus"].sizes["feature"]
     if sums:
         tree["signature"] = as_dataset({}, facts=json.dumps({"sums": sums}))
         tree["signature_draw"] = as_dataset({})

@@ -62,6 +62,7 @@ def write_run(results: Results, path: PathName) -> None:
         "temperature": results.temperature,
         "agreement": results.agreement,
         "familiarities": results.familiarities,
+        "forgets": results.forgets,
     }
     attrs = {name: results.posterior.attrs[name] for name in schema.ARVIZ_ATTRS}
     write_groups(path, "run", groups, attrs | {"run": json.dumps(facts)})
@@ -106,6 +107,7 @@ def read_run(
             temperature=facts["temperature"],
             agreement=facts["agreement"] and Agreement(*facts["agreement"]),
             familiarities=facts["familiarities"],
+            forgets=facts.get("forgets", False),
         )
         if "background_corpus" in tree:
             results.clutter = corpus = read_corpus(tree["background_corpus"], vocabulary, path)

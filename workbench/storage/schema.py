@@ -12,7 +12,10 @@ from sharedparts.model.parameters import Parameters
 
 FORMAT_VERSION = 3
 
-ARVIZ_GROUPS = "posterior", "sample_stats", "warmup_sample_stats", "alignment", "parts", "moves"
+ARVIZ_GROUPS = (
+    *("posterior", "sample_stats", "warmup_sample_stats", "alignment", "parts", "moves"),
+    "independent_chains",
+)
 ARVIZ_ATTRS = "algorithm", "approximate", "structure"
 
 # The start of a path in one of our samplers' states, and its name in a file. None is not saved.

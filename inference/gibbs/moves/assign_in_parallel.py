@@ -79,7 +79,8 @@ def _from_all(mixture: Mixture, current_is_likely: bool, features: Chances) -> A
         # After a flip, say, the current part may be hopeless, and so no yardstick for the others.
         return relative_weights(logs, read(logs, feature.part) if current_is_likely else logs.max())
 
-    is_plain = all(isinstance(x, Elliptical) or x.is_elementwise for x in mixture.places)
+    families = *mixture.places, *(x for mark in mixture.marks for x in mark.families)
+    is_plain = all(isinstance(x, Elliptical) or x.is_elementwise for x in families)
     is_small = is_plain and not mixture.looks and mixture.num_parts <= _MOST_UNROLLED_PARTS
     return _choose(weights, mixture.width, is_small, features)
 
@@ -163,8 +164,7 @@ def _on_mesh(
             jax.lax.axis_index(axes),
         )
         assignments, own = assign(mine)
-        summed = jax.lax.psum(own, axes)
-        statistics = summed._replace(anchors=own.anchors, look_anchors=own.look_anchors)
+        statistics = own.map_sums(lambda sums: jax.lax.psum(sums, axes))
         return jax.lax.all_gather(assignments, axes, tiled=True), statistics
 
     # Sharded inputs would make XLA shard the kernels that produce them too, which it cannot.

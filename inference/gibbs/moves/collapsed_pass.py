@@ -19,6 +19,9 @@ from sharedparts.model.numerics.variates import pick, relative_weights
 
 # With more parts, XLA's library code takes over the sums across parts. Dispatch is minor by then.
 _MOST_PARTS_IN_ONE_KERNEL = 2048
+# With many parts, categories take hundreds of sweeps to let go of those that they do not need.
+# The warm-up multiplies α by this, to hasten that.
+_WARM_UP_ALPHA = 0.1
 
 
 class Tracker:
@@ -79,7 +82,8 @@ def collapsed_pass(
         by_group: Any = alphas
         betas = jnp.broadcast_to(betas, statistics.word_counts.shape)
     else:
-        fixed = shortlists.weights(jnp.where(state.adapting, alphas, parameters.part_weights))
+        warming = _WARM_UP_ALPHA * alphas
+        fixed = shortlists.weights(jnp.where(state.adapting, warming, parameters.part_weights))
         by_group = shortlists.parts, fixed, shortlists.factors * state.adapting
     beta_rows, beta_sums = betas.reshape(-1, betas.shape[-1]), betas.sum(axis=1)
     anchors = Vector.of(statistics.anchors)

@@ -24,13 +24,16 @@ from sharedparts.inference.conditionals import (
 )
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
-from sharedparts.inference.symmetries import origin_path
+from sharedparts.inference.symmetries import category_shifted, origin_path
 from sharedparts.model.call import Draw
 from sharedparts.model.factors import Gaussians
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.matrices import cholesky, product, solve_lower
 from sharedparts.model.numerics.variates import log_gammas
 from sharedparts.model.structure import Step
+
+# A shift of one category costs about as much per image and part as this many assignments.
+_SHIFT_COST = 4
 
 
 class NormalConditional(NamedTuple):
@@ -190,6 +193,39 @@ def origin_draw(step: Step) -> Move:
         return state.with_values(path(found.mean + found.offset(key))), 1.0
 
     return Move("shift of the origin", step.sites, update)
+
+
+def category_shift(step: Step) -> Move:
+    """Shift the reference positions of one random category against the parts that it uses.
+
+    If a category has parts nearly to itself, as goalkeepers do in football, then little but the
+    prior says where its own origin is. Given z, the direction of the move is fixed and the density
+    along it is normal, so this is a Gibbs step. It is skipped at random to bound its cost.
+    """
+
+    def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
+        corpus, (choice, level) = problem.corpus, streams.uniform(key, (2,), stream=1)
+
+        def shifted() -> Draw:
+            path = category_path(problem, state, (choice * corpus.num_categories).astype(int))
+            found = NormalConditional.along(path, jnp.zeros(step.block), step, problem, state)
+            return path(found.mean + found.offset(key))
+
+        is_due = level < corpus.num_features / (_SHIFT_COST * state.statistics.counts.size)
+        unchanged = {name: state.draw[name] for name in step.sites}
+        return state.with_values(jax.lax.cond(is_due, shifted, lambda: unchanged)), 1.0
+
+    return Move("shift of one category", step.sites, update)
+
+
+def category_path(problem: Problem, state: State, category: Array) -> Callable[[Array], Draw]:
+    """Each part follows the shift by the share of its features that belong to the category."""
+    structure, categories = problem.structure, problem.corpus.category_index
+    counts, origin = state.statistics.counts[:, structure.part_span], structure.origin
+    assert origin is not None
+    chosen = 1.0 * (jnp.arange(problem.corpus.num_categories) == category)
+    shares = chosen[categories] @ counts / jnp.maximum(counts.sum(axis=0), 1)
+    return lambda shift: category_shifted(state.draw, origin, shift, shares, chosen, categories)
 
 
 def _identities(like: Array) -> Array:

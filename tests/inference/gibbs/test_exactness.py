@@ -12,7 +12,7 @@ from scipy import special, stats
 
 from sharedparts.inference import BlockedGibbs, CollapsedGibbs
 from sharedparts.inference.gibbs.given_assignments import exact_moves
-from sharedparts.inference.gibbs.moves import shortlists
+from sharedparts.inference.gibbs.moves import gaussian, shortlists
 from sharedparts.inference.gibbs.moves.collapsed_pass import Tracker, collapsed_pass
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading import read_structure
@@ -154,6 +154,24 @@ def test_geweke_with_conditioned_sites(kernel, held, unoptimised):
     draw = joint.from_prior(rng, shared_parts, PRIORS, 20_000)
     direct = joint.quantities(draw, joint.features_given(rng, draw))
     assert max(abs(stats.ttest_ind(swept[n], direct[n], equal_var=False)[0]) for n in swept) < 4
+
+
+@pytest.mark.slow
+def test_geweke_of_the_shift_of_one_category_alone(monkeypatch, unoptimised):
+    """In a whole sweep the other moves would hide much of its error."""
+    monkeypatch.setattr(gaussian, "_SHIFT_COST", 1e-9)
+    problem = joint.problem_of(shared_parts, PRIORS)
+    (step,) = (step for step in problem.structure.steps if step.kind == "category shift")
+
+    def worst(step):
+        kernel = BlockedGibbs(shared_parts)
+        kernel.moves = lambda structure: [gaussian.category_shift(step)]
+        run = joint.runner(kernel, **unoptimised)
+        scores = joint.geweke(run, problem, shared_parts, PRIORS, replicates=2000, steps=10)
+        return np.abs(list(scores.values())).max()
+
+    assert worst(step) < 4
+    assert worst(step._replace(terms=tuple(x for x in step.terms if x != "reference_mean"))) > 4
 
 
 def in_turn_from_shortlists(key, problem, state):

@@ -15,7 +15,9 @@ from sharedparts.model import log_likelihood
 NAME = attrgetter("__name__")
 
 
-@pytest.mark.parametrize("edit", [*gallery.EDITS, gallery.category_logits], ids=NAME)
+@pytest.mark.parametrize(
+    "edit", [*gallery.EDITS, gallery.category_logits, gallery.marked], ids=NAME
+)
 @pytest.mark.slow
 def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit):
     right, wrong, acceptance = literal.geweke(edit, replicates=4000)

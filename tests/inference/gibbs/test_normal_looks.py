@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import joint
 import literal
 import numpy as np
 import pytest
@@ -72,7 +71,7 @@ def test_the_sampler_keeps_the_joint_distribution_and_not_that_of_noisier_data()
             corpus = dataclasses.replace(
                 problem.corpus, descriptors=descriptors, positions=positions
             )
-            own = joint.with_corpus(problem, corpus)
+            own = problem.on(corpus)
             state = kernel.step(own, first._replace(draw=draw, assignments=z, rng_key=key))
             return state.draw, state.assignments, state.acceptance
 

@@ -8,6 +8,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+import xarray as xr
+from scipy import stats
 
 from sharedparts.inference import diagnose, parts_in_use, sample_assignments
 from sharedparts.inference.posterior.alignment import match_parts, with_origin_fixed
@@ -47,6 +49,10 @@ def shuffled(draws):
 
 def tree_of(draws, fields=None, **options):
     return posterior_tree(CALL, read_structure(CALL), shuffled(draws), fields or {}, **options)
+
+
+def in_one_line(diagnosis):
+    return " ".join(diagnosis.message.split())
 
 
 def test_relabelling_and_fixing_the_origin_undo_both_symmetries():
@@ -99,10 +105,13 @@ def test_converged_on_predictions_but_with_different_parts():
     tree = tree_of(draws)
     diagnosis = diagnosis_given(tree, Agreement(0.95, 0.97, 100))
     assert (diagnosis.verdict, diagnosis.disputed_parts) == ("converged on predictions", 2)
-    assert re.search("2 of 4 recur.*95% of new images.*change about 3%", diagnosis.message)
+    assert re.search("2 of 4 recur.*95% of new images.*change about 3%", in_one_line(diagnosis))
+    assert diagnosis.prediction_agreement_interval == pytest.approx(
+        stats.beta(95.5, 5.5).interval(0.95)
+    )
     for too_little in Agreement(), Agreement(0.949, 0.99, 100), Agreement(1, 1, 10):
         assert diagnosis_given(tree, too_little).verdict == "not converged"
-    assert "94% of new" in diagnosis_given(tree, Agreement(0.949, 0.99, 100)).message
+    assert "94% of new" in in_one_line(diagnosis_given(tree, Agreement(0.949, 0.99, 100)))
     assert tree["alignment"]["agreed"].sum() == 2
 
 
@@ -114,7 +123,7 @@ def test_not_converged_says_why():
     divergences = {"diverging": np.arange(800).reshape(2, 400) % 20 == 0}
     for tree, cause in [
         (tree_of(stuck), "modes .* apart"),
-        (tree_of(drifting), "longer warm-up"),
+        (tree_of(drifting), "still moves"),
         (tree_of(noisy_draws(), divergences), "40 transitions diverged"),
         (tree_of(noisy_draws()).isel(draw=slice(10)), "10 draws are too few"),
         (tree_of(noisy_draws()).isel(chain=[0]), "one chain cannot"),
@@ -123,7 +132,7 @@ def test_not_converged_says_why():
         (tree_of(lost), "R-hat is .* for reference_cov"),
     ]:
         assert diagnose(tree).verdict == "not converged"
-        assert re.search(cause, str(diagnose(tree)))
+        assert re.search(cause, in_one_line(diagnose(tree)))
 
 
 def test_lda_is_told_from_author_topic_with_as_many_images_as_categories():
@@ -193,6 +202,16 @@ def test_every_site_is_checked(diagnose_with, name, change, message):
     assert re.search(message, diagnose_with(name, change).message)
 
 
+def test_a_variable_that_the_user_added_is_checked_too():
+    tree = tree_of(noisy_draws())
+    noise = np.random.default_rng(4).normal(size=(3, 400, 2))
+    tree["posterior"]["name"] = xr.DataArray(list("abcd"), dims="part")
+    tree["posterior"]["derived"] = xr.DataArray(noise, dims=["entry", "draw", "chain"])
+    assert diagnose(tree).verdict == "converged"
+    tree["posterior"]["derived"] += 2 * tree["posterior"]["chain"]
+    assert re.search("^Not converged: R-hat .* for derived", diagnose(tree).message)
+
+
 def test_r_hat_is_arvizs(diagnose_with):
     values = np.random.default_rng(3).normal([[0], [2]], size=(2, 400))
     assert diagnose_with("own", lambda _: values).r_hat == pytest.approx(arviz_stats.rhat(values))
@@ -200,9 +219,12 @@ def test_r_hat_is_arvizs(diagnose_with):
 
 def test_parts_are_counted_by_their_share():
     draws = noisy_draws()
-    draws["part_weights"][0, :200, :, 0] = 1e-3
+    draws["part_weights"][:, :100, :, 0] = 1e-3
     draws["part_weights"][..., 1] = 1e-4
     tree = tree_of(draws)
     assert parts_in_use(tree).to_dict() == {2: 0.25, 3: 0.75}
     with pytest.warns(UserWarning, match="All 4 parts are in use"):
         assert parts_in_use(tree, min_share=1e-5).to_dict() == {4: 1}
+    draws["part_weights"][0, :, :, 0] = 1e-3
+    with pytest.warns(UserWarning, match="different modes, and mostly use 2, 3 parts"):
+        assert parts_in_use(tree_of(draws)).name == "probability within one mode"

@@ -48,6 +48,20 @@ def test_fit_gives_what_the_estimator_does(command, fitted, planted, tmp_path):
     assert load("run.nc").priors_.origin.tolist() == [1, 2]
 
 
+@pytest.mark.slow
+def test_a_table_of_points_is_fitted_refined_and_labelled(command, planted):
+    for name, corpus in zip(("train", "test"), planted, strict=True):
+        frame = corpus.to_frame().rename(columns={"image": "group", "x": "east"})
+        frame.to_csv(f"{name}.csv", sep=";", decimal=",", index=False)
+    columns = "--column", "image=group", "--column", "position=east,y"
+    assert command("fit", "train.csv", "-o", "run.nc", *QUICK, *columns)[0] == 0
+    status, output, progress = command("refine", "run.nc", "-o", "refined.nc")
+    assert (status, "Converged within one mode" in output, "round 1" in progress) == (0, True, True)
+    rows = json.loads(command("predict", "refined.nc", "test.csv", "--json")[1])
+    assert [row["image"] for row in rows] == list(planted[1].names)
+    assert np.mean([row["label"] for row in rows] == planted[1].labels) > 0.7
+
+
 def test_extract_reuses_a_vocabulary(command, toy_run, run_file, toys):
     assert command("extract", toys / "test", "-o", "test.nc", "--vocabulary", run_file)[0] == 0
     assert load_corpus("test.nc").vocabulary == toy_run.vocabulary_

@@ -73,7 +73,7 @@ def test_ellipses_lie_two_standard_deviations_out(toy_run, chain):
 
 def test_the_heaviest_parts_are_drawn_and_the_heavier_are_bolder(toy_run):
     [ax] = plots.category_parts(toy_run, ["ferry"], most_parts=4)
-    weights = toy_run.estimates_["part_weights"][0, 1]
+    weights = toy_run.estimates_["part_weights"][toy_run.diagnosis_.best_chain, 1]
     drawn = ellipses(ax)
     assert list(drawn) == np.argsort(-weights)[:4].tolist()
     opacities = np.array([ellipse.get_facecolor()[3] for ellipse in drawn.values()])
@@ -81,7 +81,7 @@ def test_the_heaviest_parts_are_drawn_and_the_heavier_are_bolder(toy_run):
 
 
 def test_the_photo_behind_the_parts_is_moved_by_its_reference(toy_run):
-    [ax] = plots.category_parts(toy_run, "car")
+    [ax] = plots.category_parts(toy_run, "car", chain=0)
     x, y = toy_run.estimates_["reference"][0, 0]
     expected = -0.5 - x, 0.5 - x, 0.5 - y, -0.5 - y
     np.testing.assert_allclose(ax.images[0].get_extent(), expected, atol=1e-6)
@@ -130,7 +130,7 @@ def test_patches_are_cut_around_typical_features_of_different_photos(toy_run):
     assert len(set(corpus.image_index[features])) == 5
     assert np.mean(toy_run.assignments_[0, features] == part) >= 0.6
 
-    ax = plots.part_patches(toy_run, [part], num_patches=5, patch_size=48 / SIDE)
+    ax = plots.part_patches(toy_run, [part], num_patches=5, patch_size=48 / SIDE, chain=0)
     for column, feature in enumerate(features):
         x, y = corpus.positions[feature] * SIDE + SIDE / 2
         with Image.open(corpus.names[corpus.image_index[feature]]) as photo:
@@ -143,7 +143,7 @@ def test_patches_are_cut_around_typical_features_of_different_photos(toy_run):
 def test_the_sharing_matrix_is_labelled_rightly_and_puts_like_beside_like(toy_run):
     profiles = np.random.default_rng(0).dirichlet(np.full(toy_run.num_parts_, 0.3), 3)
     weights = profiles[[0, 1, 2, 0, 1, 2]] + np.arange(6)[:, None] * 1e-3
-    ax = plots.sharing_matrix(altered(toy_run, sites={"part_weights": weights[None]}))
+    ax = plots.sharing_matrix(altered(toy_run, sites={"part_weights": weights[None]}), chain=0)
     rows = [toy_run.corpus_.categories.index(name) for name in texts(ax.get_yticklabels())]
     columns = [int(number) for number in texts(ax.get_xticklabels())]
     np.testing.assert_allclose(ax.images[0].get_array(), weights[rows][:, columns])
@@ -276,7 +276,7 @@ def test_unshared_parts_come_from_the_categorys_own_bank(toy_run):
     }
     sites["part_mean"][:, 2] += 0.01
     run = altered(toy_run, sites=sites)
-    for part, ellipse in ellipses(plots.category_parts(run, "robot")[0]).items():
+    for part, ellipse in ellipses(plots.category_parts(run, "robot", chain=0)[0]).items():
         np.testing.assert_allclose(ellipse.center, sites["part_mean"][0, 2, part])
     labels = texts(plots.part_patches(run, category="robot").get_yticklabels())
     assert {label.split()[0] for label in labels} == {"robot"}
@@ -288,7 +288,7 @@ def test_unshared_parts_come_from_the_categorys_own_bank(toy_run):
 
 def test_without_positions_a_word_decides_the_part(toy_run):
     run = altered(toy_run, without=PLACES)
-    [features] = plots.photo_parts(run).collections
+    [features] = plots.photo_parts(run, chain=0).collections
     joint = run.estimates_["part_weights"][0, 0, :, None] * run.estimates_["word_probs"][0]
     parts = joint.argmax(axis=0)[run.corpus_[0].words]
     np.testing.assert_allclose(features.get_facecolors()[:, :3], colour_of(parts))

@@ -20,6 +20,6 @@ def test_both_figures_match_new_fits_whose_scores_are_known(num_chains):
 
 def test_a_run_states_its_agreement_and_keeps_it(fitted, planted, tmp_path):
     assert fitted.diagnosis_.prediction_agreement >= 0.95
-    assert f"from {len(planted[0])} training images" in fitted.diagnosis_.message
+    assert f"from {len(planted[0])} training images" in " ".join(str(fitted.diagnosis_).split())
     fitted.save(tmp_path / "run.nc")
     assert load(tmp_path / "run.nc").diagnosis_ == fitted.diagnosis_

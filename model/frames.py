@@ -1,0 +1,160 @@
+"""Reading a tidy DataFrame, with one row per point, into the arrays of a corpus."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharedparts.model.validation import plain
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ColumnNames = Hashable | Sequence[Hashable]
+
+
+class Columns(NamedTuple):
+    """Which of a table's columns holds what. The fields are the keywords of `from_frame`."""
+
+    image: Any = "image"
+    word: Any = "word"
+    position: tuple[Any, ...] = ("x", "y")
+    label: Any = None
+    covariates: tuple[Any, ...] = ()
+    marks: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, stated: Mapping[str, Any]) -> Columns:
+        """From keywords that each name a column or a list of columns. None takes the default."""
+        if unknown := [key for key in stated if key not in cls._fields]:
+            raise ValueError(
+                f"No column can be the {unknown[0]!r}. Choose from {', '.join(cls._fields)}."
+            )
+        found = {}
+        for key, value in ((key, x) for key, x in stated.items() if x is not None):
+            names = tuple(map(plain, [value] if np.ndim(value) == 0 else value))
+            takes_many = isinstance(cls._field_defaults[key], tuple)
+            if len(set(names)) < len(names) or (not names and key == "position"):
+                raise ValueError(f"{key} must name distinct columns, not {list(names)}.")
+            if not takes_many and len(names) != 1:
+                raise ValueError(f"{key} must name one column, not {list(names)}.")
+            found[key] = names if takes_many else names[0]
+        return cls(**found)
+
+    @property
+    def used(self) -> list[Any]:
+        single = [self.image, self.word, *([] if self.label is None else [self.label])]
+        return [*dict.fromkeys([*single, *self.position, *self.covariates, *self.marks])]
+
+
+def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
+    """Every column must be there once, and any other is named in a warning."""
+    header = list(frame.columns)
+    if missing := [name for name in columns.used if name not in header]:
+        raise ValueError(
+            f"The frame lacks the columns {missing}. It has {header}. Say which is which, as in "
+            "image='group', word='type' and position=['x', 'y']."
+        )
+    if repeated := [name for name in columns.used if header.count(name) > 1]:
+        raise ValueError(f"The frame has two columns called {repeated[0]!r}. Rename one.")
+    if len(frame) == 0:
+        raise ValueError("The frame has no rows.")
+    for role in ("image", "word"):
+        if (blank := frame[name := getattr(columns, role)].isna().to_numpy()).any():
+            raise ValueError(
+                f"Row {frame.index[blank][0]} of the frame names no {role}: its {name!r} is "
+                "missing. Fill it in, or remove the row."
+            )
+    if unused := [name for name in header if name not in columns.used]:
+        warnings.warn(
+            f"The columns {unused} are not used. Name them as the position, label, covariates or "
+            "marks, or drop them.",
+            stacklevel=3,
+        )
+
+
+def numbers_in(frame: pd.DataFrame, name: Hashable) -> NDArray[Any]:
+    """A column that must hold a finite number in every row. Whole numbers stay whole."""
+    import pandas as pd
+
+    column = frame[name]
+    if column.dtype.kind in "mM":
+        raise ValueError(f"The column {name!r} holds times. Convert them to numbers, such as days.")
+    numbers = pd.to_numeric(column.astype(object) if column.dtype.kind == "O" else column, "coerce")
+    if (faulty := ~np.isfinite(numbers.to_numpy(float, na_value=np.nan))).any():
+        raise ValueError(
+            f"Row {frame.index[faulty][0]} of the frame has {plain(column[faulty].iloc[0])!r} in "
+            f"the column {name!r}, which must hold finite numbers."
+        )
+    return numbers.to_numpy(getattr(numbers.dtype, "numpy_dtype", numbers.dtype))
+
+
+def one_per_group(
+    values: NDArray[Any], groups: NDArray[np.intp], names: Sequence[Any], what: str
+) -> NDArray[Any]:
+    """Each group's value of a column that must not vary within a group."""
+    import pandas as pd
+
+    codes, firsts = pd.factorize(values)[0], np.unique(groups, return_index=True)[1]
+    if (differs := codes != codes[firsts][groups]).any():
+        group = groups[row := differs.argmax()]
+        pair = [plain(values[firsts[group]]), plain(values[row])]
+        raise ValueError(f"Image {names[group]} has several {what}: {pair}. It must have one.")
+    return values[firsts]
+
+
+def coded(column: Any, what: str) -> tuple[NDArray[np.intp], tuple[Any, ...]]:
+    """Each value's place among the distinct ones, or −1 if it is missing, and those values.
+
+    They are sorted, so that the order of the rows does not matter. A Categorical has its own order.
+    """
+    import pandas as pd
+
+    values = pd.Categorical(column)
+    names = tuple(map(plain, values.categories))
+    if not all(isinstance(name, int | float) for name in names):
+        names = tuple(map(str, names))
+    elif all(isinstance(name, float) and name.is_integer() for name in names):
+        names = tuple(map(int, names))
+    if len(set(names)) < len(names):
+        raise ValueError(f"{what} holds one value both as text and as a number. Make it all text.")
+    return values.codes.astype(np.intp), names
+
+
+def coded_mark(name: str, values: Any) -> tuple[NDArray[np.float64], tuple[Any, ...] | None]:
+    """A mark as numbers, with NaN where it is missing. Text is coded, and has levels."""
+    import pandas as pd
+
+    column = pd.Series(values).infer_objects()
+    if name in ("word", "descriptor", "position", "feature"):
+        raise ValueError(f"A mark cannot be called {name!r}, which is the name of a site.")
+    if column.dtype.kind in "mM":
+        raise ValueError(f"The mark {name!r} holds times. Convert them to numbers, such as days.")
+    is_numeric = pd.api.types.infer_dtype(column) not in ("string", "mixed", "mixed-integer")
+    if is_numeric and not isinstance(column.dtype, pd.CategoricalDtype):
+        if np.isinf(numbers := column.to_numpy(float, na_value=np.nan)).any():
+            raise ValueError(f"The mark {name!r} has an infinite value. Use NaN if it is missing.")
+        return numbers, None
+    codes, levels = coded(column, f"The mark {name!r}")
+    return np.where(codes < 0, np.nan, codes), levels
+
+
+def joined_by_index(rows: Any, names: Sequence[str], what: str) -> Any:
+    """A pandas object in the order of the images' names. Anything else is left as it is."""
+    if not hasattr(rows, "iloc"):
+        return rows
+    places = {str(label): place for place, label in enumerate(rows.index)}
+    missing = [name for name in names if name not in places]
+    if len(missing) == len(names) and list(rows.index) == list(range(len(rows))):
+        return rows
+    if missing or len(places) < len(rows):
+        fault = f"lacks the image {missing[0]!r}" if missing else "holds a name twice"
+        raise ValueError(
+            f"The index of {what} {fault}. It is joined to the images' names. To join by position "
+            "instead, pass .to_numpy()."
+        )
+    return rows.iloc[[places[name] for name in names]]

@@ -1,0 +1,81 @@
+"""Putting new data into the codes of the training corpus, by the names of types and levels."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharedparts.model.corpus import Corpus
+
+
+def matched(new: Corpus, train: Corpus) -> Corpus:
+    """`new` with the training corpus's types, axes and marks. A mark that it lacks is missing."""
+    new = _with_marks_of(_with_axes_of(new, train), train)
+    if not (new.word_names or train.word_names):
+        return new
+    ours, theirs = (x.word_names or range(x.num_words) for x in (train, new))
+    if not (new.word_names and train.word_names) and str in (type(ours[0]), type(theirs[0])):
+        named, other = ("run", "new data") if train.word_names else ("new data", "run")
+        raise ValueError(
+            f"The types of the {named} have names, and those of the {other} are bare codes, which "
+            "cannot be matched to them. Give both tables the types themselves, and not their codes."
+        )
+    words = _places(theirs, ours)[new.words]
+    unseen = [theirs[code] for code in np.unique(new.words[words < 0])]
+    if len(words) and (words < 0).all():
+        raise ValueError(
+            f"None of the new types, such as {unseen[:3]}, is among the run's, such as "
+            f"{list(ours[:3])}. Give the types themselves, and not their codes."
+        )
+    if unseen:
+        warnings.warn(
+            f"{(words < 0).sum()} points are left out, because their types were not seen in "
+            f"training: {unseen}.",
+            stacklevel=2,
+        )
+    new = dataclasses.replace(
+        new, words=words, word_names=train.word_names, num_words=train.num_words
+    )
+    return new._with_features(words >= 0, np.bincount(new.image_index[words >= 0], None, len(new)))
+
+
+def _with_axes_of(new: Corpus, train: Corpus) -> Corpus:
+    """Axes that have the same names in another order are put in the training order."""
+    ours, theirs = train.axis_names, new.axis_names
+    if ours == theirs or sorted(map(str, ours)) != sorted(map(str, theirs)):
+        return new
+    positions = new.positions[:, [theirs.index(name) for name in ours]]
+    return dataclasses.replace(new, positions=positions, columns=train.columns)
+
+
+def _with_marks_of(new: Corpus, train: Corpus) -> Corpus:
+    values = dict.fromkeys(train.mark_values, np.full(new.num_features, np.nan)) | new.mark_values
+    for name in train.mark_values.keys() & new.mark_values.keys():
+        ours, theirs = (corpus.mark_levels.get(name) for corpus in (train, new))
+        present = ~np.isnan(given := values[name])
+        if ours == theirs or not present.any():
+            continue
+        if ours is None:
+            raise ValueError(f"The mark {name!r} held numbers in training, and holds text here.")
+        distinct, codes = np.unique(given[present], return_inverse=True)
+        names = [f"{x:.15g}" if theirs is None else theirs[int(x)] for x in distinct]
+        places, values[name] = _places(names, ours), np.full(new.num_features, np.nan)
+        values[name][present] = np.where(places < 0, np.nan, places)[codes]
+        if unseen := [level for level, place in zip(names, places, strict=True) if place < 0]:
+            warnings.warn(
+                f"The levels {unseen} of the mark {name!r} were not seen in training, and are "
+                "treated as missing.",
+                stacklevel=3,
+            )
+    own = {name: x for name, x in new.levels if name not in train.mark_values}
+    levels = tuple(sorted((own | train.mark_levels).items()))
+    return dataclasses.replace(new, mark_values=values, levels=levels)
+
+
+def _places(names: Sequence[Any], among: Sequence[Any]) -> NDArray[np.int32]:
+    """By their text, since a table that lacks some names may have had the rest read as numbers."""
+    places = {str(name): place for place, name in enumerate(among)}
+    return np.array([places.get(str(name), -1) for name in names], np.int32)

@@ -1,0 +1,39 @@
+"""The files that `segment` writes."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from sharedparts.data import names_of
+from sharedparts.estimator import SharedParts, reader_of
+from sharedparts.files import replacing
+from sharedparts.plots.canvas import colour_of
+
+
+def write_masks(run: SharedParts, photos: list[Path], folder: Path) -> list[Path]:
+    """Palette PNGs. Photos that share a name keep their folders' names, as training masks may."""
+    source = reader_of(run).open(photos, labelled=False)
+    names = [Path(name).absolute() for name in names_of(source)]
+    counts, root = Counter(x.stem for x in names), os.path.commonpath([x.parent for x in names])
+    inner = [name.relative_to(root) if counts[name.stem] > 1 else Path(name.name) for name in names]
+    paths = [folder / name.with_suffix(".png") for name in inner]
+    if len({*paths}) < len({*names}):
+        raise ValueError(
+            f"Two photos would both be written to {Counter(paths).most_common(1)[0][0]}."
+        )
+    if lost := {path.resolve() for path in paths} & {name.resolve() for name in names}:
+        raise ValueError(
+            f"{min(lost)} is one of the photos, and would be lost. Choose another folder."
+        )
+    written, palette = [], np.uint8(255 * colour_of(np.arange(256))).tobytes()
+    for path, mask in zip(paths, run.segment(source), strict=True):
+        if mask is not None:
+            (image := Image.fromarray(mask)).putpalette(palette)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as temporary:
+                image.save(temporary, "PNG")
+            written.append(path)
+    return written

@@ -1,0 +1,101 @@
+"""Sampling one mode well: every chain starts from the best one, and runs until they converge.
+
+The work is done in rounds, each of which doubles the number of draws. If the chains have drifted
+or parted by the end of a round, the next starts them afresh from the best, with a longer warm-up.
+"""
+
+import itertools
+import time
+
+import numpy as np
+
+from sharedparts.features.progress import status_line
+from sharedparts.fitting import sampling
+from sharedparts.inference import BlockedGibbs, Diagnosis, algorithms, diagnose
+from sharedparts.inference.chains import Chains, work_of
+from sharedparts.inference.gibbs.kernel import GibbsKernel
+from sharedparts.inference.posterior.modes import in_different_modes
+from sharedparts.inference.reading import UnsupportedModelError
+from sharedparts.model.call import Draw
+from sharedparts.results import Results, Task
+
+# The first round has about this many draws × features × parts, within these numbers of draws.
+_FIRST_WORK, _FEWEST_DRAWS, _MOST_FIRST_DRAWS = 2e9, 100, 1000
+_MOST_STORED = 1000  # Per chain. More would add little, and be slow to relabel at each round.
+_MOST_ROUNDS = 8
+# Above this R-hat, the draws so far would hold the chains back longer than a new start does.
+_HOPELESS_R_HAT = 1.5
+
+
+def refined(results: Results, time_budget: float, progress: bool) -> Results:
+    """The first round is always completed. Later ones are shortened to fit the budget."""
+    if results.history is None:
+        raise ValueError(
+            "A run with added categories cannot be refined. Fit its corpus_ anew instead."
+        )
+    deadline, task = time.monotonic() + time_budget, _exact_task(results)
+    work = work_of(task.corpus, results.structure)
+    num_sweeps = int(np.clip(_FIRST_WORK / work, _FEWEST_DRAWS, _MOST_FIRST_DRAWS)) * 3 // 2
+    restarts, title = True, "Refining"
+
+    for number in itertools.count(1):
+        with status_line(progress) as announce:
+            announce("Starting the chains" if restarts else "Going on with the chains")
+            task, chains = _round(task, results, num_sweeps, restarts, number)
+        began = time.monotonic()
+        later = sampling.finish(task, chains, progress, f"{title}, round {number}")
+        results = sampling.continuing(results, later, refines=True)
+        diagnosis = diagnose(results.posterior)
+        # Summarising takes about as long at each round, so only the sampling grows.
+        overhead = time.monotonic() - began - chains.sampling_seconds
+        affordable = (deadline - time.monotonic() - overhead) / chains.sampling_seconds * num_sweeps
+        restarts = _has_parted(results, diagnosis)
+        num_sweeps = int(min(task.recipe["num_samples"] * (3 if restarts else 1), affordable))
+        # A new start that is shorter than the present run would only lose draws.
+        restarts &= num_sweeps >= chains.plan.num_iterations
+        is_done = diagnosis.verdict == "converged within one mode" or number == _MOST_ROUNDS
+        if is_done or num_sweeps < task.recipe["num_samples"] / 4:
+            break
+        title = f"Refining (R-hat {np.fmax(diagnosis.r_hat, diagnosis.part_r_hat):.2f})"
+    return results
+
+
+def _exact_task(results: Results) -> Task:
+    """With an exact sampler, at least two chains, and a bound on the draws that are stored."""
+    task = results.task
+    name, num_chains = task.recipe["inference"], max(task.recipe["num_chains"], 2)
+    kernel = algorithms()[name](task.call().model)
+    if not isinstance(kernel, GibbsKernel) or kernel.approximate:
+        try:
+            BlockedGibbs(task.call().model).check(task.structure())
+            name = "blocked"
+        except UnsupportedModelError:
+            name = "nuts"
+    size = sum(values[0].nbytes for values in results.estimates.values())
+    limit = min(task.recipe["max_draws_mb"], (_MOST_STORED + 1) * num_chains * size / 2**20)
+    return task.with_settings(inference=name, num_chains=num_chains, max_draws_mb=limit)
+
+
+def _round(
+    task: Task, results: Results, num_sweeps: int, restarts: bool, number: int
+) -> tuple[Task, Chains]:
+    """Chains with this many sweeps to go. After a new start, a third of them are warm-up."""
+    if not restarts:
+        task = task.with_settings(num_samples=task.recipe["num_samples"] + num_sweeps)
+        return task, sampling.start(task, results.history)
+    task = task.with_settings(num_warmup=num_sweeps // 3, num_samples=num_sweeps - num_sweeps // 3)
+    return task, sampling.start(task, repeat=number, given=_best_state(results, task))
+
+
+def _best_state(results: Results, task: Task) -> Draw:
+    """Θ̂ and the assignments of the best chain, whose parts thus keep their numbers."""
+    best = results.best_chain
+    given = {name: results.estimates[name][best] for name in results.structure.latent}
+    if results.assignments is not None and task.recipe["inference"] != "nuts":
+        given["assignments"] = results.assignments[best]
+    return given
+
+
+def _has_parted(results: Results, diagnosis: Diagnosis) -> bool:
+    r_hat = np.fmax(diagnosis.r_hat, diagnosis.part_r_hat)
+    return in_different_modes(results.posterior) or bool(r_hat > _HOPELESS_R_HAT)

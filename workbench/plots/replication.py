@@ -1,0 +1,60 @@
+"""Data that the model makes up, for the predictive checks."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from numpyro.infer import Predictive
+
+from sharedparts.inference.posterior.datatree import sites_in
+from sharedparts.model import Corpus
+from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.numerics.compilation import compiled
+from sharedparts.model.numerics.graphs import Traced
+from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.precision import precision
+from sharedparts.plots.canvas import NothingToDrawError
+from sharedparts.results import Results
+
+_FEATURES_PER_CATEGORY = 4000
+
+
+def spaced_draws(results: Results, chain: int, count: int) -> Draw:
+    """So many of a chain's draws, evenly spaced, with repeats if it has fewer."""
+    spaced = np.linspace(0, results.posterior["posterior"].sizes["draw"] - 1, count)
+    draws = sites_in(results.posterior, results.structure)
+    return take(
+        {x: draws[x] for x in results.structure.latent}, (chain, spaced.round().astype(int))
+    )
+
+
+def replicated(
+    results: Results, categories: list[int], draws: Draw, *sites: str
+) -> tuple[Corpus, Draw]:
+    """A sample of the training features, and these sites of `observe` for them at each draw."""
+    if results.task.model is None:
+        raise NothingToDrawError("Replicated data needs your own model: load(path, model=...).")
+    call, scope = results.task.call(), results.structure.scope
+    images = np.bincount(call.corpus.category_index, minlength=call.corpus.num_categories)
+    most = _FEATURES_PER_CATEGORY // max(images[categories].max(), 1) + 1
+    corpus = call.corpus.subsample(features_per_image=most)
+    with precision(results.float64):
+        made = simulated(call, corpus, draws, [scope + site for site in sites])
+    return corpus, {site: made[scope + site] for site in sites}
+
+
+def simulated(
+    call: ModelCall, corpus: Corpus, draws: Draw, sites: list[str], count: int | None = None
+) -> Draw:
+    """The sites for a corpus's images. Whatever the `draws` lack is drawn from its prior."""
+    scales = {x: getattr(call.corpus, x) for x in ("spread", "axis_spreads", "descriptor_scale")}
+    blank = dataclasses.replace(corpus.without_observations(), **scales)
+
+    def predict(corpus: Corpus, draws: Draw) -> Draw:
+        predictive = Predictive(call.run_on, draws or None, num_samples=count, return_sites=sites)
+        return predictive(jax.random.key(0), corpus)
+
+    return jax.device_get(_evaluated(Traced.of(predict, blank, draws), blank, draws))
+
+
+_evaluated = compiled(Traced.__call__)
