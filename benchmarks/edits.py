@@ -1,6 +1,6 @@
 """What the gallery's edits cost, and how well they mix. Name a study, and any edits.
 
-cost: A sweep on 192,000 features with 32 parts, as a multiple of the plain blocked sweep, and
+cost: A sweep on 192,000 features with `--parts`, as a multiple of the plain blocked sweep, and
     whether that run recovers the edit's planted hyperparameter.
 against_nuts: The smallest bulk ESS over all sites for each CPU second, on 9,600 features.
 mixing: The ESS of the hyperparameter `spread` in 10,000 sweeps of a corpus that lacks the edit.
@@ -8,7 +8,9 @@ mixing: The ESS of the hyperparameter `spread` in 10,000 sweeps of a corpus that
 
 import argparse
 import dataclasses
+import os
 import time
+from functools import partial
 
 import gallery
 import jax
@@ -23,6 +25,7 @@ from sharedparts.model import shared_parts, simulate
 from sharedparts.model.call import ModelCall
 
 CHUNK = 25
+OWN_SITES = gallery.EDITS | gallery.BY_AXIS
 PLANTED = {"log_size": -1.6, "dof": 5.0, "flip_share": 0.3, "clutter_share": 0.15}
 PRIORS = dataclasses.replace(
     literal.PRIORS, beta=0.1, part_cov_scale=0.2, part_mean_strength=0.04, reference_cov_scale=0.2
@@ -64,20 +67,20 @@ def ess(draws):
     return array_stats.ess(columns, chain_axis=0, draw_axis=1).min(initial=np.inf)
 
 
-def large(edit):
+def large(edit, num_parts):
     blank = literal.blank(edit, [400] * 480, np.arange(480) % 16, 600)
-    fixed = {name: x for name, x in PLANTED.items() if name == gallery.EDITS.get(edit)}
-    return literal.planted(edit, blank, 32, PRIORS, **fixed)
+    fixed = {name: x for name, x in PLANTED.items() if name == OWN_SITES.get(edit)}
+    return literal.planted(edit, blank, num_parts, PRIORS, **fixed)
 
 
-def cost(edits):
+def cost(edits, num_parts):
     """Chains start from the planted assignments, since no search separates 32 parts for certain."""
-    corpus, _, z = large(shared_parts)
-    plain = Chain(BlockedGibbs(shared_parts), (corpus, 32, PRIORS), 50, {"assignments": z})
+    corpus, _, z = large(shared_parts, num_parts)
+    plain = Chain(BlockedGibbs(shared_parts), (corpus, num_parts, PRIORS), 50, {"assignments": z})
     for edit in edits:
-        (corpus, truth, z), name = large(edit), gallery.EDITS[edit]
+        (corpus, truth, z), name = large(edit, num_parts), OWN_SITES[edit]
         given = {"assignments": z} | ({"flip": truth["flip"]} if "flip" in truth else {})
-        chain = Chain(BlockedGibbs(edit), (corpus, 32, PRIORS), 150, given)
+        chain = Chain(BlockedGibbs(edit), (corpus, num_parts, PRIORS), 150, given)
         ratios, draws = [], []
         for _ in range(5):  # Turn by turn, so that a busy machine slows both alike.
             plain.run(CHUNK)
@@ -126,10 +129,13 @@ def mixing(edits):
 
 if __name__ == "__main__":
     studies = {study.__name__: study for study in (cost, against_nuts, mixing)}
-    edits = {edit.__name__: edit for edit in (*gallery.EDITS, *gallery.OTHERS)}
+    edits = {edit.__name__: edit for edit in (*OWN_SITES, *gallery.OTHERS)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     parser.add_argument("edits", nargs="*", help=f"of {', '.join(edits)}")
+    parser.add_argument("--parts", type=int, default=32, help="for the study of cost")
     options = parser.parse_args()
+    studies["cost"] = partial(cost, num_parts=options.parts)
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # JAX's threads inherit this.
     usual = gallery.OTHERS if options.study == "mixing" else gallery.EDITS
     studies[options.study]([edits[name] for name in options.edits] or list(usual))

@@ -38,9 +38,16 @@ def under_mcmc(name, corpus, num_parts, num_sweeps):
         mcmc.run(state.rng_key, corpus, num_parts)
         return mcmc.last_state, mcmc.get_samples(), mcmc.get_extra_fields()
 
+    resume = resume.lower(state).compile()
+
     def advance():
         nonlocal state
         state, *_ = jax.block_until_ready(resume(state))
+
+    sizes = resume.memory_analysis()
+    advance.memory = sum(
+        getattr(sizes, f"{x}_size_in_bytes") for x in ("argument", "output", "temp")
+    )
 
     return advance, num_sweeps * corpus.num_features
 
@@ -69,7 +76,7 @@ def leapfrog(corpus, num_parts):
 
 
 def race(contenders, num_turns):
-    """The median nanoseconds a feature of each, after a turn to compile."""
+    """The median nanoseconds per feature of each, after a turn to compile."""
     times = {name: [] for name in contenders}
     for _ in range(num_turns + 1):
         for name, (advance, num_features) in contenders.items():
@@ -93,24 +100,32 @@ def against_tomotopy(corpus, num_parts, names):
     times = race(contenders, num_turns=5)
     print(f"{num_parts} parts")
     for name, each in times.items():
-        print(f"  {name:20}{each:7.0f} ns a feature {each / times['tomotopy']:6.2f} × tomotopy")
+        print(f"  {name:20}{each:7.0f} ns per feature {each / times['tomotopy']:6.2f} × tomotopy")
 
 
 def scaling(corpus, names):
-    """A quarter of the corpus, and then ten times its features, its parts or its images."""
+    """A quarter of the corpus, and then ten times its features, images, words, parts or draws."""
     base = corpus[::4]
     pieces = [np.split(array, base.offsets[1:-1]) for array in (base.words, base.positions)]
     longer = [[np.concatenate([piece] * 10) for piece in each] for each in pieces]
+    finer = [10 * words + np.arange(len(words)) % 10 for words in pieces[0]]
     cases = {
-        "base": (base, 32),
-        "10 × features an image": (Corpus.from_arrays(*longer, base.labels, base.num_words), 32),
-        "10 × images": (base[np.tile(np.arange(len(base)), 10)], 32),
-        "10 × parts": (base, 320),
+        "base": (base, 32, 4),
+        "features": (Corpus.from_arrays(*longer, base.labels, base.num_words), 32, 4),
+        "images": (base[np.tile(np.arange(len(base)), 10)], 32, 4),
+        "words": (Corpus.from_arrays(finer, pieces[1], base.labels, 10 * base.num_words), 32, 4),
+        "parts": (base, 320, 4),
+        "draws": (base, 32, 40),
     }
-    print(f"base: {base}, 32 parts")
+    print(f"base: {base}, 32 parts. Ten times as many cost this much more time (and memory):")
     for name in names:
-        times = race({case: under_mcmc(name, *size, 2) for case, size in cases.items()}, 3)
-        print(f"  {name}, ns a feature:", {case: round(each) for case, each in times.items()})
+        runs = {case: under_mcmc(name, *size)[0] for case, size in cases.items()}
+        times = race({case: (run, 1) for case, run in runs.items()}, 3)
+        costs = (
+            f"{case} {times[case] / times['base']:.1f} ({run.memory / runs['base'].memory:.1f})"
+            for case, run in runs.items()
+        )
+        print(f"  {name}:", ", ".join(list(costs)[1:]), flush=True)
 
 
 def first_draw(corpus, name, num_parts):

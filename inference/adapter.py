@@ -21,6 +21,7 @@ from sharedparts.model.call import Draw, Model, ModelCall
 from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import float64_is_on
+from sharedparts.model.program import Program
 from sharedparts.model.structure import Structure
 
 
@@ -28,6 +29,7 @@ class ProgramKernel(MCMCKernel):
     """A kernel whose steps see only a `Problem`, so that models can share compiled code."""
 
     approximate = False
+    _of_last_run: tuple[str, ...] = ("_structure",)  # These attributes are not settings.
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -54,6 +56,14 @@ class ProgramKernel(MCMCKernel):
         self.check(structure := read_structure(call))
         return structure
 
+    def first_problem(self, call: ModelCall, structure: Structure) -> Problem:
+        """The problem for which `init` starts the chains."""
+        return read_problem(call, structure)
+
+    def program_of(self, call: ModelCall) -> Program:
+        """The model and corpus that `MCMC` builds into its compiled loop."""
+        return call.program
+
     def without_model(self) -> Self:
         """A copy that equals any other with these settings, and so can key compiled code."""
         bare = copy.copy(self)
@@ -77,14 +87,15 @@ class ProgramKernel(MCMCKernel):
                 stacklevel=2,
             )
         with jax.core.eval_context():
-            problem = read_problem(call, self._structure)
+            problem = self.first_problem(call, self._structure)
         given = {name: jnp.asarray(value) for name, value in (init_params or {}).items()}
 
         def start(key: PRNGKeyArray, given: Draw) -> Any:
             state = self.first_state(key, problem, num_warmup, given)
             # `MCMC` cannot be stopped once it runs. The paper's model is always finite.
             if not (problem.structure.conjugate or isinstance(key, jax.core.Tracer)):
-                check_finite(problem.program, sites_at(self.without_model(), problem, state))
+                draw = sites_at(self.without_model(), problem, state)
+                check_finite(call.program, jax.device_get(draw))
             return state
 
         if not _is_batch(rng_key):
@@ -106,14 +117,14 @@ class ProgramKernel(MCMCKernel):
         self, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
     ) -> Callable[[Draw], Draw]:
         call = ModelCall(self.model, model_args, model_kwargs)
-        return lambda sample: self.sites(Problem(call.program, self._structure), sample)
+        return lambda sample: self.sites(Problem(self.program_of(call), self._structure), sample)
 
     def _embedded(self, call: ModelCall, structure: Structure) -> Problem:
         """`MCMC` embeds the corpus as a constant, which XLA would spend seconds folding."""
-        return jax.lax.optimization_barrier(read_problem(call, structure))
+        return jax.lax.optimization_barrier(read_problem(call, structure, self.program_of(call)))
 
     def _settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_structure"}
+        return {name: value for name, value in vars(self).items() if name not in self._of_last_run}
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other._settings() == self._settings()

@@ -8,15 +8,18 @@ before they are summed, or rounding would swamp the difference.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float
 
+from sharedparts.inference.batches import Batches, batch_sums
+from sharedparts.inference.shards import Shard, Shards
 from sharedparts.inference.statistics import Statistics
 from sharedparts.model.appearances import Diagonal, Look, WordTable
 from sharedparts.model.corpus import Corpus
@@ -29,10 +32,12 @@ from sharedparts.model.fingerprints import (
     mark_families,
     table_term,
 )
+from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.places import Place, has_statistics
 from sharedparts.model.structure import Structure
+from sharedparts.model.tabulation import Tabulated
 
 
 @jax.tree_util.register_dataclass
@@ -45,6 +50,8 @@ class Term:
 
 
 Terms = dict[str, Term]
+# What a family describes in each slot of the batches, and whether that was observed.
+Observed = Callable[[Corpus, Batches], tuple[Array, ArrayLike]]
 
 
 def likelihood_forms(mixture: Mixture, statistics: Statistics) -> dict[str, Counts | Gaussians]:
@@ -76,8 +83,7 @@ def likelihood_forms(mixture: Mixture, statistics: Statistics) -> dict[str, Coun
 
 def likelihood_terms(
     mixture: Mixture,
-    corpus: Corpus,
-    assignments: Int[Array, " feature"],
+    shards: Shards,
     statistics: Statistics,
     names: Collection[str] | None = None,
 ) -> Terms:
@@ -92,28 +98,26 @@ def likelihood_terms(
     wanted = [name for name in plates if name in forms and (names is None or name in names)]
     terms = {name: Term(forms[name].log_density(), plates[name]) for name in wanted}
 
-    def add(name: str, family: Place | Look, span: slice, points: Array, parts: Array) -> None:
+    def add(name: str, family: Place | Look, span: slice, observed: Observed) -> None:
         if name in forms:
             cells = forms[name].log_density()
         else:
-            cells = _feature_terms(mixture, family, parts - span.start, points, corpus)
-            cells = jnp.where(statistics.counts[:, span] > 0, cells, 0)
+            summed = partial(_feature_terms, mixture, family, span, observed)
+            cells = shards.map(summed, statistics.batches)
         padding = [(0, 0), (span.start, mixture.num_parts - span.stop), (0, 0)]
         rows = owner if isinstance(family, Diagonal) else "image"
         terms[name] = Term(jnp.pad(cells, padding[: cells.ndim]), (rows, "component"))
 
     for name, family, span in families_of(mixture):
         if names is None or name in names:
-            points = corpus.positions if name.startswith("<places") else corpus.descriptors
-            add(name, family, span, points, assignments)
-    for mark in mixture.marks:
-        values = corpus.mark_values[mark.name]
-        points, parts = mark.point(values), jnp.where(jnp.isnan(values), -1, assignments)
+            add(name, family, span, _positions if name.startswith("<places") else _descriptors)
+    for column, mark in enumerate(mixture.marks, -len(mixture.marks)):
         for name, place, span in mark_families(mark):
             if names is None or name in names:
-                add(name, place, span, points, parts)
+                add(name, place, span, partial(_marks, mark, column))
         if names is None:  # This is constant, so no move needs it.
-            terms[f"<Jacobian of {mark.name}>"] = Term(mark.log_jacobian(values).sum(), ())
+            jacobian = shards.map(partial(_log_jacobian, mark, len(mixture.categories)))
+            terms[f"<Jacobian of {mark.name}>"] = Term(jacobian, ())
     return terms
 
 
@@ -146,14 +150,45 @@ def by_row(terms: Terms, plate: str | None, structure: Structure, corpus: Corpus
 
 
 def _feature_terms(
-    mixture: Mixture, family: Place | Look, parts: Array, points: Array, corpus: Corpus
+    mixture: Mixture,
+    family: Place | Look,
+    span: slice,
+    observed: Observed,
+    shard: Shard,
+    batches: Batches,
 ) -> Float[Array, "image part"]:
-    """`parts` counts from the family's first."""
-    images, own = corpus.image_index, (parts >= 0) & (parts < family.num_parts)
-    parts = jnp.where(own, parts, 0)
-    terms = jax.vmap(family.density())(points, images, mixture.categories[images], parts)
-    cells = jnp.zeros((corpus.num_images, family.num_parts))
-    return cells.at[images, parts].add(jnp.where(own, terms, 0))
+    """The sum of the features' log densities under their own parts, for the parts in `span`."""
+    images, parts = jnp.divmod(batches.cells, mixture.num_parts)
+    is_own = (parts >= span.start) & (parts < span.stop)
+    parts, density = jnp.where(is_own, parts - span.start, 0), family.density()
+    points, is_known = observed(shard.corpus, batches)
+
+    lookup = images, mixture.categories[images], parts
+    counts = batches.is_filled & is_own & is_known
+    if isinstance(density, Tabulated):
+        sums = batch_sums(density.of_entries, jax.vmap(density.entries)(*lookup), points, counts)
+    else:
+        terms = jax.vmap(lambda slot: jax.vmap(density)(slot, *lookup))(points)
+        sums = jnp.where(counts, terms, 0).sum(axis=0)
+    cells = jnp.zeros((len(mixture.categories), family.num_parts))
+    return shard.total(cells.at[images, parts].add(sums))
+
+
+def _positions(corpus: Corpus, batches: Batches) -> tuple[Array, ArrayLike]:
+    return jnp.stack(batches.columns[: corpus.num_axes], axis=-1), True
+
+
+def _descriptors(corpus: Corpus, batches: Batches) -> tuple[Array, ArrayLike]:
+    return jnp.asarray(corpus.descriptors)[batches.features], True
+
+
+def _marks(mark: Mark, column: int, corpus: Corpus, batches: Batches) -> tuple[Array, ArrayLike]:
+    return mark.point(values := batches.columns[column]), ~jnp.isnan(values)
+
+
+def _log_jacobian(mark: Mark, num_images: int, shard: Shard) -> Float[Array, ""]:
+    terms = mark.log_jacobian(shard.corpus.mark_values[mark.name])
+    return shard.total(jnp.where(shard.corpus.image_index < num_images, terms, 0).sum())
 
 
 def _descriptor_form(

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
 
 from sharedparts.inference.density import Term, Terms, likelihood_forms, likelihood_terms
+from sharedparts.inference.shards import Shards
 from sharedparts.inference.statistics import Statistics
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import Corpus
@@ -54,6 +55,7 @@ class Problem:
     Attributes:
         held: The values of the paper's parameters that the model conditions on, by site.
         stated_priors: The `Priors` among the model's arguments, which guide the search for a start.
+        on_mesh: The features, if they are divided among devices. The corpus may then lack them.
     """
 
     program: Program
@@ -61,10 +63,16 @@ class Problem:
     held: Draw = field(default_factory=dict)
     conjugate_priors: ConjugatePriors | None = None
     stated_priors: Priors | None = None
+    on_mesh: Shards | None = None
 
     @property
     def corpus(self) -> Corpus:
         return self.program.corpus
+
+    @property
+    def shards(self) -> Shards:
+        """The features, wherever they are."""
+        return self.on_mesh or Shards(self.corpus)
 
     @property
     def priors(self) -> ConjugatePriors:
@@ -148,10 +156,11 @@ class Problem:
             jnp.asarray(self.corpus.category_index), structure.weights_by_image
         )
 
-    def statistics(self, draw: Draw, assignments: Int[Array, " feature"]) -> Statistics:
+    def statistics(
+        self, draw: Draw, assignments: Int[Array, " feature"], left_out: Array | None = None
+    ) -> Statistics:
         """The statistics from scratch. The draw only says roughly where the parts lie."""
-        mixture = self.mixture(draw)
-        return Statistics.of(mixture, *mixture.features(self.corpus), assignments)
+        return Statistics.of(self.mixture(draw), self.shards, assignments, left_out)
 
     def forms(self, draw: Draw, statistics: Statistics, names: Collection[str]) -> dict[str, Any]:
         """Those of the named terms of the log density that have a conjugate form."""
@@ -184,19 +193,20 @@ class Problem:
     ) -> Terms:
         """The model's own log density at a draw and these assignments, or some terms of it.
 
+        The `statistics` must be those of the assignments, for which they stand in.
         Sites in `free` are given by their unconstrained coordinates, and not by the draw.
         """
         terms = self.prior_terms(draw, names, free)
         if names is None or any(map(is_likelihood, names)):
             mixture = self.mixture(draw, free)
-            terms |= likelihood_terms(mixture, self.corpus, assignments, statistics, names)
+            terms |= likelihood_terms(mixture, self.shards, statistics, names)
         return terms
 
 
-def read_problem(call: ModelCall, structure: Structure) -> Problem:
+def read_problem(call: ModelCall, structure: Structure, program: Program | None = None) -> Problem:
     """Gather the numbers that go with a model's structure, in the present precision."""
     stated = next((each for each in call.arguments if isinstance(each, Priors)), None)
-    problem = Problem(call.program, structure, stated_priors=stated)
+    problem = Problem(program or call.program, structure, stated_priors=stated)
     if structure.roles:
         return _with_roles(problem)
     return jax.device_put(problem)

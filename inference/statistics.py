@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from sharedparts.model.appearances import WordTable
+from sharedparts.inference.batches import Batches
+from sharedparts.inference.shards import Shard, Shards
+from sharedparts.model.appearances import Diagonal, WordTable
 from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.loops import as_one_kernel, increment, read
 from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Vector
+from sharedparts.model.places import has_statistics
 from sharedparts.model.rows import Owner, Rows, joined, row_of
 
 _TILE = 512  # Descriptors are long, so a few at a time stay in the processor's cache.
+
+# From a feature's image, part and value to its bin, and the amount that it adds there.
+Term = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
 class Statistics(NamedTuple):
@@ -31,6 +37,7 @@ class Statistics(NamedTuple):
         look_sums: Of the descriptors' offsets from `look_anchors`, and of their squares.
         mark_sums: For each mark, over the features that have it: counts like `word_counts` if it is
             categorical, and otherwise sums like `sums`, about its `mark_anchors`.
+        batches: The features themselves, if some family has no sufficient statistics.
     """
 
     word_counts: Float[Array, "row word part"]
@@ -40,9 +47,39 @@ class Statistics(NamedTuple):
     look_anchors: Float[Array, "row part entry"] | None = None
     mark_sums: tuple[Array, ...] = ()
     mark_anchors: tuple[Array | None, ...] = ()
+    batches: Batches | None = None
 
     @classmethod
     def of(
+        cls,
+        mixture: Mixture,
+        shards: Shards,
+        assignments: Int[Array, " feature"],
+        left_out: Bool[Array, " image"] | None = None,
+    ) -> Statistics:
+        """Sum over all features, except those of any images that are `left_out`."""
+        num_images, num_parts = len(mixture.categories), mixture.num_parts
+
+        def features(shard: Shard) -> tuple[Array, Array, Array, Array]:
+            seen, points, images = mixture.features(shard.corpus)
+            if left_out is not None:
+                images = jnp.where(left_out[images], num_images, images)
+            return seen, points, images, shard.own(assignments)
+
+        def sums(shard: Shard) -> Statistics:
+            return cls._of_features(mixture, *features(shard)).map_sums(shard.total)
+
+        def batches(shard: Shard) -> Batches:
+            _, points, images, parts = features(shard)
+            return Batches.of(images * num_parts + parts, num_images * num_parts, points)
+
+        found = shards.map(sums)
+        if all(has_statistics(x) or isinstance(x, Diagonal) for x in mixture.families):
+            return found
+        return found._replace(batches=shards.map(batches, stays_local=True))
+
+    @classmethod
+    def _of_features(
         cls,
         mixture: Mixture,
         seen: Array,
@@ -53,47 +90,58 @@ class Statistics(NamedTuple):
         """A feature whose image is out of range counts for nothing, as padding must."""
         shape, num_axes = (len(mixture.categories), mixture.num_parts), points.shape[1]
         num_axes -= len(mixture.marks)
-        present = images < shape[0]
 
-        def rows_of(owner: Owner) -> Array:
-            return jnp.broadcast_to(row_of(owner, images, mixture.categories[images]), images.shape)
+        def row_at(owner: Owner, image: Array) -> Array | int:
+            return row_of(owner, image, read(mixture.categories, image))
 
-        def sums_about(anchors: Array, values: Array, counted: Array) -> Array:
-            cells, centres = images * shape[1] + assignments, anchors.reshape(-1, anchors.shape[2])
+        def tally(size: int, term: Term, values: Any, is_known: Array | None) -> Array:
+            def counted(feature: Array) -> tuple[Array, Array]:
+                image, part, value, known = read((images, assignments, values, is_known), feature)
+                place, amount = term(image, part, value)
+                counts = image < shape[0] if known is None else known & (image < shape[0])
+                return place, jnp.where(counts, amount, 0)
 
-            def of_feature(feature: Array) -> Array:
-                return powers(
-                    jnp.unstack(read(values, feature) - read(centres, read(cells, feature)))
-                )
+            return _tally(size, len(images), counted)
 
-            return _tally(math.prod(shape), cells, counted, of_feature).reshape(*shape, -1)
+        def sums_about(anchors: Array, values: Array, is_known: Array | None = None) -> Array:
+            centres = anchors.reshape(-1, anchors.shape[2])
 
-        def counts_in(table: Rows[Array], levels: Array, counted: Array) -> Array:
+            def term(image: Array, part: Array, value: Array) -> tuple[Array, Array]:
+                cell = image * shape[1] + part
+                return cell, powers(jnp.unstack(value - read(centres, cell)))
+
+            return tally(math.prod(shape), term, values, is_known).reshape(*shape, -1)
+
+        def counts_in(table: Rows[Array], levels: Array, is_known: Array | None = None) -> Array:
             size = table.values.mT.shape
-            cells = (rows_of(table.owner) * size[1] + levels) * size[2] + assignments
-            return _tally(math.prod(size), cells, counted, lambda _: jnp.ones(())).reshape(size)
+
+            def term(image: Array, part: Array, level: Array) -> tuple[Array, Array]:
+                return (row_at(table.owner, image) * size[1] + level) * size[2] + part, jnp.ones(())
+
+            return tally(math.prod(size), term, levels, is_known).reshape(size)
 
         def of_mark(mark: Mark, values: Array) -> tuple[Array, Array | None]:
-            counted, values = present & ~jnp.isnan(values), mark.point(values)
+            is_known, values = ~jnp.isnan(values), mark.point(values)
             if mark.table:
-                return counts_in(mark.table, values.astype(jnp.int32), counted), None
+                return counts_in(mark.table, values.astype(jnp.int32), is_known), None
             means = mark.moments(mixture.categories)[0].by_image(mixture.categories)
             anchors = jnp.broadcast_to(jnp.nan_to_num(means), shape)[..., None]
-            return sums_about(anchors, values[:, None], counted), anchors
+            return sums_about(anchors, values[:, None], is_known), anchors
 
         anchors = mixture.locations() if mixture.places else jnp.zeros((*shape, num_axes))
         of_marks = [of_mark(x, points[:, num_axes + n]) for n, x in enumerate(mixture.marks)]
         found = cls(
             jnp.zeros(0),
-            sums_about(anchors, points[:, :num_axes], present),
+            sums_about(anchors, points[:, :num_axes]),
             anchors,
             mark_sums=tuple(sums for sums, _ in of_marks),
             mark_anchors=tuple(centres for _, centres in of_marks),
         )
         if isinstance(table := mixture.appearance, WordTable):
-            return found._replace(word_counts=counts_in(table.probs, seen, present))
+            return found._replace(word_counts=counts_in(table.probs, seen))
         means = _look_anchors(mixture)
-        rows = jnp.where(present, rows_of(table.owner), jnp.iinfo(jnp.int32).max)
+        rows = row_of(table.owner, images, mixture.categories[images])
+        rows = jnp.where(images < shape[0], rows, jnp.iinfo(jnp.int32).max)
         return found._replace(
             look_sums=_look_sums(means, seen, rows, assignments), look_anchors=means
         )
@@ -114,20 +162,18 @@ class Statistics(NamedTuple):
         return Moments.of_sums(self.sums, Vector.of(self.anchors))
 
 
-def _tally(size: int, bins: Array, present: Array, terms: Callable[[Array], Array]) -> Array:
-    """Each bin's sum of its features' terms. On a CPU, a loop is much faster than a scatter."""
-    zeros = jnp.zeros((size, *jax.eval_shape(terms, 0).shape))
+def _tally(size: int, num_features: int, term: Callable[[Array], tuple[Array, Array]]) -> Array:
+    """Add each feature's amount to its bin. On a CPU, a loop is much faster than a scatter."""
+    zeros = jnp.zeros((size, *jax.eval_shape(term, 0)[1].shape))
 
-    def term(feature: Array) -> Array:
-        return jnp.where(read(present, feature), terms(feature), 0)
+    def in_turn() -> Array:
+        return jax.lax.fori_loop(0, num_features, lambda i, x: increment(x, *term(i)), zeros)
 
-    def add(feature: Array, sums: Array) -> Array:
-        return increment(sums, read(bins, feature), term(feature))
+    def at_once() -> Array:
+        bins, amounts = jax.vmap(term)(jnp.arange(num_features))
+        return zeros.at[bins].add(amounts)
 
-    return jax.lax.platform_dependent(
-        cpu=lambda: as_one_kernel(lambda: jax.lax.fori_loop(0, len(bins), add, zeros)),
-        default=lambda: zeros.at[bins].add(jax.vmap(term)(jnp.arange(len(bins)))),
-    )
+    return jax.lax.platform_dependent(cpu=lambda: as_one_kernel(in_turn), default=at_once)
 
 
 def _look_anchors(mixture: Mixture) -> Float[Array, "row part entry"]:

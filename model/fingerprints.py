@@ -14,7 +14,7 @@ from sharedparts.model.appearances import Look, WordTable
 from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture, spans
 from sharedparts.model.places import AnyFamily, Place
-from sharedparts.model.rows import Rows
+from sharedparts.model.rows import Rows, row_of
 
 # The names of the likelihood's terms. Every other term of the log density has the name of its site.
 WEIGHTS, WEIGHTS_TOTAL, WORDS = "<weights>", "<sum of weights>", "<words>"
@@ -48,9 +48,9 @@ def fingerprints(mixture: Mixture) -> dict[str, Float[Array, "image component"]]
     for name, family, span in (*families_of(mixture), *of_marks):
         if isinstance(family, AnyFamily):
             point = _unknowns(family.loc.values.shape[2:], 0)
-            cells = jax.vmap(family.density(), (None, 0, 0, None))(
-                point, jnp.arange(shape[0]), categories, None
-            )
+            images = jnp.arange(shape[0])
+            rows = jnp.broadcast_to(row_of(family.owner, images, categories), images.shape)
+            cells = jax.vmap(family.of_all_parts, (None, 0))(point, rows)
         else:
             cells = combined(*(table for table in vars(family).values() if table is not None))
         found[name] = jnp.pad(cells, [(0, 0), (span.start, shape[1] - span.stop)])

@@ -53,6 +53,11 @@ class Mixture:
         return self.appearance.families if isinstance(self.appearance, Looks) else ()
 
     @property
+    def families(self) -> tuple[Place | Look, ...]:
+        """Every family of distributions over positions, descriptors or numeric marks."""
+        return *self.places, *self.looks, *(x for mark in self.marks for x in mark.families)
+
+    @property
     def width(self) -> int:
         """Roughly the work that one feature takes, counted in parts, for sizing tiles."""
         size = self.looks[0].loc.values.shape[-1] if self.looks else 0
@@ -71,8 +76,7 @@ class Mixture:
 
     def owners(self) -> set[Owner]:
         """Whose rows its arrays have."""
-        families = *self.places, *self.looks, *(x for mark in self.marks for x in mark.families)
-        within = [rows for x in (*families, *self.marks) for rows in (x, *vars(x).values())]
+        within = [rows for x in (*self.families, *self.marks) for rows in (x, *vars(x).values())]
         return {x.owner for x in (self.weights, self.appearance, *within) if hasattr(x, "owner")}
 
     def shares(self) -> Rows[Float[Array, "row part"]]:

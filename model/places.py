@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +21,9 @@ from sharedparts.model.distributions import PlanarNormal
 from sharedparts.model.numerics import matrices
 from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.loops import read
+from sharedparts.model.numerics.precision import log1p
 from sharedparts.model.rows import Owner, Rows, row_of
+from sharedparts.model.tabulation import Tabulated, is_arithmetic, tabulated
 
 # From a position, its image and its category to the density under each part, or under one.
 Density = Callable[[Array, Array, Array, Array | None], Array]
@@ -45,32 +49,29 @@ class Elliptical:
         shapes = Rows(
             (precision, -(log_determinant + size * jnp.log(2 * jnp.pi)) / 2), self.cov.owner
         )
+        tables = [means, shapes]
         if (dof := self.dof) is not None:
             half = dof.values / 2
             gain = gammaln(half + size / 2) - gammaln(half) - size / 2 * jnp.log(half)
-            tails = Rows((dof.values, gain), dof.owner)
+            tables.append(Rows((1 / dof.values, half + size / 2, gain), dof.owner))
 
-        def log_density(
-            position: Array, image: Array, category: Array, part: Array | None
-        ) -> Array:
-            mean, (precision, log_peak) = (
-                _entries(rows, image, category, part) for rows in (means, shapes)
-            )
+        def of_entries(position: Array, entries: list[Any]) -> Array:
+            mean, (precision, log_peak), *tails, _ = entries
             distance = matrices.quadratic(precision, [position[i] - m for i, m in enumerate(mean)])
-            if dof is None:
+            if not tails:
                 return log_peak - distance / 2
-            freedom, gain = _entries(tails, image, category, part)
-            return log_peak + gain - (freedom + size) / 2 * jnp.log1p(distance / freedom)
+            per_dof, power, gain = tails[0]
+            return log_peak + gain - power * log1p(distance * per_dof)
 
-        return log_density
+        return Tabulated(tables, of_entries, self.num_parts)
 
     def sample(self, key: PRNGKeyArray, image: Array, category: Array, part: Array) -> Array:
         normal_key, tail_key = jax.random.split(key)
         roots = Rows(matrices.cholesky(self.cov.values), self.cov.owner)
-        mean, root = (_entries(rows, image, category, part) for rows in (self.loc, roots))
+        mean, root = (rows.cell(image, category, part) for rows in (self.loc, roots))
         offset = root @ jax.random.normal(normal_key, mean.shape)
         if self.dof is not None:
-            half = _entries(self.dof, image, category, part) / 2
+            half = self.dof.cell(image, category, part) / 2
             offset *= jnp.sqrt(half / jax.random.gamma(tail_key, half))
         return mean + offset
 
@@ -85,7 +86,7 @@ class AnyFamily:
         of_all_parts: The log densities of a point, given the row of the batch.
         of_one_part: Its log density, given the row and the part.
         draw: A point, given a key, the row and the part. None if the family cannot be sampled.
-        is_elementwise: Whether its density is known to be plain arithmetic, with no library call.
+        num_rows: How many rows its batch has.
     """
 
     loc: Rows[Array]
@@ -94,7 +95,7 @@ class AnyFamily:
     of_one_part: Traced
     draw: Traced | None
     owner: Owner = field(metadata={"static": True})
-    is_elementwise: bool = field(metadata={"static": True})
+    num_rows: int = field(metadata={"static": True})
 
     @classmethod
     def of(
@@ -120,13 +121,7 @@ class AnyFamily:
                 return _cell(function(distribution), rank, row, part)
 
         def log_density(point: Array, row: Array, part: Array | None = None) -> Array:
-            # Without validation, NumPyro's densities go on outside their support.
-            found = in_cell(
-                lambda one: jnp.where(one.support(point), one.log_prob(point), -jnp.inf),
-                0,
-                row,
-                part,
-            )
+            found = in_cell(partial(_log_density, point, part is not None), 0, row, part)
             return jnp.broadcast_to(found, num_parts) if part is None else found
 
         def sample(key: Array, row: Array, part: Array) -> Array:
@@ -135,15 +130,15 @@ class AnyFamily:
         point, index, draw = np.zeros(distribution.event_shape), np.int32(0), None
         with suppress(NotImplementedError):
             draw = Traced.of(sample, np.zeros(2, np.uint32), index, index)
-        inner = unexpanded(getattr(distribution, "base_dist", distribution))
+        num_rows = math.prod(distribution.batch_shape[:-1])
         return cls(
             moment("mean", unknown_mean),
             moment("variance", 1.0),
             Traced.of(log_density, point, index),
             Traced.of(log_density, point, index, index),
             draw,
-            owner if distribution.batch_shape[:-1] not in [(), (1,)] else "all",
-            type(inner) in (dist.Uniform, dist.Laplace, dist.Cauchy, dist.StudentT),
+            owner if num_rows > 1 else "all",
+            num_rows,
         )
 
     @property
@@ -158,7 +153,15 @@ class AnyFamily:
     def scale(self) -> Rows[Array]:
         return jax.tree.map(jnp.sqrt, self.variance)
 
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether all that its density does with a point is arithmetic on single numbers."""
+        return is_arithmetic(self.of_one_part)
+
     def density(self) -> Density:
+        if self.is_elementwise:
+            return tabulated(self.of_one_part, self.owner, self.num_rows, self.num_parts)
+
         def log_density(point: Array, image: Array, category: Array, part: Array | None) -> Array:
             row = row_of(self.owner, image, category)
             return (
@@ -224,14 +227,18 @@ def unexpanded(distribution: dist.Distribution) -> dist.Distribution:
     return distribution
 
 
-def _entries(rows: Rows, image: Array, category: Array, part: Array | None) -> Array:
-    if part is None:
-        return rows.at(image, category)
-    row = row_of(rows.owner, image, category)
-    return jax.tree.map(lambda leaf: leaf[row, part], rows.values)
+def _log_density(point: Array, is_one_part: bool, distribution: dist.Distribution) -> Array:
+    """A few independent axes are taken one at a time, so that XLA vectorises over the parts."""
+    is_short = point.ndim == 1 and len(point) <= matrices.LARGEST_UNROLLED
+    has_axes = type(distribution) is dist.Independent and not distribution.base_dist.event_shape
+    if is_one_part and is_short and has_axes and not distribution.batch_shape:
+        axes = [_cell_of(distribution.base_dist, 0, axis) for axis in range(len(point))]
+        return sum((_log_density(x, True, one) for x, one in zip(point, axes, strict=True)), 0.0)
+    # Without validation, NumPyro's densities go on outside their support.
+    return jnp.where(distribution.support(point), distribution.log_prob(point), -jnp.inf)
 
 
-def _cell(array: Array, event_dim: int, row: Array | int, part: Array | None) -> Array:
+def _cell(array: Array, event_dim: int, row: Array | int, part: Any) -> Array:
     """Index the batch axes (row, part), either of which may be missing or left to broadcast."""
     array = jnp.asarray(array)
     if (rank := array.ndim - event_dim) <= 0:
@@ -246,7 +253,7 @@ class _CannotIndexError(Exception):
 
 
 def _cell_of(
-    distribution: dist.Distribution, row: Array | int, part: Array | None, inner: int = 0
+    distribution: dist.Distribution, row: Array | int, part: Any, inner: int = 0
 ) -> dist.Distribution:
     """Build the distribution again from one cell of each argument.
 

@@ -36,6 +36,13 @@ class Rows(Generic[Values]):
         """One image's row."""
         return read(self.values, row_of(self.owner, image, category))
 
+    def cell(self, image: Array, category: Array, part: Array | None) -> Values:
+        """One part's entry in an image's row, or the whole row."""
+        if part is None:
+            return self.at(image, category)
+        row = row_of(self.owner, image, category)
+        return jax.tree.map(lambda leaf: leaf[row, part], self.values)
+
     def by_image(self, categories: Int[Array, " image"]) -> Values:
         """Every image's row. A lone row is left to broadcast."""
         if self.owner != "category":

@@ -1,15 +1,21 @@
 """The exact blocked sampler: every z at once given the sites, then the sites given z."""
 
+import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from sharedparts.inference.gibbs.given_assignments import exact_moves
 from sharedparts.inference.gibbs.kernel import GibbsKernel
 from sharedparts.inference.gibbs.moves.assign_in_parallel import assign_in_parallel
+from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import UnsupportedModelError
+from sharedparts.inference.shards import FEATURE_FIELDS, check_alike, divided, without_features
 from sharedparts.inference.sweep import Move
-from sharedparts.model.call import Model
+from sharedparts.model.call import Model, ModelCall
+from sharedparts.model.program import Program
 from sharedparts.model.structure import Structure
 
 
@@ -21,15 +27,21 @@ class BlockedGibbs(GibbsKernel):
 
     Args:
         model: `shared_parts`, a related model, or your own.
-        mesh: Devices, perhaps of several processes, among which to share out the images.
+        mesh: Devices, perhaps of several processes, among which `MCMC` is to divide the images.
+            Each device holds only its own images' features. A process may be given the whole
+            corpus, or all of its images with the features of the other processes' left out.
         moves: Moves of your own, to end each sweep with.
     """
+
+    _of_last_run = "_structure", "_checksums", "_of_whole_corpus"
 
     def __init__(
         self, model: Model, *, mesh: Mesh | None = None, moves: Sequence[Move] = ()
     ) -> None:
         super().__init__(model)
         self.mesh, self.own_moves = mesh, tuple(moves)
+        self._checksums: tuple[int, ...] = ()
+        self._of_whole_corpus: dict[str, Any] = {}
         if not all(isinstance(move, Move) for move in self.own_moves):
             raise TypeError(
                 "moves takes a list of sharedparts.inference.Move(name, sites, update)."
@@ -66,10 +78,54 @@ class BlockedGibbs(GibbsKernel):
         discrete = [move for move in given_z if structure.sites[move.sites[0]].kind == "discrete"]
         usual = [
             *discrete,
-            assign_in_parallel(self.mesh),
+            assign_in_parallel,
             *(m for m in given_z if m not in discrete),
         ]
         return [*(move for move in usual if not replaced.issuperset(move.sites)), *self.own_moves]
+
+    def first_problem(self, call: ModelCall, structure: Structure) -> Problem:
+        if self.mesh is None:
+            return super().first_problem(call, structure)
+        shards, self._of_whole_corpus = divided(call.corpus, self.mesh)
+        self._checksums = shards.checksums
+        if self._of_whole_corpus and self._reads_features(call.program):
+            raise ValueError(
+                "This model's own code, or a move of yours, may read the features themselves. "
+                "Give every process the whole corpus."
+            )
+        problem = read_problem(call, structure, self.program_of(call))
+        check_alike(problem, shards)
+        problem = dataclasses.replace(problem, on_mesh=shards)
+        # The search for a start may use the whole corpus, which stays on the host unless it does.
+        return problem if self._of_whole_corpus else problem.on(call.program.corpus)
+
+    def program_of(self, call: ModelCall) -> Program:
+        if self.mesh is None or self._reads_features(program := call.program):
+            return call.program
+        corpus = dataclasses.replace(without_features(program.corpus), **self._of_whole_corpus)
+        return dataclasses.replace(program, corpus=corpus)
+
+    def sample(self, state: Any, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Any:
+        corpus = ModelCall(self.model, model_args, model_kwargs).corpus
+        is_traced = isinstance(corpus.positions, jax.core.Tracer)
+        is_current = state.shards and state.shards.checksums == self._checksums and not is_traced
+        if self.mesh is None or is_current:
+            return super().sample(state, model_args, model_kwargs)
+        # The features in the state may not be those of this corpus, so they cannot be used.
+        if self._of_whole_corpus:
+            raise ValueError(
+                "A run whose processes hold different features cannot use jit_model_args, nor go "
+                "on with other features. Start a new run."
+            )
+        alone = BlockedGibbs(self.model, moves=self.own_moves)
+        after = alone.sample(state._replace(shards=None), model_args, model_kwargs)
+        return after._replace(shards=state.shards)
+
+    def _reads_features(self, program: Program) -> bool:
+        """Whether anything besides the likelihood needs the features, as their mean might."""
+        sites = program.of_kind("continuous", "discrete", "observed", "deterministic")
+        nodes = [program.recording.mixture, *map(sites.get, sorted(sites))]
+        return bool(self.own_moves) or any(program.depends_on(nodes, x) for x in FEATURE_FIELDS)
 
     def _replaced(self) -> set[str]:
         return {site for move in self.own_moves if move.replaces for site in move.sites}

@@ -17,7 +17,6 @@ from sharedparts.inference.conditionals import Belief, m_step
 from sharedparts.inference.gibbs.given_assignments import move_for
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.start.first_assignments import first_assignments
-from sharedparts.inference.statistics import Statistics
 from sharedparts.inference.sweep import State
 from sharedparts.model.call import Draw, Model
 from sharedparts.model.corpus import Corpus
@@ -119,7 +118,8 @@ def first_draw(
     assignments, guesses = first_assignments(key, problem, given, may_search=not follows)
     given, needed = guesses | given, _sites_behind(structure, {*structure.image_sites})
     draw = _start_values(problem, {name: given[name] for name in given.keys() & structure.latent})
-    if structure.marks and "assignments" not in given:
+    may_reassign = "assignments" not in given and problem.corpus.num_features > 0
+    if structure.marks and may_reassign:
         assignments = _permitted(key, problem, draw, assignments)
     free = {name: name in needed and name not in given for name in draw}
     if not structure.conjugate:  # Priors of the images' sites would shrink to fit a rough guess.
@@ -127,7 +127,7 @@ def first_draw(
     nobody = np.zeros(problem.corpus.num_images, bool)
     passes = 2 if structure.conjugate else _PASSES_FROM_SCRATCH
     found = _conditional_mode(problem, assignments, draw, free, nobody, passes)
-    if follows and "assignments" not in given:
+    if follows and may_reassign:
         assignments = draw_assignments(key, _mixture(problem, found), problem.corpus)
         found = _conditional_mode(problem, assignments, draw, free, nobody, passes)
     return {name: found[name] for name in draw}, assignments
@@ -188,19 +188,12 @@ def _start_values(problem: Problem, given: Draw) -> Draw:
     return {name: values[name] for name in problem.structure.latent}
 
 
-def _counted(problem: Problem, assignments: Array, draw: Draw, left_out: Array) -> Statistics:
-    mixture = problem.mixture(draw)
-    seen, positions, images = mixture.features(problem.corpus)
-    images = jnp.where(left_out[images], len(left_out), images)
-    return Statistics.of(mixture, seen, positions, images, assignments)
-
-
 @run_rarely
 def _given_belief(
     problem: Problem, assignments: Array, draw: Draw, belief: Belief, left_out: Array
 ) -> Draw:
     """Gibbs/EM's Gaussians are those of an M-step, which allows for the uncertainty of r."""
-    image_parts = _counted(problem, assignments, draw, left_out).image_parts
+    image_parts = problem.statistics(draw, assignments, left_out).image_parts
     for owner, (mean, cov) in m_step(problem, image_parts, belief).items():
         draw = problem.updated(draw, **{f"{owner}_mean": mean.array(), f"{owner}_cov": cov.array()})
     return problem.program.with_deterministic(problem.updated(draw, reference=belief.mean.array()))
@@ -224,7 +217,7 @@ def _conditional_mode(
     modes = [mode for step in steps if (mode := move_for(step).mode)]
 
     def one_pass(_: Array, draw: Draw) -> Draw:
-        statistics = _counted(problem, assignments, draw, left_out)
+        statistics = problem.statistics(draw, assignments, left_out)
         for mode in modes:
             found = mode(problem, State(draw, assignments, statistics, None, {}, False))
             draw = draw | {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import abstractmethod
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from sharedparts.inference.conditionals import Belief
 from sharedparts.inference.gibbs.estimates import first_draw
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading import UnsupportedModelError
+from sharedparts.inference.shards import Shards
 from sharedparts.inference.start.first_assignments import check_given
 from sharedparts.inference.sweep import Move, State, run_sweep
 from sharedparts.model.call import Draw
@@ -32,6 +34,8 @@ class GibbsState(NamedTuple):
     Attributes:
         acceptance: Each move's mean acceptance probability since the warm-up.
         iteration: How many sweeps have followed the warm-up. It is negative within that.
+        shards: On a mesh, the features. `MCMC` would copy its arguments to every device, but it
+            leaves a state where it is.
     """
 
     draw: Draw
@@ -44,6 +48,7 @@ class GibbsState(NamedTuple):
     acceptance: dict[str, Array]
     iteration: Int[Array, ""]
     structure: Structure
+    shards: Shards | None = None
 
 
 class GibbsKernel(ProgramKernel):
@@ -82,7 +87,7 @@ class GibbsKernel(ProgramKernel):
         given = {x: given[x] for x in given.keys() - problem.program.of_kind("deterministic")}
         check_given(given, problem)
         return self.start(key, problem, given)._replace(
-            iteration=jnp.asarray(np.int32(-num_warmup))
+            iteration=jnp.asarray(np.int32(-num_warmup)), shards=problem.on_mesh
         )
 
     def start(self, key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
@@ -95,6 +100,7 @@ class GibbsKernel(ProgramKernel):
 
     def step(self, problem: Problem, state: GibbsState) -> GibbsState:
         """One sweep, as a pure function."""
+        problem = dataclasses.replace(problem, on_mesh=state.shards)
         moves = self.moves(problem.structure)
         key, *keys = streams.split(state.rng_key, 1 + len(moves))
         # Unless the first move uses these statistics, they are never computed.

@@ -17,6 +17,7 @@ from sharedparts.inference.reading.symmetry import find_rescalings
 from sharedparts.inference.symmetries import category_shifted, origin_path
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics.identities import Expression, random_residues
+from sharedparts.model.places import AnyFamily
 from sharedparts.model.structure import Step
 
 _LARGEST_HYPERPARAMETER = 3  # One direction per sweep is too slow for more entries.
@@ -47,7 +48,10 @@ class Planner:
         found = {name: self.closed_forms.step(name, self._terms(name)) for name in continuous}
         single = [step for step in found.values() if step]
         others = [name for name, step in found.items() if step is None]
-        remaining = [self._general_step(sites, single) for sites in self._groups(others)]
+        rescalings = find_rescalings(self.problem, others) if others and not held else []
+        origin = () if held else (self.problem.structure.origin or ())[:3]
+        groups = self._groups(others, {*origin}.union(*rescalings))
+        remaining = [self._general_step(sites, single) for sites in groups]
         # A site that has been integrated out is stale, so it is drawn before anything else moves.
         children = dict.fromkeys(step.integrated for step in remaining if step.integrated)
         for integrated in children:
@@ -59,7 +63,7 @@ class Planner:
         yield from (step for step in remaining if not step.integrated)
         if held:
             return
-        for powers in find_rescalings(self.problem, others) if others else ():
+        for powers in rescalings:
             yield Step("rescaling", tuple(powers), self._terms(*powers), powers=(*powers.values(),))
         if self.problem.structure.origin:
             yield from self._shifts()
@@ -76,11 +80,21 @@ class Planner:
                     break
         return steps
 
-    def _groups(self, names: list[str]) -> list[tuple[str, ...]]:
-        """Sites that feed one parameter of the likelihood trade off, so they move together."""
+    def _groups(self, names: list[str], on_ridges: set[Any]) -> list[tuple[str, ...]]:
+        """Sites that feed one parameter of the likelihood trade off, so they move together.
+
+        A joint update takes many more leapfrog steps than one that goes row by row. So the images'
+        sites stay apart if they are `on_ridges` along which other moves go. So does a single number
+        that feeds a family whose parameters cannot be told apart, such as its degrees of freedom.
+        """
         groups, program = [{name} for name in names], self.problem.program
-        for sources in likelihood_sources(program).values() if program.recording.mixture else ():
-            if feeding := {*names} & sources:
+        if program.recording.mixture is None:
+            return [(name,) for name in names]
+        opaque = program.sources([x for x in program.mixture.places if isinstance(x, AnyFamily)])
+        alone = {x for x in opaque & {*names} if self.sites[x].value.size == 1}
+        alone |= on_ridges & program.image_sites.keys()
+        for sources in likelihood_sources(program).values():
+            if feeding := {*names} & sources - alone:
                 apart = [group for group in groups if not group & feeding]
                 groups = [*apart, feeding.union(*(g for g in groups if g & feeding))]
         return [tuple(name for name in names if name in group) for group in groups]

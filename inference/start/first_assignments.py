@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from numpyro.distributions import Distribution
 
 from sharedparts.inference.problem import ConjugatePriors, Problem
+from sharedparts.inference.shards import Shard, Shards
 from sharedparts.inference.start.clusters import clustered, initial_flips
 from sharedparts.inference.start.mode_search import num_rounds, search
 from sharedparts.model import Corpus, Priors
@@ -18,7 +19,6 @@ from sharedparts.model.call import Draw
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import compiled, run_rarely
 from sharedparts.model.numerics.families import NormalInverseWishart
-from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.numerics.plane import Symmetric, Vector
 from sharedparts.model.numerics.precision import in_present_precision
 
@@ -33,9 +33,11 @@ def first_assignments(
     """
     structure, corpus = problem.structure, problem.corpus
     reference = structure.roles["reference"] if structure.samples("reference") else None
-    guesses = {reference: _centroids(corpus)} if reference else {}
+    guesses = {reference: _centroids(problem.shards, corpus.lengths)} if reference else {}
     if "assignments" in given:
         return given["assignments"].astype(jnp.int32), guesses
+    if corpus.num_features < (count := problem.shards.num_features):  # No process has them all.
+        return _dealt(key, count, structure.num_parts, structure.clutter[0]), guesses
     if structure.appearance == "descriptor":
         assignments = clustered(key, corpus, structure.num_parts, structure.clutter)
         if mirror := structure.mirror:
@@ -91,7 +93,7 @@ def _paper_model_near(problem: Problem) -> tuple[Corpus, ConjugatePriors]:
 
 def check_given(given: Draw, problem: Problem) -> None:
     """Refuse `init_params` that do not fit the model."""
-    structure, count = problem.structure, problem.corpus.num_features
+    structure, count = problem.structure, problem.shards.num_features
     shapes = {name: site.value for name, site in problem.program.latent.items()}
     for name in given.keys() - {"assignments"}:
         if name not in shapes or given[name].shape != shapes[name].shape:
@@ -119,7 +121,7 @@ def _searched(
     first_part: int,
 ) -> tuple[Array, Array]:
     """An empty part would rarely revive by itself, so each is given a feature."""
-    references = _centroids(corpus) * (priors.references is not None)
+    references = _centroids(Shards(corpus), corpus.lengths) * (priors.references is not None)
     assignments, references = search(key, corpus, priors, references, num_parts, unshared)
     parts = jnp.arange(num_parts, dtype=jnp.int32)
     empty = jnp.bincount(assignments, length=num_parts) == 0
@@ -129,10 +131,17 @@ def _searched(
 
 
 @run_rarely
-def _centroids(corpus: Corpus) -> Float[Array, "image 2"]:
-    centre = corpus.positions.mean(axis=0)
-    offsets = sum_by(corpus.positions - centre, corpus.image_index, corpus.num_images)
-    return offsets / jnp.maximum(corpus.lengths, 1)[:, None]
+def _centroids(shards: Shards, lengths: Int[Array, " image"]) -> Float[Array, "image 2"]:
+    """Each image's mean position, measured from that of the corpus."""
+
+    def summed(origin: Array | float, shard: Shard) -> Array:
+        corpus = shard.corpus
+        return shard.total(
+            jax.ops.segment_sum(corpus.positions - origin, corpus.image_index, len(lengths))
+        )
+
+    centre = shards.map(partial(summed, 0.0)).sum(axis=0) / lengths.sum()
+    return shards.map(partial(summed, centre)) / jnp.maximum(lengths, 1)[:, None]
 
 
 @partial(run_rarely, static=(1, 2, 3))

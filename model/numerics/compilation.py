@@ -22,6 +22,7 @@ def compiled(
     static: tuple[int, ...] = (),
     small: float = SMALL,
     is_long: bool = False,
+    is_rare: bool = False,
 ) -> Callable[..., Any]:
     """`jax.jit`, which for small arguments trades the code's speed for the compiler's.
 
@@ -31,11 +32,12 @@ def compiled(
         small: The code is not optimised if its arguments have fewer entries than this. A call
             may state `size=` instead, if it is one of many.
         is_long: Whether tracing it takes so long that a disk cache should spare that too.
+        is_rare: Whether it runs only a few times per fit, and so repays less optimising.
     """
 
     @cache
     def jitted(optimised: bool | None) -> Callable[..., Any]:
-        options = None if optimised is None else compiler_options(optimised)
+        options = None if optimised is None else compiler_options(optimised, is_rare)
         return jax.jit(function, static_argnums=static, compiler_options=options)
 
     @wraps(function)
@@ -54,7 +56,7 @@ def compiled(
                 leaves, tree = jax.tree.flatten(tuple(held))
                 # JAX's own types would not do: one from a loaded executable equals no other.
                 types = tuple((x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, leaves))
-                options = compiler_options(size >= small)
+                options = compiler_options(size >= small, is_rare)
                 if executable := stored(function, tree, types, (*options.items(),), jax_settings()):
                     return executable(*leaves)
             return jitted(size >= small)(*args)
@@ -66,16 +68,19 @@ def run_rarely(
     function: Callable[..., Any], static: tuple[int, ...] = (), is_long: bool = False
 ) -> Callable[..., Any]:
     """`compiled`, for a function that runs a few times per fit rather than at every sweep."""
-    return compiled(function, static, 20 * SMALL, is_long)
+    return compiled(function, static, 20 * SMALL, is_long, is_rare=True)
 
 
-def compiler_options(optimised: bool) -> dict[str, Any]:
+def compiler_options(optimised: bool, is_rare: bool = False) -> dict[str, Any]:
     """For `jax.jit`. They apply to that one function, so no global setting changes."""
-    if optimised or jax.default_backend() != "cpu":
+    if jax.default_backend() != "cpu":
         return {}
+    if optimised and not is_rare:
+        return {"xla_cpu_prefer_vector_width": 512}  # A processor without such vectors ignores it.
     # JAX 0.10 still has XLA's older code generator, which compiles twice as fast.
     older = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-    return _UNOPTIMISED | older | {"xla_cpu_parallel_codegen_split_count": 1}
+    level = {"xla_backend_optimization_level": 1} if optimised else _UNOPTIMISED
+    return level | older | {"xla_cpu_parallel_codegen_split_count": 1}
 
 
 def _has_disk_cache() -> bool:

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from sharedparts.model.numerics.moments import Moments
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
+from sharedparts.model.numerics.precision import log1p
 
 
 class StudentT(NamedTuple):
@@ -23,14 +24,7 @@ class StudentT(NamedTuple):
 
     def log_density(self, point: Vector) -> Array:
         distance = jnp.abs(self.metric.quadratic(point - self.mean))
-        return self.log_peak - self.power / 2 * _log1p(distance)
-
-
-def _log1p(x: Array) -> Array:
-    """For x ≥ 0. XLA may not vectorise its own, and a sweep is then six times slower."""
-    if x.dtype != jnp.float32:
-        return jnp.log1p(x)
-    return jnp.where(x < 1 / 32, x * (1 - x * (1 / 2 - x * (1 / 3 - x / 4))), jnp.log(1 + x))
+        return self.log_peak - self.power / 2 * log1p(distance)
 
 
 class NormalInverseWishart(NamedTuple):

@@ -101,7 +101,8 @@ class Graph:
         equations: Those that the outputs need, in order.
         numbers: The values of the jaxpr's own literals and constants. They are not part of the
             graph's identity.
-        fixed: The values of the literals inside the functions that it calls, which are.
+        fixed: The values of the literals inside the functions that it calls, and the
+            exponents of squares, which are.
     """
 
     def __init__(self, closed: ClosedJaxpr | Jaxpr, in_tree: Any = None, out_tree: Any = None):
@@ -137,6 +138,9 @@ class Graph:
             nodes[variable] = constant(variable, value)
         for each in jaxpr.eqns:
             equation = Equation(each.primitive, each.params, nodes_of(each.invars), outputs := [])
+            if each.primitive.name == "pow" and np.all(getattr(each.invars[1], "val", 0) == 2):
+                # XLA turns a square into a product only if it knows the exponent.
+                self.fixed[equation.inputs[1]] = constants.pop(equation.inputs[1])
             if each.primitive.name == "jit":
                 outputs += self._inline(each.params["jaxpr"], equation.inputs, self.fixed)
             else:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 Result = TypeVar("Result")
@@ -74,23 +75,26 @@ def _as_one_call(outputs: Tree) -> Tree:
 
 def read(tree: Tree, index: ArrayLike) -> Tree:
     """`leaf[index]` of every leaf, without the cost of allowing for a negative index."""
-    return jax.tree.map(
-        lambda leaf: jax.lax.dynamic_index_in_dim(
-            leaf, index, keepdims=False, allow_negative_indices=False
-        ),
-        tree,
-    )
+    index = unsigned(index)
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, index, 0, False), tree)
 
 
 def write(tree: Tree, index: ArrayLike, values: Tree) -> Tree:
     """`leaf.at[index].set(value)` of every leaf, as a slice update rather than a scatter."""
+    index = unsigned(index)
     return jax.tree.map(
-        lambda leaf, value: jax.lax.dynamic_update_index_in_dim(
-            leaf, value, index, 0, allow_negative_indices=False
-        ),
-        tree,
-        values,
+        lambda leaf, value: jax.lax.dynamic_update_index_in_dim(leaf, value, index, 0), tree, values
     )
+
+
+def gather(values: Array, indices: Array) -> Array:
+    """`values[indices]`, without the cost of checking the indices."""
+    return values.at[unsigned(indices)].get(mode="promise_in_bounds")
+
+
+def unsigned(index: ArrayLike) -> ArrayLike:
+    """XLA keeps every index in range, which takes half the instructions if it has no sign."""
+    return index if isinstance(index, int) else jnp.asarray(index).astype(jnp.uint32)
 
 
 def increment(array: Array, index: ArrayLike, amount: ArrayLike) -> Array:

@@ -1,6 +1,8 @@
 """Living with float32: when it is too coarse for a corpus's positions, and when it underflows."""
 
+import math
 from contextlib import AbstractContextManager
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sharedparts.model.numerics.plane import Tree
+
+# The polynomial that matches log(1 + x) / x at Chebyshev's points of [√½ − 1, √2 − 1].
+_NODES = np.interp(np.polynomial.chebyshev.chebpts1(9), [-1, 1], [0.5**0.5 - 1, 2**0.5 - 1])
+_LOG_RATIO = np.polyfit(_NODES, np.log1p(_NODES) / _NODES, 8).tolist()
 
 
 def needs_float64(positions: ArrayLike, spread: ArrayLike) -> bool:
@@ -37,3 +43,21 @@ def in_present_precision(tree: Tree) -> Tree:
 def safe_log(probabilities: jax.Array) -> jax.Array:
     """A probability that underflowed must not make a density, or its gradient, undefined."""
     return jnp.log(jnp.maximum(probabilities, jnp.finfo(probabilities.dtype).tiny))
+
+
+@jax.custom_jvp
+def log1p(x: jax.Array) -> jax.Array:
+    """log(1 + x) to float32's precision. XLA may not vectorise its own, which is then very slow."""
+    if x.dtype != jnp.float32:
+        return jnp.log1p(x)
+    # Split 1 + x into a power of two and a factor between √½ and √2, by the bits of its exponent.
+    bits = jax.lax.bitcast_convert_type(1 + x, jnp.int32)
+    power = (bits - np.float32(0.5**0.5).view(np.int32)) >> 23
+    factor = jax.lax.bitcast_convert_type(bits - (power << 23), jnp.float32)
+    excess = jnp.where(power == 0, x, factor - 1)
+    ratio = reduce(lambda total, term: total * excess + term, _LOG_RATIO)
+    beyond = jnp.where(x == -1, -jnp.inf, jnp.where(x > 0, x, jnp.nan))
+    return jnp.where((x > -1) & (x < jnp.inf), excess * ratio + power * math.log(2), beyond)
+
+
+log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))

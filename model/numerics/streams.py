@@ -20,27 +20,26 @@ def split(key: PRNGKeyArray, count: int = 2) -> PRNGKeyArray:
     """`jax.random.split`."""
     if not _is_threefry(key):
         return jax.random.split(key, count)
-    data = jax.random.key_data(key)
-    words = as_one_kernel(lambda: jnp.stack(_threefry(data, count, np.uint32(0)), axis=-1))
+    data, zero = jax.random.key_data(key), np.uint32(0)
+    words = as_one_kernel(lambda: jnp.stack(_threefry(data, count, zero, zero), axis=-1))
     return (
         words if key.dtype == jnp.uint32 else jax.random.wrap_key_data(words, impl="threefry2x32")
     )
 
 
-def uniform(key: PRNGKeyArray, shape: tuple[int, ...], stream: ArrayLike = 0) -> Array:
+def uniform(
+    key: PRNGKeyArray, shape: tuple[int, ...], stream: ArrayLike = 0, first: ArrayLike = 0
+) -> Array:
     """Uniform numbers strictly between 0 and 1, so that their logs and quantiles are finite.
 
     One key has many independent streams. Using them is quicker to compile than splitting the key.
+    The numbers begin at the stream's `first`, so that each device can make its own stretch of them.
     """
     dtype = jax.dtypes.canonicalize_dtype(float)
-    if not _is_threefry(key):
-        return jax.random.uniform(
-            jax.random.fold_in(key, stream), shape, minval=jnp.finfo(dtype).eps
-        )
-    data = jax.random.key_data(key)
+    data = jax.random.key_data(key) if _is_threefry(key) else jax.random.bits(key, (2,), "uint32")
 
     def steps() -> Array:
-        high, low = _threefry(data, math.prod(shape), jnp.uint32(stream))
+        high, low = _threefry(data, math.prod(shape), jnp.uint32(stream), jnp.uint32(first))
         if dtype == jnp.float32:
             return ((high ^ low) >> 9).astype(jnp.int32)
         return high.astype(jnp.int64) << 20 | (low >> 12).astype(jnp.int64)
@@ -62,10 +61,12 @@ def _is_threefry(key: PRNGKeyArray) -> bool:
 
 
 @jax.jit(static_argnums=1)
-def _threefry(key: UInt32[Array, "2"], count: int, stream: ArrayLike) -> tuple[Array, Array]:
-    """Threefry-2x32-20 (Salmon et al., 2011) of the counters (stream, 0), (stream, 1), …"""
+def _threefry(
+    key: UInt32[Array, "2"], count: int, stream: ArrayLike, first: ArrayLike
+) -> tuple[Array, Array]:
+    """Threefry-2x32-20 (Salmon et al., 2011) of the counters (stream, first) and onwards."""
     schedule = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
-    high, low = schedule[0] + stream, schedule[1] + jnp.arange(count, dtype=jnp.uint32)
+    high, low = schedule[0] + stream, schedule[1] + first + jnp.arange(count, dtype=jnp.uint32)
     for block in range(1, 6):
         for rotation in _ROTATIONS[(block - 1) % 2]:
             high = high + low

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import jax
@@ -12,7 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Float32, Int, PRNGKeyArray
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.loops import as_one_kernel, read
 
-_MANY_GAMMAS, _GROUP = 50_000, 16
+_MANY_GAMMAS, _GROUP = 10_000, 16
+_FEW_PARTS = 64
 
 # The polynomial that matches 2^x at Chebyshev's points of [−½, ½], highest power first.
 _NODES = np.polynomial.chebyshev.chebpts1(6) / 2
@@ -22,24 +24,35 @@ _POWER_OF_TWO = np.polyfit(_NODES, 2**_NODES, 5).tolist()
 def pick(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
     """An index with probability proportional to `weights`, from one uniform number in [0, 1).
 
-    A prefix sum over all parts is a long chain of dependent additions. So the weights are laid
-    in a grid, whose columns add up as vectors: first a column is chosen, and then a row in it.
+    A running total over all parts is a long chain of dependent additions, which would hold up a
+    sequential sampler. So this chooses a group of parts first, and then a part within that group.
     """
-    size = len(weights)
-    width = min(size, 8 if size <= 64 else 16)
-    weights = jnp.pad(weights, (0, -size % width))
-    grid = weights.reshape(-1, width)
-    totals = list(itertools.accumulate(sum(grid[1:], grid[0])))
+    if len(weights) <= _FEW_PARTS:  # Groups are runs of four neighbours.
+        weights = jnp.pad(weights, (0, -len(weights) % 4))
+        sums = [_pairwise_sum(weights[first : first + 4]) for first in range(0, len(weights), 4)]
+        group_step, member_step = 4, 1
+    else:  # Groups are the columns of a grid, whose rows add up as vectors.
+        weights = jnp.pad(weights, (0, -len(weights) % 16))
+        sums = list(_pairwise_sum(weights.reshape(-1, 16)))
+        group_step, member_step = 1, 16
+    totals = list(itertools.accumulate(sums))
     level = (1 - uniform) * totals[-1]
-    column, passed = jnp.int32(0), jnp.zeros_like(level)
+    first, passed = _count_below(totals, level) * group_step, jnp.zeros_like(level)
     for total in totals[:-1]:
-        column, passed = column + (total < level), jnp.where(total < level, total, passed)
+        passed = jnp.where(total < level, total, passed)
 
-    entries = (read(weights, column + row * width) for row in range(len(grid)))
-    totals = list(itertools.accumulate(entries))
+    members = range(len(weights) // len(sums))
+    totals = list(itertools.accumulate(read(weights, first + n * member_step) for n in members))
     # Rounding must not carry the level past the last part that has any weight.
-    level = jnp.minimum(level - passed, totals[-1])
-    return column + width * sum((total < level).astype(jnp.int32) for total in totals[:-1])
+    return first + member_step * _count_below(totals, jnp.minimum(level - passed, totals[-1]))
+
+
+def pick_each(weights: Float[Array, "row part"], uniforms: Float[Array, " row"]) -> Array:
+    """One `pick` per row. The rows are independent, so plain running totals hold nothing up."""
+    if weights.shape[1] > _FEW_PARTS:
+        return jax.vmap(pick)(weights, uniforms)
+    totals = list(itertools.accumulate(jnp.unstack(weights, axis=1)))
+    return _count_below(totals, (1 - uniforms) * totals[-1])
 
 
 def pick_by_totals(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
@@ -48,12 +61,24 @@ def pick_by_totals(weights: Float[Array, " part"], uniform: Float[Array, ""]) ->
     return jnp.sum(totals[:-1] < (1 - uniform) * totals[-1], dtype=jnp.int32)
 
 
+def _count_below(totals: Sequence[Array], level: Array) -> Array:
+    below = [(total < level).astype(jnp.int32) for total in totals[:-1]]
+    return _pairwise_sum(below) if below else jnp.zeros(level.shape, jnp.int32)
+
+
+def _pairwise_sum(terms: Sequence[Array] | Array) -> Array:
+    """The sum along the first axis, as a balanced tree, so that few additions wait for others."""
+    terms = list(terms)
+    half = len(terms) // 2
+    return _pairwise_sum(terms[:half]) + _pairwise_sum(terms[half:]) if half else terms[0]
+
+
 def relative_weights(log_weights: Float[Array, " part"], current: Float[Array, ""]) -> Array:
     """Weights relative to that of a feature's current part, which saves finding their maximum.
 
     The cap prevents overflow. It only binds in states whose probability is below e^−60.
     """
-    gaps = log_weights - current
+    gaps = log_weights - jnp.maximum(current, -1e30)  # A chain may start where the density is 0.
     gaps = jnp.where(gaps < 60, gaps, 60)
     return _exp(jnp.where(gaps > -70, gaps, -70)) if gaps.dtype == jnp.float32 else jnp.exp(gaps)
 

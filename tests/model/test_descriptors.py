@@ -10,6 +10,7 @@ from scipy import special, stats
 
 from sharedparts import load_corpus, save_corpus
 from sharedparts.inference.density import likelihood_terms, total
+from sharedparts.inference.shards import Shards
 from sharedparts.inference.statistics import Statistics
 from sharedparts.model import (
     Corpus,
@@ -74,10 +75,10 @@ def test_densities_with_and_without_the_assignments(name):
     def densities(program):
         values_of, corpus = program.at(), program.corpus
         statistics = Statistics.of(
-            mixture := values_of(program.mixture), *mixture.features(corpus), z
+            mixture := values_of(program.mixture), shards := Shards(corpus), z
         )
         found = values_of([program.sites[name].log_prob for name in ("descriptor", "position")])
-        return *found, total(likelihood_terms(mixture, corpus, z, statistics))
+        return *found, total(likelihood_terms(mixture, shards, statistics))
 
     of_descriptor, of_position, given_z = densities(ModelCall(model, (CORPUS,), {}).program)
     first = of_looks + np.log(WEIGHTS)

@@ -209,3 +209,29 @@ def logit_words(corpus, num_parts, priors=None):
 
 
 OTHERS = rotation, category_offsets, category_logits, stick_breaking, logit_words
+
+
+# Edits that make a sweep costly, for the study of speed.
+def axis_parts(num_parts):
+    with plate("part", num_parts):
+        mean = sample("part_mean", dist.Normal(jnp.zeros(2), 1.5).to_event(1))
+        return mean, sample("part_sd", dist.LogNormal(jnp.full(2, -1.6), 0.3).to_event(1))
+
+
+def scaled_axes(corpus, num_parts, priors=None):
+    """A scale per image, and one standard deviation per part and axis."""
+    theta, words, _, _, r = stock(corpus, num_parts, priors, cov=False)
+    spread, (mean, sd) = sample("spread", dist.LogNormal(-1.5, 0.5)), axis_parts(num_parts)
+    with plate("image", corpus.num_images):
+        scale = sample("scale", dist.LogNormal(0, spread))[:, None, None]
+    observe(corpus, theta, words, dist.Normal(r + scale * mean, scale * sd).to_event(1))
+
+
+def student_axes(corpus, num_parts, priors=None):
+    """Independent Student-t axes, whose degrees of freedom are learned."""
+    theta, words, _, _, r = stock(corpus, num_parts, priors, cov=False)
+    dof, (mean, sd) = sample("dof", dist.LogNormal(jnp.log(6.0), 0.5)), axis_parts(num_parts)
+    observe(corpus, theta, words, dist.StudentT(dof, r + mean, sd).to_event(1))
+
+
+BY_AXIS = {scaled_axes: "spread", student_axes: "dof"}

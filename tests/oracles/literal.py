@@ -40,6 +40,7 @@ class Parts(NamedTuple):
     mean: np.ndarray
     cov: np.ndarray
     dof: np.ndarray | None
+    by_axis: bool = False  # Whether a Student-t's axes are independent.
 
 
 def blank(edit, lengths, labels, num_words):
@@ -71,9 +72,11 @@ def parts_of(edit, sites, corpus):
     if edit is gallery.lkj:
         root = s["part_sd"][..., None] * s["part_correlation"]
         s["part_cov"] = root @ root.mT
+    if edit in gallery.BY_AXIS:
+        s["part_cov"] = s["part_sd"][..., None] ** 2 * np.eye(2)
     cov = s["part_cov"][:, None]
     stretch = np.ones((1, len(corpus), 1, corpus.num_axes))
-    if edit is gallery.image_scale:
+    if edit in (gallery.image_scale, gallery.scaled_axes):
         stretch = stretch * s["scale"][..., None, None]
     if edit is gallery.flip:
         stretch = np.stack([1 - 2 * s["flip"], 1 + 0 * s["flip"]], axis=-1)[:, :, None]
@@ -85,6 +88,7 @@ def parts_of(edit, sites, corpus):
         s["reference"][:, :, None] + stretch * mean,
         stretch[..., None] * cov * stretch[..., None, :],
         s.get("dof"),
+        edit is gallery.student_axes,
     )
 
 
@@ -102,7 +106,8 @@ def features_given(rng, parts, corpus):
     cov = np.broadcast_to(parts.cov, (*parts.mean.shape, corpus.num_axes))[own]
     noise = (np.linalg.cholesky(cov) @ rng.normal(size=(*cov.shape[:-1], 1)))[..., 0]
     if parts.dof is not None:
-        noise /= np.sqrt(rng.chisquare(parts.dof[:, None], z.shape) / parts.dof[:, None])[..., None]
+        dof = parts.dof[:, None, None]
+        noise /= np.sqrt(rng.chisquare(dof, (*z.shape, 1 + parts.by_axis)) / dof)
     stray = rng.uniform(-HALF_WIDTH, HALF_WIDTH, noise.shape)
     positions = np.where((z == parts.mean.shape[2])[..., None], stray, parts.mean[own] + noise)
     return z.astype(np.int32), choose(parts.words[replicate, z]).astype(np.int32), positions
@@ -136,7 +141,10 @@ def log_joints(parts, corpus, words, positions):
     log_volume = np.linalg.slogdet(parts.cov)[1][:, image]
     squares = np.einsum("...i,...ij,...j->...", gaps, precision, gaps)
     places = -(squares + log_volume + size * np.log(2 * np.pi)) / 2
-    if parts.dof is not None:  # In the plane its gamma functions cancel.
+    if parts.by_axis:
+        sd = np.sqrt(parts.cov.diagonal(0, -2, -1))[:, image]
+        places = stats.t.logpdf(gaps, parts.dof[:, None, None, None], 0, sd).sum(axis=-1)
+    elif parts.dof is not None:  # In the plane its gamma functions cancel.
         dof = parts.dof[:, None, None]
         places = -log_volume / 2 - np.log(2 * np.pi) - (dof / 2 + 1) * np.log1p(squares / dof)
     if parts.weights.shape[-1] > places.shape[-1]:
@@ -172,12 +180,12 @@ def planted(edit, corpus, num_parts, priors=PRIORS, seed=0, **fixed):
     return corpus.with_observations(words[0], positions[0]), truth, z[0]
 
 
-def geweke(edit, num_parts=2, replicates=1000, steps=8):
+def geweke(edit, num_parts=2, replicates=1000, steps=8, lengths=(3, 1, 2, 4)):
     """Geweke's (2004) z-scores of the blocked sampler, and of one with a wrong move added.
 
     That move shrinks the edit's own site by a quarter. Also returns the moves' acceptance rates.
     """
-    name = gallery.EDITS.get(edit, "spread")
+    name = (gallery.EDITS | gallery.BY_AXIS).get(edit, "spread")
 
     def shrink(key, problem, state):
         transform = problem.at(state.draw)(problem.program.sites[name].transform)
@@ -187,7 +195,7 @@ def geweke(edit, num_parts=2, replicates=1000, steps=8):
 
     wrong = Move("shrink", name, shrink, tuning=lambda *_: jnp.array(False))
     kernel, rng = BlockedGibbs(edit, moves=[wrong]), np.random.default_rng(0)
-    corpus = planted(edit, blank(edit, (3, 1, 2, 4), (1, 0, 1, 0), 3), num_parts)[0]
+    corpus = planted(edit, blank(edit, lengths, (1, 0, 1, 0), 3), num_parts)[0]
     args = corpus, num_parts, PRIORS
     z = {"assignments": np.zeros(corpus.num_features, int)}
     first = kernel.init(jax.random.PRNGKey(0), 0, z, args, {})

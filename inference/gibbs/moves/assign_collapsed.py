@@ -1,6 +1,7 @@
 """Draw each feature's part in turn, with θ, φ, μ and Λ integrated out: Student-t predictives."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -17,9 +18,9 @@ from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.families import NormalInverseWishart, StudentT
-from sharedparts.model.numerics.loops import read, write
-from sharedparts.model.numerics.moments import Moments
-from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
+from sharedparts.model.numerics.loops import increment, read, write
+from sharedparts.model.numerics.moments import Moments, powers
+from sharedparts.model.numerics.plane import Gaussian, Vector, take
 
 
 def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
@@ -52,10 +53,19 @@ class _FixedPlaces(Tracker):
 
 
 class _Local(NamedTuple):
-    """Packed into tables, so that a change to one part is one update of each."""
+    """The parts while one image is visited.
 
-    moments: Float[Array, "part 6"]
-    predictives: Float[Array, "7 part"]
+    Attributes:
+        sums: The summed `powers` of x − r in each part, measured from its centre.
+        centres: Each part's mean when the image was opened. Sums about it lose little to rounding.
+        predictives: Each part's distribution of a new x − r.
+        prior: That of the parts in this image's bank.
+        reference: This image's r.
+    """
+
+    sums: Float[Array, "part 6"]
+    centres: Vector
+    predictives: StudentT
     prior: NormalInverseWishart
     reference: Vector
 
@@ -70,39 +80,31 @@ class StudentTracker(Tracker):
 
     def open(self, shared: Moments, image: Array) -> _Local:
         moments, prior = read((shared, self.priors), read(self.image_bank, image))
-        predictives = _packed(prior.given(moments).predictive(), axis=0)
-        return _Local(_packed(moments, axis=1), predictives, prior, read(self.references, image))
+        count, zero, posterior = moments.count, jnp.zeros_like(moments.count), prior.given(moments)
+        sums = jnp.stack([count, zero, zero, *jax.tree.leaves(moments.scatter)], axis=1)
+        centres = jax.tree.map(partial(jnp.where, count > 0), moments.mean, posterior.centre)
+        return _Local(sums, centres, posterior.predictive(), prior, read(self.references, image))
 
     def remove(self, local: _Local, point: Vector, part: Array) -> _Local:
-        moments = _moments(read(local.moments, part))
-        return _refresh(local, part, moments.minus(Moments.of_point(point - local.reference, 1)))
+        return _changed(local, point, part, -1)
 
     def weights(self, local: _Local, point: Vector, current: Array, block: Array | None) -> Array:
-        x, y, xx, xy, yy, log_peak, power = local.predictives
-        predictives = StudentT(Vector(x, y), Symmetric(xx, xy, yy), log_peak, power)
-        return density_weights(predictives, point - local.reference, current)
+        return density_weights(local.predictives, point - local.reference, current)
 
     def add(self, local: _Local, point: Vector, part: Array) -> _Local:
-        moments = _moments(read(local.moments, part))
-        return _refresh(local, part, moments.plus(Moments.of_point(point - local.reference, 1)))
+        return _changed(local, point, part, 1)
 
     def close(self, shared: Moments, local: _Local, image: Array, image_parts: Moments) -> Moments:
-        return write(shared, read(self.image_bank, image), _moments(local.moments))
+        return write(shared, read(self.image_bank, image), _moments(local.sums, local.centres))
 
 
-def _refresh(local: _Local, part: Array, moments: Moments) -> _Local:
-    table = write(local.moments, part, _packed(moments, axis=0))
-    predictive = read(local.prior, part).given(moments).predictive()
-    predictives = jax.lax.dynamic_update_index_in_dim(
-        local.predictives, _packed(predictive, axis=0), part, 1, allow_negative_indices=False
-    )
-    return local._replace(moments=table, predictives=predictives)
+def _changed(local: _Local, point: Vector, part: Array, sign: int) -> _Local:
+    centre = read(local.centres, part)
+    sums = increment(local.sums, part, sign * powers(point - local.reference - centre))
+    predictive = read(local.prior, part).given(_moments(read(sums, part), centre)).predictive()
+    return local._replace(sums=sums, predictives=write(local.predictives, part, predictive))
 
 
-def _packed(tree: Moments | StudentT, axis: int) -> Array:
-    return jnp.stack(jax.tree.leaves(tree), axis=axis)
-
-
-def _moments(table: Float[Array, "*batch 6"]) -> Moments:
-    count, x, y, xx, xy, yy = jnp.unstack(table, axis=-1)
-    return Moments(count, Vector(x, y), Symmetric(xx, xy, yy))
+def _moments(sums: Float[Array, "*batch 6"], centres: Vector) -> Moments:
+    """What is left in the sums of an emptied part is rounding error."""
+    return Moments.of_sums(jnp.where(sums[..., :1] > 0, sums, 0), centres)

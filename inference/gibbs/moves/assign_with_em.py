@@ -21,7 +21,7 @@ from sharedparts.inference.gibbs.moves.collapsed_pass import (
     collapsed_pass,
     density_weights,
 )
-from sharedparts.inference.gibbs.moves.shortlists import Shortlists
+from sharedparts.inference.gibbs.moves.shortlists import Shortlists, listed
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
 from sharedparts.model.numerics import streams
@@ -44,11 +44,12 @@ def _update(
     if problem.priors.parts is None:
         return collapsed_pass(uniforms, problem, state, Tracker(), None)[0], 1.0
     assert state.belief is not None
-    shortlists = Shortlists.draw(key, problem, state) if schedule is PerImageEM else None
+    shortlists = Shortlists.of(problem, state.draw) if schedule is PerImageEM else None
+    levels = None if shortlists is None else streams.uniform(key, uniforms.shape, stream=1)
     image_parts = state.statistics.image_parts
     tracker = schedule(problem, image_parts, problem.image_bank, shortlists)
     cache = Cache.build(problem, image_parts, state.belief)
-    state, cache = collapsed_pass(uniforms, problem, state, tracker, cache, shortlists)
+    state, cache = collapsed_pass(uniforms, problem, state, tracker, cache, shortlists, levels)
     return state._replace(belief=cache.belief), 1.0
 
 
@@ -91,7 +92,7 @@ class _Local(NamedTuple):
     image_parts: Moments
     belief: Belief
     densities: Gaussian
-    listed: Gaussian | None = None  # block × entry
+    ranked: Gaussian | None = None  # The densities in the order of the category's shortlists.
 
 
 @dataclass(frozen=True)
@@ -121,12 +122,12 @@ class PerImageEM(Tracker):
         )
         estimate = others.part_posterior.given(belief.relative(image_parts)).point_estimate()
         densities = _densities(estimate, belief)
-        listed = self.shortlists and take(densities, read(self.shortlists.parts, category))
-        return _Local(others, image_parts, belief, densities, listed)
+        ranked = self.shortlists and take(densities, read(self.shortlists.order, category))
+        return _Local(others, image_parts, belief, densities, ranked)
 
     def weights(self, local: _Local, point: Vector, current: Array, block: Array | None) -> Array:
-        listed = None if block is None else read(local.listed, block)
-        return density_weights(local.densities, point, current, listed)
+        on_list = None if block is None else listed(local.ranked, block)
+        return density_weights(local.densities, point, current, on_list)
 
     def close(self, shared: Cache, local: _Local, image: Array, image_parts: Moments) -> Cache:
         bank, category = read((self.image_bank, self.problem.corpus.category_index), image)

@@ -1,18 +1,26 @@
 """One pass over the features with θ and φ collapsed, for both collapsed samplers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from sharedparts.inference.conditionals import weight_counts
-from sharedparts.inference.gibbs.moves.shortlists import Shortlists, gather
+from sharedparts.inference.gibbs.moves.shortlists import Shortlists, listed
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.statistics import Statistics
 from sharedparts.inference.sweep import State
 from sharedparts.model.numerics.families import StudentT
-from sharedparts.model.numerics.loops import as_one_kernel, increment, kernel_loop, read, write
+from sharedparts.model.numerics.loops import (
+    as_one_kernel,
+    gather,
+    increment,
+    kernel_loop,
+    read,
+    unsigned,
+    write,
+)
 from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Gaussian, Vector
 from sharedparts.model.numerics.variates import pick, relative_weights
@@ -22,6 +30,23 @@ _MOST_PARTS_IN_ONE_KERNEL = 2048
 # With many parts, categories take hundreds of sweeps to let go of those that they do not need.
 # The warm-up multiplies α by this, to hasten that.
 _WARM_UP_ALPHA = 0.1
+
+
+class _Counts(NamedTuple):
+    """The counts of eq. (7) while one image is visited.
+
+    Attributes:
+        words: n_jw, as one flat array.
+        in_group: n_oj.
+        in_part: n_j.
+        shares: (n_oj + α) / (n_j + Fβ), which a move changes for only two parts. With shortlists,
+            they are in the category's order.
+    """
+
+    words: Array
+    in_group: Float[Array, " part"]
+    in_part: Float[Array, " part"]
+    shares: Float[Array, " part"]
 
 
 class Tracker:
@@ -48,11 +73,11 @@ class Tracker:
 
 
 def density_weights(
-    densities: Gaussian | StudentT, point: Vector, current: Array, listed: Gaussian | None = None
+    densities: Gaussian | StudentT, point: Vector, current: Array, on_list: Gaussian | None = None
 ) -> Float[Array, " part"]:
     """Relative to the current part's. Given the densities of a shortlist, only of those."""
     own = read(densities, current).log_density(point)
-    return relative_weights((listed or densities).log_density(point), own)
+    return relative_weights((on_list or densities).log_density(point), own)
 
 
 def collapsed_pass(
@@ -62,6 +87,7 @@ def collapsed_pass(
     tracker: Tracker,
     shared: Any,
     shortlists: Shortlists | None = None,
+    levels: Float[Array, " feature"] | None = None,
 ) -> tuple[State, Any]:
     """Resample each z in turn ∝ (n_oj + α) (n_jw + β) / (n_j + Fβ) p_j(x), eq. (7).
 
@@ -69,6 +95,7 @@ def collapsed_pass(
 
     `shortlists` are made from a draw of θ, so integrating θ out would bias the chain. That is done
     only in the warm-up, which it halves. Afterwards the draw takes the place of n_oj + α.
+    The uniform `levels` choose each feature's list.
     """
     corpus, num_parts = problem.corpus, problem.num_parts
     assignments, statistics = state.assignments, state.statistics
@@ -78,13 +105,12 @@ def collapsed_pass(
     free_weights, free_words = map(problem.structure.samples, ("part_weights", "word_probs"))
     alphas = alphas if free_weights else parameters.part_weights
     betas = betas if free_words else parameters.word_probs.mT
+    counts_weights: ArrayLike = free_weights
     if shortlists is None:  # A loop over all parts is quicker with a full table.
-        by_group: Any = alphas
         betas = jnp.broadcast_to(betas, statistics.word_counts.shape)
     else:
-        warming = _WARM_UP_ALPHA * alphas
-        fixed = shortlists.weights(jnp.where(state.adapting, warming, parameters.part_weights))
-        by_group = shortlists.parts, fixed, shortlists.factors * state.adapting
+        alphas = jnp.where(state.adapting, _WARM_UP_ALPHA * alphas, parameters.part_weights)
+        counts_weights &= state.adapting
     beta_rows, beta_sums = betas.reshape(-1, betas.shape[-1]), betas.sum(axis=1)
     anchors = Vector.of(statistics.anchors)
     image_bank, image_group = problem.image_bank, problem.image_group
@@ -94,8 +120,12 @@ def collapsed_pass(
     def visit_image(image: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
         updated, word_counts, group_counts, bank_counts, all_sums, shared = state
         bank, group = read(image_bank, image), read(image_group, image)
-        of_group = read(by_group, group)
-        beta_sum, anchor = read(beta_sums, bank), read(anchors, image)
+        alpha, beta_sum, anchor = read(alphas, group), read(beta_sums, bank), read(anchors, image)
+        lists = shortlists and read(shortlists, group)
+
+        def share(in_group: Array, in_part: Array, alpha: Array, beta_sum: Array) -> Array:
+            """The factors of eq. (7) that depend on neither the word nor the position."""
+            return (counts_weights * in_group + alpha) / (in_part + beta_sum if free_words else 1)
 
         def visit_feature(feature: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
             updated, counts, sums, local = state
@@ -103,35 +133,35 @@ def collapsed_pass(
             row = word * num_parts
             point, old = Vector.of(read(corpus.positions, feature)), read(assignments, feature)
 
-            def counted(counts: tuple[Array, ...], part: Array, change: int) -> tuple[Array, ...]:
-                places = row + part, part, part
-                return tuple(increment(*pair, change) for pair in zip(counts, places, strict=True))
+            def counted(counts: _Counts, part: Array, change: int) -> _Counts:
+                totals = [increment(x, part, change) for x in (counts.in_group, counts.in_part)]
+                place = part if lists is None else read(lists.ranks, part)
+                shares = write(counts.shares, place, share(*read((*totals, alpha, beta_sum), part)))
+                return _Counts(increment(counts.words, row + part, change), *totals, shares)
 
-            of_word, in_group, in_part = counts = counted(counts, old, -1)
-            local = tracker.remove(local, point, old)
-            of_look = read(beta_rows, word)
+            counts, local = counted(counts, old, -1), tracker.remove(local, point, old)
+            of_word = read(beta_rows, word)
             if free_words:
-                of_word = jax.lax.dynamic_slice(
-                    of_word, [row], [num_parts], allow_negative_indices=False
-                )
-                of_look = (of_word + of_look) / (in_part + beta_sum)
-            block, uniform = read((shortlists and shortlists.blocks, uniforms), feature)
+                of_word += jax.lax.dynamic_slice_in_dim(counts.words, unsigned(row), num_parts)
+            level, uniform = read((levels, uniforms), feature)
+            block = None if shortlists is None else shortlists.block(group, old, level)
             of_place = tracker.weights(local, point, old, block)
-            if block is None:
-                weights = in_group + of_group if free_weights else of_group
-                choice = pick(weights * of_look * of_place, uniform)
+            if lists is None or block is None:
+                choice = pick(counts.shares * of_word * of_place, uniform)
             else:
-                parts, fixed, per_count = read(of_group, block)
-                weights = fixed + per_count * gather(in_group, parts)
-                choice = read(parts, pick(weights * gather(of_look, parts) * of_place, uniform))
+                parts, shares = listed((lists.order, counts.shares), block)
+                weights = read(lists.factors, block) * shares * gather(of_word, parts) * of_place
+                choice = read(parts, pick(weights, uniform))
             updated = write(updated, feature, choice)
             # Read back, or XLA repeats the choice in every operation that uses it.
             new = read(updated, feature)
             sums = increment(sums, new, powers(point - read(anchor, new)))
             return updated, counted(counts, new, 1), sums, tracker.add(local, point, new)
 
-        counts = word_counts, read(group_counts, group), read(bank_counts, bank)
-        updated, (word_counts, in_group, in_part), sums, local = loop(
+        totals = read(group_counts, group), read(bank_counts, bank)
+        shares = share(*totals, alpha, beta_sum)
+        counts = _Counts(word_counts, *totals, shares if lists is None else shares[lists.order])
+        updated, (word_counts, in_group, in_part, _), sums, local = loop(
             read(corpus.offsets, image),
             read(corpus.offsets, image + 1),
             visit_feature,

@@ -211,7 +211,7 @@ def category_shift(step: Step) -> Move:
             found = NormalConditional.along(path, jnp.zeros(step.block), step, problem, state)
             return path(found.mean + found.offset(key))
 
-        is_due = level < corpus.num_features / (_SHIFT_COST * state.statistics.counts.size)
+        is_due = level < problem.shards.num_features / (_SHIFT_COST * state.statistics.counts.size)
         unchanged = {name: state.draw[name] for name in step.sites}
         return state.with_values(jax.lax.cond(is_due, shifted, lambda: unchanged)), 1.0
 

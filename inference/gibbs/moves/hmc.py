@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from sharedparts.inference.density import Terms, total
+from sharedparts.inference.density import Terms
 from sharedparts.inference.gibbs.moves.target import Point, Target, Whitening, expand, newton_step
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State, acceptance, label_of
@@ -80,13 +80,13 @@ def _update(
     if tuning.precisions:
         latest = jax.lax.cond(
             state.adapting,
-            lambda: expand(target.log_density, target.point, blocks).precisions,
+            lambda: expand(target, target.point).precisions,
             lambda: tuning.precisions,
         )
         precisions = jax.tree.map(blended, tuning.precisions, latest)
         tuning = tuning._replace(precisions=precisions)
     else:
-        precisions = expand(target.log_density, tuning.anchor, blocks).precisions
+        precisions = expand(target, tuning.anchor).precisions
 
     uniforms, count = streams.uniform(key, (3 * (rows.max() + 1) + len(rows),)), len(rows)
     levels, jitters, lengths = uniforms[count:].reshape(3, -1)
@@ -120,12 +120,9 @@ def _trajectory(
 ) -> tuple[Point, Array]:
     """The leapfrog's end, and each row's log odds of acceptance. The gradient is compiled once."""
 
-    def with_terms(point: Point) -> tuple[Array, Terms]:
-        return total(terms := target.terms(point)), terms
-
     def leapfrog(index: Array, carry: tuple[Point, Point, Point, Terms, Terms]) -> tuple:
         _, point, momentum, first, _ = carry
-        gradient, terms = jax.grad(with_terms, has_aux=True)(point)
+        gradient, terms = target.gradient(point)
         momentum_step = jnp.where((index == 0) | (index == num_steps), 0.5, 1) * sizes
         momentum += momentum_step * whitening.times(gradient, transposed=True)
         first = jax.tree.map(partial(jnp.where, index == 0), terms, first)

@@ -1,9 +1,9 @@
 """With many parts, let each feature choose from a shortlist, in a step that is still Gibbs.
 
-A category's parts are ranked by θ. The first few are its *core*, and the rest are cut into
-*blocks*. A shortlist is the core and one block. A feature outside the core gets the list with its
-own block, and one inside gets block b with chance q_b. Given the list, the conditional of z is then
-the usual one with the core's weights multiplied by q_b.
+A category's parts are ranked by their weights θ. The first few are its *core*, and the rest are cut
+into *blocks*. A shortlist is the core and one block. A feature outside the core gets the list with
+its own block, and one inside gets block b with probability q_b. Given the list, the conditional of
+z is then the usual one with the core's weights multiplied by q_b.
 """
 
 from __future__ import annotations
@@ -13,11 +13,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from sharedparts.inference.problem import Problem
-from sharedparts.inference.sweep import State
-from sharedparts.model.numerics import streams
+from sharedparts.model.call import Draw
+from sharedparts.model.numerics.loops import gather, read, unsigned
+from sharedparts.model.numerics.moments import sum_by
+from sharedparts.model.numerics.plane import Tree
+from sharedparts.model.program import CATEGORY
 
 CORE, BLOCK = 24, 8
 # Few categories each use most of the parts, so no core would hold a feature's rivals.
@@ -25,60 +28,91 @@ FEWEST_CATEGORIES, FEWEST_PARTS = 8, 97
 
 
 class Shortlists(NamedTuple):
-    """Every category's lists, with the `factors` of their weights, and each feature's block."""
+    """Every category's lists.
 
-    parts: Int[Array, "category block entry"]
+    Attributes:
+        order: The parts from the heaviest down, with padding to fill the last block.
+        ranks: Each part's place in that order.
+        factors: What multiplies the listed parts' weights: q_b in the core, and 0 for padding.
+        lottery: Blocks, repeated in proportion to q_b in the first `num_tickets` entries.
+        num_tickets: How much of each category's lottery is in use.
+    """
+
+    order: Int[Array, "category rank"]
+    ranks: Int[Array, "category part"]
     factors: Float[Array, "category block entry"]
-    blocks: Int[Array, " feature"]
+    lottery: Int[Array, "category ticket"]
+    num_tickets: Int[Array, " category"]
 
     @classmethod
-    def draw(cls, key: PRNGKeyArray, problem: Problem, state: State) -> Shortlists | None:
-        """None if every part is to be weighed."""
+    def of(cls, problem: Problem, draw: Draw) -> Shortlists | None:
+        """The lists at a draw of the sites, or None if every part is to be weighed."""
         if not _is_suited(problem):
             return None
-        corpus, num_parts = problem.corpus, problem.num_parts
+        theta = _category_weights(problem, draw)
+        num_parts = theta.shape[1]
         count = -(-(num_parts - CORE) // BLOCK)
-        others = CORE + np.arange(count * BLOCK).reshape(count, BLOCK)
-        ranks = np.hstack([np.tile(np.arange(CORE), (count, 1)), others])
-        exists = ranks < num_parts  # The last block may be short.
+        exists = np.arange(CORE + count * BLOCK) < num_parts  # The last block may be short.
+        order, places = jnp.argsort(-theta).astype(jnp.int32), np.arange(num_parts, dtype=np.int32)
+        ranks = jax.vmap(lambda parts: jnp.zeros_like(parts).at[parts].set(places))(order)
+        order = jnp.pad(order, [(0, 0), (0, len(exists) - num_parts)])
 
-        theta = problem.parameters(state.draw).part_weights
-        order = jnp.argsort(-theta).astype(jnp.int32)
-        parts = order[:, ranks.clip(max=num_parts - 1)]
-        masses = (jax.vmap(gather)(theta, parts) * exists)[..., CORE:].sum(axis=-1)
-        categories = corpus.category_index[corpus.image_index]
-        chances, drawn = _raffle(jax.random.fold_in(key, 1), masses, categories)
-        homes = (jnp.argsort(order).astype(jnp.int32) - CORE) // BLOCK  # Negative in the core.
-        own = homes[categories, state.assignments]
-        blocks = jnp.where(own < 0, drawn, own)
-        return cls(parts, jnp.where(ranks < CORE, chances[..., None], exists), blocks)
+        # Every block has some probability, and more in proportion to the total weight of its parts.
+        masses = (
+            (jax.vmap(gather)(theta, order) * exists)[:, CORE:].reshape(-1, count, BLOCK).sum(-1)
+        )
+        shares = masses / (masses.sum(axis=1, keepdims=True) + 1e-30)
+        tickets = 1 + (4 * count * shares).astype(jnp.int32)
+        passed = tickets.cumsum(axis=1)[:, None] <= jnp.arange(5 * count)[:, None]
+        totals = tickets.sum(axis=1)
+        is_real = jax.vmap(listed, (None, 0))(exists, np.arange(count))
+        in_core = np.arange(CORE + BLOCK) < CORE
+        factors = jnp.where(in_core, (tickets / totals[:, None])[..., None], is_real)
+        return cls(order, ranks, factors, passed.sum(axis=-1, dtype=jnp.int32), totals)
 
-    def weights(self, table: Float[Array, "category part"]) -> Float[Array, "category block entry"]:
-        """Weights such as θ, laid out in the lists and multiplied by their factors."""
-        return self.factors * jax.vmap(gather)(table, self.parts)
+    def block(self, category: Array, part: Array, uniform: Array) -> Int[Array, ""]:
+        """The block on the list of a feature that is in this part now."""
+        ticket = (uniform * read(self.num_tickets, category)).astype(jnp.int32)
+        rank = read(self.ranks.ravel(), category * self.ranks.shape[1] + part)
+        drawn = read(self.lottery.ravel(), category * self.lottery.shape[1] + ticket)
+        return jnp.where(rank < CORE, drawn, jax.lax.div(rank - CORE, jnp.int32(BLOCK)))
 
 
-def gather(values: Float[Array, " part"], parts: Int[Array, "*entries"]) -> Array:
-    """`values[parts]`, without the cost of checking the indices."""
-    return values.at[parts].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def listed(ranked: Tree, block: ArrayLike) -> Tree:
+    """One list's entries of arrays that are in a category's `order`.
+
+    Blending two overlapping slices is several times quicker than looking the entries up.
+    """
+    size, first = CORE + BLOCK, unsigned(block * BLOCK)
+
+    def entries(values: Array) -> Array:
+        ending_in_block = jax.lax.dynamic_slice_in_dim(values, first, size)
+        return jnp.where(jnp.arange(size) < CORE, values[:size], ending_in_block)
+
+    return jax.tree.map(entries, ranked)
 
 
 def _is_suited(problem: Problem) -> bool:
-    """Whether it is the paper's model, with enough parts and categories."""
-    structure = problem.structure
-    is_other = structure.unshared or structure.weights_by_image or problem.held
-    is_papers = structure.conjugate and structure.has_positions and not is_other
-    has_many = problem.corpus.num_categories >= FEWEST_CATEGORIES
-    return is_papers and has_many and problem.num_parts >= FEWEST_PARTS
+    """Whether there are many parts, of which each category can be expected to use only some."""
+    structure, program = problem.structure, problem.program
+    if problem.num_parts < FEWEST_PARTS or problem.corpus.num_categories < FEWEST_CATEGORIES:
+        return False
+    if structure.roles:
+        by_category = not structure.weights_by_image
+    else:
+        weights = program.mixture.weights
+        priors = [program.sites[x].log_prob for x in program.sources(weights) & {*program.priors}]
+        by_category = weights.owner == "category" or CATEGORY in program.sources([weights, priors])
+    # A feature's list depends on its present part, which a draw with z summed out makes void.
+    forgets_parts = any(step.kind == "discrete" for step in structure.steps)
+    # Descriptors are weighed by one product of matrices, and words alone need no exponentials.
+    is_cheaper = structure.has_positions and structure.appearance == "word"
+    return by_category and is_cheaper and not (structure.unshared or forgets_parts)
 
 
-def _raffle(
-    key: PRNGKeyArray, masses: Float[Array, "category block"], categories: Int[Array, " feature"]
-) -> tuple[Float[Array, "category block"], Int[Array, " feature"]]:
-    """q, and a block for each feature. Every block has one ticket, and more for its mass."""
-    count, shares = masses.shape[1], masses / (masses.sum(axis=1, keepdims=True) + 1e-30)
-    tickets = 1 + (4 * count * shares).astype(jnp.int32)
-    passed = tickets.cumsum(axis=1)[:, None] <= jnp.arange(5 * count)[:, None]
-    holders, totals = passed.sum(axis=-1, dtype=jnp.int32), tickets.sum(axis=1)
-    drawn = (streams.uniform(key, categories.shape) * totals[categories]).astype(jnp.int32)
-    return tickets / totals[:, None], holders[categories, drawn]
+def _category_weights(problem: Problem, draw: Draw) -> Float[Array, "category part"]:
+    """θ, or if each image has its own weights, their sum over the category."""
+    shares, corpus = problem.mixture(draw).shares(), problem.corpus
+    if shares.owner == "image":
+        return sum_by(shares.values, corpus.category_index, corpus.num_categories)
+    return jnp.broadcast_to(shares.values, (corpus.num_categories, shares.values.shape[1]))

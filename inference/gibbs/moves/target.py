@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -22,7 +23,7 @@ from sharedparts.model.numerics import matrices
 from sharedparts.model.numerics.families import log_rising
 from sharedparts.model.structure import Step
 
-_LARGEST_BLOCK = 64
+_LARGEST_BLOCK, _LONGEST_FORWARD_ROW, _FEW_PRODUCTS = 64, 2, 8
 _NEWTON_LENGTHS = (0.0, 0.01, 0.1, 0.4, 1.0, 2.5)
 
 Point = Float[Array, " coordinate"]
@@ -67,8 +68,23 @@ class Target:
             terms[f"{name} Jacobian"] = Term(jacobian, sites[name].facts.plates)
         return terms
 
-    def log_density(self, point: Point) -> Array:
-        return total(self.terms(point))
+    def gradient(self, point: Point) -> tuple[Point, Terms]:
+        """The gradient of the log density, and its terms.
+
+        If the rows are independent, one forward derivative serves the same entry of them all. With
+        short rows that is far quicker than the reverse mode, whose arrays XLA does not vectorise.
+        Batches of features have a quick reverse mode of their own.
+        """
+        table = self.layout.blocks[0]
+        is_short = self.step.plate is not None and table.shape[1] <= _LONGEST_FORWARD_ROW
+        if not is_short or self.state.statistics.batches is not None:
+            return jax.grad(lambda x: (total(terms := self.terms(x)), terms), has_aux=True)(point)
+        problem, slopes = self.problem, []
+        terms, linear = jax.linearize(self.terms, point)
+        for entries in table.T:
+            changes = linear(np.isin(np.arange(len(point)), entries).astype(point.dtype))
+            slopes.append(by_row(changes, self.step.plate, problem.structure, problem.corpus))
+        return jnp.concatenate(slopes)[np.argsort(table.T.ravel())], terms
 
     def gains(self, new: Terms, old: Terms) -> Array:
         """The change in the log density, per row of the step's plate."""
@@ -85,7 +101,7 @@ class Target:
 def newton_step(step: Step, problem: Problem, state: State) -> Draw:
     """One step of Newton's method towards the mode, of whichever length does best in each row."""
     target = Target(step, problem, state)
-    gradient, precisions = expand(target.log_density, target.point, target.layout.blocks)
+    gradient, precisions = expand(target, target.point)
     whitening = Whitening.of(precisions, target.layout.blocks)
     direction = jnp.nan_to_num(whitening.times(whitening.times(gradient, True)), posinf=0, neginf=0)
     lengths = jnp.array(_NEWTON_LENGTHS)
@@ -148,21 +164,24 @@ class Expansion(NamedTuple):
     precisions: list[Float[Array, "block entry entry"]]
 
 
-def expand(log_density: Callable[[Point], Array], point: Point, blocks: Blocks) -> Expansion:
+def expand(target: Target, point: Point) -> Expansion:
     """One product with the Hessian serves the same entry of every block.
 
     That is exact if the blocks are independent. Otherwise random signs keep their couplings from
     adding up, and the result is only a guide.
     """
-    size, rng = len(point), np.random.default_rng(0)
+    size, blocks, rng = len(point), target.layout.blocks, np.random.default_rng(0)
     signs, tangents = [rng.choice([-1.0, 1.0], (len(table), 1)) for table in blocks], []
     for table, sign in zip(blocks, signs, strict=True):
         # For each coordinate, its place in its block and that block's sign.
         place, own_sign = np.full(size + 1, -1), np.zeros(size + 1)
         place[table], own_sign[table] = np.arange(table.shape[1]), sign
         tangents.append(jnp.where(jnp.arange(table.shape[1])[:, None] == place, own_sign, 0))
-    gradient, product = jax.linearize(jax.grad(log_density), point)
-    products = jnp.pad(jax.vmap(product)(jnp.vstack(tangents)[:, :size]), [(0, 0), (0, 1)])
+    gradient, product = jax.linearize(lambda x: target.gradient(x)[0], point)
+    directions = jnp.vstack(tangents)[:, :size]
+    # XLA does not vectorise over a short axis, so a few products take turns.
+    over = partial(jax.lax.map, product) if len(directions) <= _FEW_PRODUCTS else jax.vmap(product)
+    products = jnp.pad(over(directions), [(0, 0), (0, 1)])
     precisions, ends = [], np.cumsum([table.shape[1] for table in blocks])[:-1]
     for table, sign, own in zip(blocks, signs, jnp.split(products, ends), strict=True):
         precision = -jnp.moveaxis(own[:, table], 0, 1) * sign[..., None]

@@ -176,9 +176,9 @@ def test_geweke_of_the_shift_of_one_category_alone(monkeypatch, unoptimised):
 
 def in_turn_from_shortlists(key, problem, state):
     """The pass of Gibbs/EM, which is exact if there are no positions."""
-    lists = shortlists.Shortlists.draw(key, problem, state)
-    uniforms = jax.random.uniform(key, state.assignments.shape)
-    return collapsed_pass(uniforms, problem, state, Tracker(), None, lists)[0], 1.0
+    lists = shortlists.Shortlists.of(problem, state.draw)
+    uniforms, levels = jax.random.uniform(key, (2, *state.assignments.shape))
+    return collapsed_pass(uniforms, problem, state, Tracker(), None, lists, levels)[0], 1.0
 
 
 @pytest.mark.slow

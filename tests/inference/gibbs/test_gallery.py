@@ -10,6 +10,7 @@ import pytest
 from numpyro.infer.util import log_density
 from scipy import special
 
+from sharedparts.inference.gibbs.moves import assign_in_parallel, shortlists
 from sharedparts.model import log_likelihood
 
 NAME = attrgetter("__name__")
@@ -25,6 +26,21 @@ def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit
     assert np.abs(list(right.values())).max() < 4
     assert np.abs(list(wrong.values())).max() > 4
     # A sampler that never moved would keep the distribution too.
+    assert min(acceptance.values()) > 0.2
+
+
+@pytest.mark.slow
+def test_so_it_does_with_shortlists_and_batches_of_features(monkeypatch):
+    """A core of one part and two blocks, and enough features for batches to be filled."""
+    for name, value in {"CORE": 1, "BLOCK": 1, "FEWEST_PARTS": 3, "FEWEST_CATEGORIES": 2}.items():
+        monkeypatch.setattr(shortlists, name, value)
+    used, from_lists = [], assign_in_parallel._from_shortlists
+    monkeypatch.setattr(
+        assign_in_parallel, "_from_shortlists", lambda *x: used.append(1) or from_lists(*x)
+    )
+    right, wrong, acceptance = literal.geweke(gallery.student_axes, 3, 2000, lengths=(20, 3, 9, 17))
+    assert used
+    assert np.abs(list(right.values())).max() < 4 < np.abs(list(wrong.values())).max()
     assert min(acceptance.values()) > 0.2
 
 

@@ -24,7 +24,7 @@ def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
         read_problem(ModelCall(shared_parts, args, {}), state.structure),
         jax.jit(sampler.step),
     )
-    assert Shortlists.draw(jax.random.key(0), problem, state) is not None
+    assert Shortlists.of(problem, state.draw) is not None
     for _ in range(5):
         state = step(problem, state)
     assert not (state.assignments % 2).any()

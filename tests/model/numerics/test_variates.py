@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from sharedparts.model.numerics import streams
-from sharedparts.model.numerics.variates import log_gammas, pick, relative_weights
+from sharedparts.model.numerics.variates import log_gammas, pick, pick_each, relative_weights
 
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
@@ -27,10 +27,12 @@ def test_streams_in_float64_and_from_other_generators():
 
 
 @pytest.mark.parametrize("size", [1, 3, 20, 70])
-def test_pick_gives_each_index_its_share_of_the_unit_interval(size):
+@pytest.mark.parametrize("all_at_once", [False, True])
+def test_pick_gives_each_index_its_share_of_the_unit_interval(size, all_at_once):
     weights = np.random.default_rng(size).random(size) * (np.arange(size) % 3 != 2)
     levels = np.r_[0, (np.arange(20_000) + 0.5) / 20_000, 1 - 2.0**-24]
-    picked = jax.jit(jax.vmap(pick, (None, 0)))(weights, levels)
+    way = pick_each if all_at_once else jax.vmap(pick)
+    picked = jax.jit(way)(np.tile(weights, (len(levels), 1)), levels)
     counts = np.bincount(picked, minlength=size)
     np.testing.assert_allclose(counts, weights / weights.sum() * 20_000, atol=2.5)
     assert not counts[weights == 0].any()
@@ -42,6 +44,10 @@ def test_relative_weights_are_exponentials_and_never_overflow():
     np.testing.assert_allclose(weights, np.exp(gaps.astype(float)), rtol=1e-5)
     lowest, highest = relative_weights(jnp.array([-np.inf, 1e30]), 0.0)
     assert 0 <= lowest < 1e-30 < 1e25 < highest < 1e27
+    # From a part that is ruled out, a feature goes to one that is not.
+    np.testing.assert_allclose(
+        relative_weights(jnp.array([-np.inf, -9]), -np.inf), [lowest, highest]
+    )
 
 
 def test_log_gammas_follow_scipy_from_tiny_shapes_to_huge():

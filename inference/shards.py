@@ -1,0 +1,220 @@
+"""Dividing a corpus's features among the devices of a mesh, a whole image at a time.
+
+Only three kinds of work visit the features: assigning them, summing their statistics, and summing
+their densities. Each is written for one `Shard`, and runs through `Shards.map`. Without a mesh,
+the whole corpus is the only shard.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, ArrayLike
+
+from sharedparts.model.corpus import Corpus
+
+FEATURE_FIELDS = "words", "positions", "descriptors", "mark_values", "image_index"
+
+
+class Shard(NamedTuple):
+    """What one device sees of the corpus.
+
+    Attributes:
+        corpus: Its features. Any whose image is out of range are padding, and must not count.
+        first: The place of its first feature in the whole corpus.
+        total: Sums a pytree of arrays over all devices.
+        joined: Turns an array with an entry per feature here into one for the whole corpus.
+    """
+
+    corpus: Corpus
+    first: ArrayLike = 0
+    total: Callable[[Any], Any] = lambda sums: sums
+    joined: Callable[[Array], Array] = lambda values: values
+
+    def own(self, values: Array) -> Array:
+        """This shard's stretch of an array that has an entry per feature of the whole corpus."""
+        return jax.lax.dynamic_slice_in_dim(values, self.first, self.corpus.num_features)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Shards:
+    """A corpus's features, on one device or divided among several.
+
+    Attributes:
+        corpus: On a mesh it has only the `FEATURE_FIELDS`. Each device holds a stretch of them of
+            the same length, which covers its own images and is filled up with padding.
+        mesh: The devices, or None.
+        bounds: Device d owns the features `bounds[d]:bounds[d + 1]` of the whole corpus.
+        checksums: Those of the features that each process was given.
+    """
+
+    corpus: Corpus
+    mesh: Mesh | None = field(default=None, metadata={"static": True})
+    bounds: tuple[int, ...] = field(default=(), metadata={"static": True})
+    checksums: tuple[int, ...] = field(default=(), metadata={"static": True})
+
+    @property
+    def num_features(self) -> int:
+        return self.bounds[-1] if self.bounds else self.corpus.num_features
+
+    def map(self, function: Callable[..., Any], *local: Any, stays_local: bool = False) -> Any:
+        """Call `function(shard, *local)` on every device.
+
+        Args:
+            function: It must return the same on every device, through `total` or `joined`.
+            *local: Results of an earlier call with `stays_local`.
+            stays_local: Whether each device keeps its own result instead.
+        """
+        if self.mesh is None:
+            return function(Shard(self.corpus), *local)
+        axes, (starts, _) = self.mesh.axis_names, _stretches(self.bounds)
+
+        def joined(values: Array) -> Array:
+            spans = np.array([*itertools.pairwise(self.bounds)]) - np.c_[starts]
+            pieces = zip(jax.lax.all_gather(values, axes), spans, strict=True)
+            return jnp.concatenate([piece[low:high] for piece, (low, high) in pieces])
+
+        def on_device(corpus: Corpus, *local: Any) -> Any:
+            first = jnp.asarray(starts)[jax.lax.axis_index(axes)]
+            return function(Shard(corpus, first, lambda x: jax.lax.psum(x, axes), joined), *local)
+
+        divided = PartitionSpec(axes)
+        results = divided if stays_local else PartitionSpec()
+        return jax.shard_map(
+            on_device, mesh=self.mesh, in_specs=divided, out_specs=results, check_vma=False
+        )(self.corpus, *local)
+
+
+def divided(corpus: Corpus, mesh: Mesh) -> tuple[Shards, dict[str, Any]]:
+    """Put each device's features on it. Every process of the mesh must call this at once.
+
+    Args:
+        corpus: Either the whole corpus, or all of its images with only this process's features.
+        mesh: The devices.
+
+    Returns:
+        The shards, and those fields of the whole corpus in which this process's differs from it.
+    """
+    # Without explicit axis types, the rest of a sweep need not know about the mesh.
+    mesh, corpus = Mesh(mesh.devices, mesh.axis_names), jax.device_get(corpus)
+    processes = [device.process_index for device in mesh.devices.flat]
+    gathered = process_allgather if len({*processes}) > 1 else lambda x: np.asarray(x)[None]
+    features = {name: getattr(corpus, name) for name in FEATURE_FIELDS}
+    if len({*gathered(_checksum(_shared_facts(corpus))).tolist()}) > 1:
+        raise ValueError(
+            "The processes were given different images, labels, covariates or numbers of words. "
+            "Each must list all images in one order, even those whose features it leaves out."
+        )
+    checksums, lengths = gathered(_checksum(features)), gathered(corpus.lengths)
+    if len({*checksums.tolist()}) == 1:
+        bounds, skipped, whole = [0, *_cuts(corpus.offsets, mesh.size)], 0, {}
+    else:
+        bounds = _bounds_by_process(lengths, processes)
+        skipped = bounds[processes.index(jax.process_index())]
+        whole = _pooled_scales(corpus, gathered)
+        whole["offsets"] = np.r_[0, lengths.sum(axis=0).cumsum()].astype(np.int32)
+    starts, length = _stretches(bounds)
+
+    def placed(values: np.ndarray, padding: int | None = None) -> Array:
+        def stretch(index: tuple[slice, ...]) -> np.ndarray:
+            device = (index[0].start or 0) // length
+            before, (low, high) = bounds[device] - starts[device], bounds[device : device + 2]
+            found = np.empty(
+                (length, *values.shape[1:]), jax.dtypes.canonicalize_dtype(values.dtype)
+            )
+            found[:] = values[0] if padding is None else padding
+            found[before : before + high - low] = values[low - skipped : high - skipped]
+            return found
+
+        shape = mesh.size * length, *values.shape[1:]
+        sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        return jax.make_array_from_callback(shape, sharding, stretch)
+
+    images = placed(features.pop("image_index"), corpus.num_images)
+    bare = dataclasses.replace(jax.tree.map(lambda _: None, corpus), names=(), vocabulary=None)
+    bare = dataclasses.replace(bare, image_index=images, **jax.tree.map(placed, features))
+    return Shards(bare, mesh, tuple(bounds), tuple(checksums.tolist())), whole
+
+
+def check_alike(problem: Any, shards: Shards) -> None:
+    """Refuse to go on if the processes, which hold different features, disagree on the model."""
+    if len({*shards.checksums}) > 1 and np.ptp(process_allgather(_checksum(problem))):
+        raise ValueError(
+            "The processes were given different priors or other arguments of the model. Do not "
+            "work those out from the features, since each process has only its own."
+        )
+
+
+def without_features(corpus: Corpus) -> Corpus:
+    """The corpus with no entries in its `FEATURE_FIELDS`, for a program that reads none."""
+    features = {name: getattr(corpus, name) for name in FEATURE_FIELDS}
+    return dataclasses.replace(corpus, **jax.tree.map(lambda x: x[:0], features))
+
+
+def _stretches(bounds: Any) -> tuple[list[int], int]:
+    """Where each device's stretch starts, and their common length. None runs past the end."""
+    length = int(np.diff(bounds).max())
+    return [min(low, bounds[-1] - length) for low in bounds[:-1]], length
+
+
+def _cuts(offsets: np.ndarray, count: int) -> list[int]:
+    """The ends of `count` runs of whole images, with nearly equal numbers of features."""
+    targets = np.linspace(0, offsets[-1], count + 1)[1:]
+    return [int(offsets[np.abs(offsets - target).argmin()]) for target in targets]
+
+
+def _bounds_by_process(lengths: np.ndarray, processes: list[int]) -> list[int]:
+    """Each process divides the features that it was given among its own devices."""
+    bounds, last_image = [0], -1
+    for process, devices in itertools.groupby(processes):
+        images = np.flatnonzero(lengths[process])
+        if not len(images) or images[0] <= last_image:
+            raise ValueError(
+                "Give every process the same corpus, or else give each the features of one run of "
+                "consecutive images, in the order of the mesh's devices, and no other features."
+            )
+        cuts = _cuts(np.r_[0, lengths[process].cumsum()], len([*devices]))
+        bounds, last_image = bounds + [bounds[-1] + cut for cut in cuts], images[-1]
+    return bounds
+
+
+def _pooled_scales(corpus: Corpus, gathered: Callable[[Any], np.ndarray]) -> dict[str, Any]:
+    """The summaries of all processes' features that unstated priors follow."""
+
+    def of_all(values: ArrayLike) -> np.ndarray:
+        """As bytes, since JAX would round the numbers to float32."""
+        return gathered(np.atleast_1d(np.asarray(values, float)).view(np.uint8)).view(float)
+
+    counts, axes = of_all(corpus.num_features)[:, 0], corpus.positions.T
+    means, variances = of_all([x.mean() for x in axes]), of_all([x.var() for x in axes])
+    variance = np.average(variances + (means - np.average(means, 0, counts)) ** 2, 0, counts)
+    found = {"spread": np.sqrt(variance.mean() or 1.0)}
+    if corpus.axis_spreads is not None:
+        found["axis_spreads"] = np.sqrt(np.where(variance > 0, variance, 1))
+    if corpus.descriptor_scale is not None:
+        squares = of_all(corpus.descriptor_scale)[:, 0] ** 2
+        found["descriptor_scale"] = np.sqrt(np.average(squares, weights=counts))
+    return found
+
+
+def _shared_facts(corpus: Corpus) -> Any:
+    sizes = corpus.categories, corpus.num_words, corpus.word_names, corpus.levels, corpus.num_axes
+    return corpus.category_index, corpus.covariates, np.frombuffer(repr(sizes).encode(), np.uint8)
+
+
+def _checksum(arrays: Any) -> np.uint32:
+    found = 0
+    for array in jax.tree.leaves(arrays):
+        found = zlib.crc32(np.ascontiguousarray(array).data, found)
+    return np.uint32(found)
