@@ -1,6 +1,7 @@
 """Find photos and their labels in folders, lists and tables."""
 
 import os
+import re
 import unicodedata
 import warnings
 from collections.abc import Iterable
@@ -20,6 +21,8 @@ PathName = str | os.PathLike[str]
 
 # Folders that archivers, file servers and Python leave behind, besides the hidden ones.
 STRAY_FOLDERS = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN"}
+_TEST = "test|testing|eval|holdout"
+_SPLIT = rf"(train|training|trainval|val|valid|validation|dev|{_TEST})([-_ ]?(set|data|dev|\d+))*"
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def photo_list(data: PhotoData, *, strict: bool = False) -> PhotoList:
         source = existing(data)
         if source.is_dir():
             with warnings.catch_warnings(action="ignore"):  # They come when it is listed.
-                has_folders = any(entry.is_dir() for entry in _entries(source, strict))
+                has_folders = any(entry.is_dir() for entry in entries_of_folder(source, strict))
             if has_folders:
                 return _by_category(source, strict)
         elif source.suffix.lower() in TABLE_SUFFIXES:
@@ -138,13 +141,14 @@ def _of_frame(frame: pd.DataFrame, need_labels: bool | None) -> PhotoList:
 
 
 def _by_category(folder: Path, strict: bool) -> PhotoList:
-    entries = _entries(folder, strict)
+    entries = entries_of_folder(folder, strict)
     categories = [entry for entry in entries if entry.is_dir()]
     if not categories:
         raise ValueError(
             f"{folder} has no category subfolders. Put each category's photos in a subfolder "
             "named after it, or give a CSV with the columns path and label."
         )
+    categories = _within_splits(folder, categories, strict)
     found: dict[object, tuple[str, str]] = {}
     for category in categories:
         if not (photos := photos_under(category, strict, (folder,))):
@@ -160,6 +164,8 @@ def _by_category(folder: Path, strict: bool) -> PhotoList:
                     f"{path} and {earlier} are one photo in two categories. Remove the link."
                 )
     paths, labels = map(list, zip(*found.values(), strict=True))
+    homes = dict.fromkeys(x.parent for x in categories if x.parent != folder)
+    entries += [entry for home in homes for entry in entries_of_folder(home, strict)]
     if loose := [str(entry) for entry in entries if is_photo(entry)]:
         share = f"{len(loose)} of {len(loose) + len(paths)} photos"
         causes = "".join(
@@ -172,10 +178,38 @@ def _by_category(folder: Path, strict: bool) -> PhotoList:
     return PhotoList(paths, labels)
 
 
+def is_split(name: str) -> bool:
+    """Whether a folder or file of this name would hold one split of a data set."""
+    return bool(re.fullmatch(_SPLIT, name.lower()))
+
+
+def is_test_split(name: str) -> bool:
+    return bool(re.match(_TEST, name.lower()))
+
+
+def _within_splits(root: Path, folders: list[Path], strict: bool) -> list[Path]:
+    """The category folders, which lie one level further down if these are all splits."""
+    splits = [folder for folder in folders if is_split(folder.name)]
+    if len(splits) < min(2, len(folders)):  # One category among others may well be "train".
+        return folders
+    inside = [
+        [x for x in entries_of_folder(each, strict, (root,)) if x.is_dir()] for each in splits
+    ]
+    is_nested = splits == folders and all(inside)
+    reading = "All are read together" if is_nested else "Their names are taken for labels"
+    if len(splits) > 1 or not is_nested:
+        warnings.warn(
+            f"{root} seems to hold the splits {', '.join(x.name for x in splits)}. {reading}. "
+            f"To use only one, give its folder, such as {splits[0]}.",
+            stacklevel=4,
+        )
+    return [folder for each in inside for folder in each] if is_nested else folders
+
+
 def photos_under(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> dict[object, str]:
     """By their identities, so that a photo and a link to it count once."""
     found: dict[object, str] = {}
-    for entry in _entries(folder, strict, above):
+    for entry in entries_of_folder(folder, strict, above):
         inside = {identity_of(str(entry)): str(entry)} if is_photo(entry) else {}
         if entry.is_dir():
             inside = photos_under(entry, strict, (*above, folder))
@@ -183,7 +217,7 @@ def photos_under(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> di
     return found
 
 
-def _entries(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> list[Path]:
+def entries_of_folder(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> list[Path]:
     """Without strays, and without links back up the tree, which would bring in everything."""
     entries, walked = [], [each.resolve() for each in (*above, folder)]
     for entry in sorted(folder.iterdir()):

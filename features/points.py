@@ -31,9 +31,9 @@ def read_points(table: Path, columns: Columns) -> pd.DataFrame:
         # One "#DIV/0!" must not turn a column of numbers into levels.
         if not frame[name].dropna().str.fullmatch(_NUMBER).mean() < 0.5:
             numeric.append(name)
-    _check_numbers(table, [frame[name].dropna() for name in numeric], separator)
-    for name in dict.fromkeys(numeric):
-        frame[name] = pd.to_numeric(frame[name].str.replace(",", ".").str.replace("−", "-"))
+    numeric = list(dict.fromkeys(numeric))
+    for numbers in as_numbers(table, [frame[name].dropna() for name in numeric], separator):
+        frame[numbers.name] = numbers
     return frame
 
 
@@ -76,14 +76,15 @@ def _names(cells: pd.Series) -> pd.Series:
     return cells.astype(np.int64) if is_whole else cells.mask(cells == "")
 
 
-def _check_numbers(table: Path, columns: list[pd.Series], separator: str) -> None:
+def as_numbers(table: Path, columns: list[pd.Series], separator: str) -> list[pd.Series]:
     """Every cell must be a number, in one convention that leaves no doubt about its value."""
     for cells in columns:
         _refuse(table, cells, ~cells.str.fullmatch(_NUMBER), "is not a plain number")
     commas, points = ([x[x.str.contains(sign, regex=False)] for x in columns] for sign in ",.")
     if any(map(len, commas)):
-        for cells in points:
-            _refuse(table, cells, cells != "", "has a point, where other numbers have a comma")
+        for cells in commas if any(map(len, points)) else ():
+            fault = "has a comma, for thousands or decimals, where other numbers have a point"
+            _refuse(table, cells, cells != "", fault)
     marked = commas if any(map(len, commas)) else points if separator == ";" else []
     if all(cells.str.fullmatch(_THOUSANDS).all() for cells in marked):
         for cells in marked:
@@ -92,6 +93,7 @@ def _check_numbers(table: Path, columns: list[pd.Series], separator: str) -> Non
                 "between cells, decimal points, and no separators of thousands"
             )
             _refuse(table, cells, cells != "", fault)
+    return [pd.to_numeric(x.str.replace(",", ".").str.replace("−", "-")) for x in columns]
 
 
 def _refuse(table: Path, cells: pd.Series, faulty: pd.Series, fault: str) -> None:

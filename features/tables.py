@@ -25,11 +25,16 @@ _HEADINGS = {
     "path": r"(image|img|photo|picture|file|full|relative|rel)(file)?(name|path)?s?|fname|paths",
     "label": r"(label|class|category|species|target|breed|tag)(name|s|es)?",
 }
-_LEFT, _TOP = "x(min|[01]|topleft)?|minx|left", "y(min|[01]|topleft)?|miny|top"
-_LIKE_A_BOX = f"(b?box|boundingbox).*|{_LEFT}"
+_LEFT, _TOP = "x(min|[01]|tl|topleft)?|minx|left", "y(min|[01]|tl|topleft)?|miny|top"
+_LIKE_A_BOX = f"(b?box|boundingbox).*|{_LEFT}|xmax|xc(ent(er|re))?|cx|region(shape)?attributes"
 # Corners come first, since a width beside them is the photo's.
 _BOX_HEADINGS = {
-    "ltrb": (_LEFT, _TOP, "x(max|2)|maxx|right", "y(max|2)|maxy|bottom"),
+    "ltrb": (
+        _LEFT,
+        _TOP,
+        "x(max|2|br|bottomright)|maxx|right",
+        "y(max|2|br|bottomright)|maxy|bottom",
+    ),
     "ltwh": (_LEFT, _TOP, "w(idth)?", "h(eight)?"),
     "xywh": (
         "xc(ent(er|re))?|c(ent(er|re))?x",
@@ -48,8 +53,7 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
     Labels are required if `need_labels` is true, ignored if false, and optional if None.
     """
     columns = path_and_label_columns(table, header := header_of(table), need_labels)
-    names = list(map(plain_heading, header))
-    if need_labels is not False and any(re.fullmatch(_LIKE_A_BOX, name) for name in names):
+    if need_labels is not False and hints_at_boxes(header):
         warnings.warn(
             f"{table} seems to have boxes, which are not used: each whole photo is. Give them as "
             "the four columns xmin, ymin, xmax and ymax.",
@@ -57,7 +61,8 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
         )
     labelled = "label" in columns
     found: dict[object, tuple[str, str]] = {}
-    for where, row in records(table, columns):
+    for line, row in records(table, columns):
+        where = f"{table}, line {line}"
         if labelled and not row["label"]:
             raise ValueError(f"{where} has no label for {row['path']}. Add one, or remove the row.")
         path, label = str(photo_path(table.parent, row["path"])), row.get("label", "")
@@ -77,9 +82,9 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
     return list(label_of), list(label_of.values()) if labelled else None
 
 
-def records(table: Path, columns: dict[str, int]) -> Iterator[tuple[str, dict[str, str]]]:
-    """Where each row is, and its cells in these columns, of which one is "path"."""
-    header, separator, rows = _header_and_rows(table)
+def records(table: Path, columns: dict[str, int]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line, and its cells in these columns, of which one is "path"."""
+    header, separator, rows = header_and_rows(table)
     for line, cells in rows:
         if list(map(plain_heading, cells)) == list(map(plain_heading, header)):
             continue  # Tables pasted together.
@@ -104,7 +109,7 @@ def records(table: Path, columns: dict[str, int]) -> Iterator[tuple[str, dict[st
                 )
         if "label" in row:
             row["label"] = unicodedata.normalize("NFC", row["label"])
-        yield where, row
+        yield line, row
 
 
 def path_and_label_columns(
@@ -142,8 +147,12 @@ def box_columns(header: list[str]) -> tuple[str, list[int]] | None:
     return None
 
 
+def hints_at_boxes(header: list[str]) -> bool:
+    return any(re.fullmatch(_LIKE_A_BOX, plain_heading(heading)) for heading in header)
+
+
 def header_of(table: Path) -> list[str]:
-    return _header_and_rows(table)[0]
+    return header_and_rows(table)[0]
 
 
 def has_one_column(table: Path) -> bool:
@@ -197,7 +206,7 @@ def text_of(file: Path) -> str:
         raise ValueError(f'{file} is not UTF-8 text. Save it as UTF-8, or "CSV UTF-8".') from None
 
 
-def _header_and_rows(table: Path) -> tuple[list[str], str, Rows]:
+def header_and_rows(table: Path) -> tuple[list[str], str, Rows]:
     """The header is the first row with the most required names, under whichever separator."""
     text = text_of(table)
     # A title such as "Photos" must not be taken for the header of a table that has a plainer one.

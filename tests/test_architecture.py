@@ -14,13 +14,15 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "model": [
         "numerics",
-        "validation frames corpus matching priors distributions rows places appearances marks",
+        "validation frames corpus matching priors distributions rows tabulation",
+        "places appearances marks",
         "mixture parameters structure observation models descriptor_model scene_model simulation",
         "factors fingerprints tracing program call",
         "scoring",
     ],
     "inference": [
-        "history finiteness statistics density problem symmetries conditionals sweep",
+        "history finiteness shards batches",
+        "statistics density problem symmetries conditionals sweep",
         "reading",
         "adapter",
         "start",
@@ -38,7 +40,7 @@ LAYERS = {
         "vocabulary",
     ],
     "workbench": [
-        "files identity settings results",
+        "files identity settings conventions results",
         "toys toy_scenes",
         "storage",
         "data",

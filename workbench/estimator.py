@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
 from typing import Any, Literal, overload
@@ -12,15 +13,16 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import NDArray
 from scipy.special import logsumexp
-from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
+from sklearn import get_config
 from sklearn.exceptions import NotFittedError
 
 from sharedparts import settings
+from sharedparts.conventions import Conventions, with_x_for_data
 from sharedparts.data import Data, Reader, Source, names_of
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.annotations.annotated import AnnotatedPhotos
 from sharedparts.features.arrays import check_settings
-from sharedparts.features.listing import PhotoData
+from sharedparts.features.listing import PhotoData, is_test_split
 from sharedparts.files import PathName, check_writable, reserved
 from sharedparts.fitting import sampling
 from sharedparts.fitting.blurring import warn_of_blurred_parts
@@ -56,13 +58,14 @@ from sharedparts.results import Background, Results
 from sharedparts.storage.runfile import as_sampled, read_run, write_run
 
 
-class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEstimator):
+@with_x_for_data
+class SharedParts(Conventions):
     """The shared-parts model, fitted to photos or to a corpus.
 
     It is a scikit-learn classifier and transformer. Data is a folder with one subfolder a category,
     a CSV or DataFrame of paths and labels, annotations, a corpus (object or file), or a list of
     photos: paths, arrays or Pillow images. Results have a row for each photo in that order, and a
-    photo that cannot be used gets None or NaN.
+    photo that cannot be used gets None or NaN. The keyword `X` may be used for `data`.
 
     Args:
         num_parts: The number P of parts. None takes one for every 200 features, up to 256, and
@@ -128,8 +131,9 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         reader = reader_of(dataclasses.replace(self))  # An earlier fit has no say.
         with nullcontext() if path is None else reserved(path):
             source = reader.open_with(data, y, images)
-            if background is None and isinstance(source, AnnotatedPhotos):
-                background = source.background()
+            if isinstance(source, AnnotatedPhotos):
+                _warn_of_test_splits(source)
+                background = source.background() if background is None else background
             others = None if background is None else reader.open(background, labelled=False)
             task = sampling.task_for(self, sampling.training_corpus(self, source, masks))
             if masks is not None and OBJECT not in task.structure().marks:
@@ -280,14 +284,24 @@ class SharedParts(settings.Settings, ClassifierMixin, TransformerMixin, BaseEsti
         totals = logsumexp(category_scores(self._results, corpus), 1, 1 / len(self.classes_))
         return _rows(source, corpus, totals / np.maximum(corpus.lengths, 1))
 
-    def transform(self, data: Data) -> Scores:
+    def transform(self, data: Data) -> Any:
         """Each image's shares of the parts, by `explain`'s parts, without clutter: image × part.
 
         If each category has its own parts, their columns follow one another.
         """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
-        return _rows(source, corpus, part_shares(self._results, corpus))
+        shares = _rows(source, corpus, part_shares(self._results, corpus))
+        chosen = getattr(self, "_sklearn_output_config", {})
+        if corpus.columns and chosen.get("transform", get_config()["transform_output"]) == "pandas":
+            # scikit-learn would use the table's own index, which counts points and not groups.
+            return pd.DataFrame(shares, pd.Index(corpus.names, name=corpus.columns.image))
+        return shares
+
+    def get_feature_names_out(self, input_features: object = None) -> NDArray[Any]:
+        """The names of `transform`'s columns, for `set_output`. `input_features` is not used."""
+        owners = [f"{x} " for x in self.classes_] if self._results.structure.unshared else [""]
+        return np.array([f"{x}part {n}" for x in owners for n in range(self.num_parts_)], object)
 
     def explain(self, data: Data, *, chain: int | None = None) -> pd.DataFrame:
         """Why each image gets its label, with a row for each of its features.
@@ -504,6 +518,16 @@ def load(
     run.columns = task.corpus.columns and task.corpus.columns._asdict()
     run._fitted = results
     return run
+
+
+def _warn_of_test_splits(photos: AnnotatedPhotos) -> None:
+    for name in filter(is_test_split, photos.splits):
+        warnings.warn(
+            f"The training data includes the split {name!r}, with {photos.splits[name]} photos, so "
+            "results on that split will be too good. To leave it out, give only the training "
+            "split's folder or file.",
+            stacklevel=4,
+        )
 
 
 def _rows(source: Source, corpus: Corpus, values: Scores) -> Scores:

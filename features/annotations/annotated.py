@@ -3,7 +3,7 @@
 import os
 import unicodedata
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sharedparts.features.annotations.box_table import read_box_table
-from sharedparts.features.annotations.coco import read_coco
-from sharedparts.features.annotations.sheets import Sheet
-from sharedparts.features.annotations.voc import read_voc
-from sharedparts.features.annotations.yolo import read_yolo
+from sharedparts.features.annotations.gathering import Gathered, gather_sheets
+from sharedparts.features.annotations.survey import survey
 from sharedparts.features.extraction import for_each_photo
 from sharedparts.features.in_memory import box_name
 from sharedparts.features.listing import PathName, PhotoList, existing, find_photos
@@ -24,7 +21,7 @@ from sharedparts.features.photos import SkippedPhotoWarning, UnusablePhotoError,
 
 CORNERS = ["left", "top", "right", "bottom"]
 
-_ANNOTATION_FILES = ".json", ".txt", ".yaml", ".yml"
+_ANNOTATION_FILES = ".json", ".txt", ".xml", ".yaml", ".yml"
 _SMALLEST_SIDE = 2
 _MOST_WINDOWS, _TRIES_A_WINDOW = 600, 20
 
@@ -36,10 +33,32 @@ class AnnotatedPhotos(PhotoList):
     Attributes:
         sizes: The width and height of each scene, by its path. A scene need not have a box.
         boxes: Every box as it was stated: `image`, `label`, its `CORNERS`, `difficult`, `crowd`.
+        format: The name of the annotations' format.
+        splits: The number of scenes in each split that has a name.
     """
 
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
     boxes: pd.DataFrame = field(default_factory=pd.DataFrame)
+    format: str = ""
+    splits: dict[str, int] = field(default_factory=dict)
+
+    def summary(self) -> str:
+        """What was understood, for the user to check."""
+        empty = len(self.sizes) - self.boxes["image"].nunique()
+        lines = [
+            f"Read {self.format} annotations of {len(self.sizes)} photos ({empty} without a box)."
+        ]
+        counts = {
+            "Photos per split": self.splits,
+            "Boxes per label": Counter(sorted(self.labels or ())),
+        }
+        for title, pairs in counts.items():
+            lines += [f"{title}: {', '.join(f'{x} {n}' for x, n in pairs.items())}."] * bool(pairs)
+        if ignored := (self.boxes["difficult"] | self.boxes["crowd"]).sum():
+            lines.append(
+                f"Another {ignored} boxes are difficult or crowds, and are not learned from."
+            )
+        return "\n".join(lines)
 
     def background(self) -> PhotoList | None:
         """Windows that touch no box, of the boxes' own sizes, if there is room for any."""
@@ -60,18 +79,22 @@ class AnnotatedPhotos(PhotoList):
         return PhotoList([found[number] for number in chosen]) if found else None
 
 
-def sheets_at(data: object, images: PathName | None = None) -> list[Sheet] | None:
+def sheets_at(data: object, images: PathName | None = None) -> Gathered | None:
     """The sheets of these annotations, or None if `data` is something else."""
     folder = None if images is None else existing(images)
-    if isinstance(data, str | os.PathLike) and data and os.path.exists(os.path.expanduser(data)):
-        for read in read_voc, read_coco, read_yolo, read_box_table:
-            if (sheets := read(Path(data).expanduser(), folder)) is not None:
-                if not any(os.path.isfile(sheet.path) for sheet in sheets):
-                    raise FileNotFoundError(
-                        f"None of the {len(sheets)} photos of {data} was found. Name their folder "
-                        "with --images, or images= in Python."
-                    )
-                return sorted(sheets, key=lambda sheet: sheet.path.parts)
+    is_path = (
+        isinstance(data, str | os.PathLike) and data and os.path.exists(os.path.expanduser(data))
+    )
+    if is_path and (found := survey(source := existing(data), folder is not None)):  # type: ignore[arg-type]
+        gathered = gather_sheets(found, folder and Path(os.path.abspath(folder)))
+        if not any(sheet.path.is_file() for sheet in gathered.sheets):
+            raise FileNotFoundError(
+                f"None of the {len(gathered.sheets)} photos of {found.files[0]} was found. Name "
+                "their folder with --images, or images= in Python."
+            )
+        for sheet in gathered.sheets if not (folder or source).is_absolute() else ():
+            sheet.path = Path(os.path.relpath(sheet.path))
+        return gathered
     if images is not None:
         raise ValueError("A folder of images goes only with annotations, and these are none.")
     return None
@@ -80,9 +103,9 @@ def sheets_at(data: object, images: PathName | None = None) -> list[Sheet] | Non
 def scenes_in(data: Any, images: PathName | None = None, *, strict: bool = False) -> PhotoList:
     """`find_photos`, where a file of annotations stands for its whole photos."""
     one = data[0] if isinstance(data, list) and len(data) == 1 else data
-    is_file = isinstance(one, str | os.PathLike) and Path(one).suffix in _ANNOTATION_FILES
-    if (is_file or images) and (sheets := sheets_at(one, images)):
-        return PhotoList(list(dict.fromkeys(str(sheet.path) for sheet in sheets)))
+    is_file = isinstance(one, str | os.PathLike) and Path(one).suffix.lower() in _ANNOTATION_FILES
+    if (is_file or images) and (gathered := sheets_at(one, images)):
+        return PhotoList(list(dict.fromkeys(str(sheet.path) for sheet in gathered.sheets)))
     return find_photos(data, strict=strict)
 
 
@@ -90,16 +113,19 @@ def annotated_photos(
     data: object, images: PathName | None = None, *, strict: bool = False
 ) -> AnnotatedPhotos | None:
     """None if `data` is not annotations. Difficult boxes and crowds are not learned from."""
-    if (sheets := sheets_at(data, images)) is None:
+    if (gathered := sheets_at(data, images)) is None:
         return None
-    stated = {str(sheet.path): sheet.size for sheet in sheets}
+    sheets, faults = gathered.sheets, defaultdict(list, gathered.faults)
+    stated = defaultdict(list)
+    for sheet in sheets:
+        stated[str(sheet.path)] += [(sheet.size, sheet.source)]
     scenes = PhotoList(list(stated))
     measured = for_each_photo(_Measure(stated), scenes, strict=strict, progress=None)
     sizes = {scenes.paths[number]: size for number, size in measured}
-    rows, faults = [], defaultdict(list)
+    rows = []
     for sheet in (sheet for sheet in sheets if str(sheet.path) in sizes):
         path = str(sheet.path)
-        for number, (box, difficult, crowd) in enumerate(sheet.marks, 1):
+        for where, box, difficult, crowd in sheet.marks:
             limits = np.tile(sizes[path], 2)
             corners = np.multiply(
                 box.ltrb if box else np.nan, limits if sheet.relative else [1] * 4
@@ -107,11 +133,11 @@ def annotated_photos(
             corners = corners.round(2)  # Shares are written with few digits.
             inside = corners.clip(0, limits).round()
             if box is None or not (inside[2:] - inside[:2] >= _SMALLEST_SIDE).all():
-                faults["Skipped {} empty boxes"].append(f"{path}, box {number}")
+                faults["Skipped {} empty boxes"].append(f"{where}, in {path}")
                 continue
             if (np.abs(inside - corners) > 1).any():
-                faults["Cut {} boxes at their photo's edge"].append(f"{path}, box {number}")
-            label = unicodedata.normalize("NFC", box.label.strip())
+                faults["Cut {} boxes at their photo's edge"].append(f"{where}, in {path}")
+            label = unicodedata.normalize("NFC", box.label)
             name = box_name(path, np.r_[inside[:2], inside[2:] - inside[:2]].astype(int).tolist())
             rows.append((path, label, *corners, difficult, crowd, name))
     _report(faults, strict)
@@ -121,22 +147,30 @@ def annotated_photos(
     boxes = boxes.astype(dict.fromkeys(CORNERS, float) | {"difficult": bool, "crowd": bool})
     usable = boxes[~(boxes["difficult"] | boxes["crowd"])].drop_duplicates(["name", "label"])
     if usable.empty:
-        raise ValueError(f"{data} has no box that can be used.")
+        raise ValueError(f"{data} has no box that can be used, in the {gathered.format} format.")
     usable = usable.sort_values(["image", "name", "label"])
-    return AnnotatedPhotos(usable["name"].tolist(), usable["label"].tolist(), sizes, boxes)
+    splits = {str(sheet.path): sheet.split for sheet in sheets if sheet.split}
+    counts = dict(Counter(splits[path] for path in sizes if path in splits))
+    names, labels = usable["name"].tolist(), usable["label"].tolist()
+    return AnnotatedPhotos(names, labels, sizes, boxes, gathered.format, counts)
 
 
 @dataclass(frozen=True)
 class _Measure:
-    stated: dict[str, tuple[float, float] | None]
+    stated: dict[str, list[Any]]  # The sizes that are stated for each photo, each with its file.
 
     def __call__(self, path: str) -> tuple[int, int]:
-        height, width, _ = read_photo(path).shape
-        if (stated := self.stated[path]) and stated != (width, height):
+        if not os.path.exists(path):
             raise UnusablePhotoError(
-                f"{path}: upright it is {width} × {height}, but its boxes were drawn on "
-                f"{stated[0]:g} × {stated[1]:g}. It has been resized or turned since."
+                f"{path}: it is missing, though {self.stated[path][0][1]} names it."
             )
+        height, width, _ = read_photo(path).shape
+        for size, source in self.stated[path]:
+            if size and size != (width, height):
+                raise UnusablePhotoError(
+                    f"{path}: upright it is {width} × {height}, but the boxes in {source} were "
+                    f"drawn on {size[0]:g} × {size[1]:g}. It has been resized or turned since."
+                )
         return width, height
 
 

@@ -1,44 +1,61 @@
-"""A CSV with a row for each box."""
+"""A CSV with one row per box."""
 
-import dataclasses
+import re
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 from globox import BoundingBox, BoxFormat
 
 from sharedparts.features import tables
-from sharedparts.features.annotations.sheets import Mark, Sheet, located, parsed
+from sharedparts.features.annotations.sheets import Sheet, marked, stated_size
+from sharedparts.features.points import as_numbers
 
-_FLAGS = {"difficult": ("difficult", "isdifficult"), "crowd": ("iscrowd", "crowd")}
+_OTHER_COLUMNS = {
+    "difficult": "(is)?difficult",
+    "crowd": "(is)?crowd",
+    "rotation": "rotation",
+    "split": "split|subset|set",
+    "photo width": "(image|img|photo)?w(idth)?",
+    "photo height": "(image|img|photo)?h(eight)?",
+}
 
 
-def read_box_table(table: Path, images: Path | None) -> list[Sheet] | None:
+def read_box_table(table: Path) -> list[Sheet]:
     """A row without a box is a photo with no object. Numbers that are all up to 1 are shares."""
-    if table.is_dir() or table.suffix.lower() not in tables.TABLE_SUFFIXES:
-        return None
-    header = tables.header_of(table)
-    if (found := tables.box_columns(header)) is None:
-        return None
-    form, sides = BoxFormat[found[0].upper()], {f"number {n}": x for n, x in enumerate(found[1], 1)}
+    header, separator, _ = tables.header_and_rows(table)
+    form, places = tables.box_columns(header) or ("", [])
+    sides = {f"{header[place]} ": place for place in places}  # The space keeps these keys apart.
     columns = tables.path_and_label_columns(table, header, need_labels=True) | sides
     for place, heading in enumerate(map(tables.plain_heading, header)):
-        columns |= {flag: place for flag, headings in _FLAGS.items() if heading in headings}
-    folders, sheets = [images] if images else [table.parent, table.parent / "images"], {}
-    for where, row in tables.records(table, columns):
-        if row["path"] not in sheets:
-            sheets[row["path"]] = Sheet(located([row["path"]], folders))
-        if not any(cells := [row[side] for side in sides]):
-            continue
-        flags = (row.get(flag, "").lower() in ("1", "1.0", "true", "yes") for flag in _FLAGS)
-        box = parsed(where, partial(_box, row["label"], cells, form))
-        sheets[row["path"]].marks.append(Mark(box, *flags))
+        roles = [role for role, pattern in _OTHER_COLUMNS.items() if re.fullmatch(pattern, heading)]
+        columns |= dict.fromkeys(roles if place not in places else (), place)
+    rows = dict(tables.records(table, columns))
+    frame = pd.DataFrame(list(rows.values()), list(rows), [*columns], object)
+    numeric = [x for x in (*sides, "rotation", "photo width", "photo height") if x in frame]
+    cells = [frame[name][frame[name] != ""].rename(name.strip()) for name in numeric]
+    for name, numbers in zip(numeric, as_numbers(table, cells, separator), strict=True):
+        frame[name] = numbers.astype(object).reindex(frame.index).where(frame[name] != "", None)
+
+    sheets: dict[tuple[str, object], Sheet] = {}
+    for line, row in zip(frame.index, frame.to_dict("records"), strict=True):
+        where, corners = f"{table}, line {line}", [row[side] for side in sides]
+        size = stated_size(where, row.get("photo width"), row.get("photo height"))
+        new = Sheet(table, row["path"], size=size)
+        sheet = sheets.setdefault((row["path"], size), new)
+        sheet.split = row.get("split", "")
+        if corners != [None] * 4:
+            parse = partial(_box, row["label"], corners, BoxFormat[form.upper()])
+            sheet.marks.append(
+                marked(where, parse, *map(row.get, ("rotation", "difficult", "crowd")))
+            )
     boxes = [mark.box for sheet in sheets.values() for mark in sheet.marks if mark.box]
     relative = all(max(box.width, box.height) <= 1 for box in boxes)
-    return [dataclasses.replace(sheet, relative=relative) for sheet in sheets.values()]
+    for sheet in sheets.values():
+        sheet.relative = relative
+    return list(sheets.values())
 
 
-def _box(label: str, cells: list[str], form: BoxFormat) -> BoundingBox:
-    if not label:
-        raise ValueError
-    first, second, third, fourth = (float(cell.replace(",", ".")) for cell in cells)
+def _box(label: str, numbers: list[float], form: BoxFormat) -> BoundingBox:
+    first, second, third, fourth = map(float, numbers)
     return BoundingBox.create(label=label, coords=(first, second, third, fourth), box_format=form)

@@ -1,11 +1,13 @@
-"""COCO: one JSON file of images, categories and annotations."""
+"""The JSON formats: COCO, with one file for many photos, and LabelMe, with one per photo."""
 
 import json
+import math
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import takewhile
 from operator import eq
@@ -14,50 +16,64 @@ from typing import Any
 
 from globox import BoundingBox, BoxFormat
 
-from sharedparts.features.annotations.sheets import Mark, Sheet, located, parsed, visible
+from sharedparts.features.annotations.sheets import Mark, Sheet, marked, stated_size
 
 
-def read_coco(source: Path, images: Path | None) -> list[Sheet] | None:
-    """`source` is the file, or a folder whose one JSON file it is."""
-    if source.is_dir():
-        files = visible(source, ".json")
-        if len(files) != 1 or b'"bbox"' not in files[0].read_bytes():
-            return None
-        source = files[0]
-    if source.suffix.lower() != ".json":
-        return None
-    content, home = _content(source), source.parent
-    split, above = source.stem.rpartition("_")[2], home.absolute().parent
-    folders = [
-        x / y for x in (home, above) for y in ("", "images", f"images/{split}", split, "data")
-    ]
-    folders = [images] if images else [each for each in folders if each.is_dir()]
-    try:
-        labels = {each["id"]: str(each["name"]) for each in content["categories"]}
+def read_coco(file: Path) -> list[Sheet]:
+    with _opened(file, "COCO") as content:
+        labels = _by_id(file, content["categories"], "name")
         sheets = {
-            each["id"]: Sheet(located([each["file_name"]], folders), size=_size(each))
-            for each in content["images"]
+            key: Sheet(file, name)
+            for key, name in _by_id(file, content["images"], "file_name").items()
         }
-        for each in content.get("annotations", ()):
-            stated = {"label": labels[each["category_id"]], "coords": each["bbox"] or (0,) * 4}
-            box = parsed(source, partial(BoundingBox.create, **stated, box_format=BoxFormat.LTWH))
-            flags = (
-                str(each.get(name)).lower() in ("1", "true") for name in ("difficult", "iscrowd")
+        for image in content["images"]:
+            sheets[str(image["id"])].size = stated_size(
+                file, image.get("width"), image.get("height")
             )
-            sheets[each["image_id"]].marks.append(Mark(box, *flags))
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"{source} is not a whole COCO file: it lacks {error}.") from None
+        for number, each in enumerate(content.get("annotations", ()), 1):
+            where = f"{file}, annotation {number}"
+            for field, known in ("image_id", sheets), ("category_id", labels):
+                if str(each[field]) not in known:
+                    raise ValueError(
+                        f"{where} has the {field} {each[field]!r}, which is not listed."
+                    )
+            parse = partial(_box, labels[str(each["category_id"])], each["bbox"] or (0,) * 4)
+            more = each["attributes"] if isinstance(each.get("attributes"), dict) else {}
+            difficult = each.get("difficult", more.get("difficult"))
+            mark = marked(where, parse, more.get("rotation"), difficult, each.get("iscrowd"))
+            sheets[str(each["image_id"])].marks.append(mark)
     return list(sheets.values())
+
+
+def read_labelme(file: Path) -> list[Sheet]:
+    """Rectangles, polygons and circles give boxes. Points and lines have no area."""
+    with _opened(file, "LabelMe") as content:
+        size = stated_size(file, content.get("imageWidth"), content.get("imageHeight"))
+        sheet = Sheet(file, content.get("imagePath") or "", size=size)
+        for number, shape in enumerate(content["shapes"], 1):
+            where, kind = f"{file}, shape {number}", shape.get("shape_type") or "polygon"
+            shape["label"] = shape["label"] or ""
+            if kind == "circle":
+                (x, y), radius = shape["points"][0], math.dist(*shape["points"])
+                shape["points"] = [(x - radius, y - radius), (x + radius, y + radius)]
+            if kind in ("point", "points", "line", "linestrip"):
+                sheet.marks.append(Mark(where, None))
+            else:
+                parse = partial(BoundingBox.from_labelme, shape)
+                sheet.marks.append(marked(where, parse, difficult=shape.get("difficult")))
+    return [sheet]
 
 
 def coco_ids(
     truth: Path, photos: Iterable[str], labels: Collection[Any]
 ) -> tuple[dict[str, Any], dict[Any, Any]]:
     """The file's ids for these photos and labels. Photos are matched by the ends of their paths."""
-    content, entries = _content(truth), defaultdict(list)
-    for each in content["images"]:
-        parts = _parts(each["file_name"])
-        entries[parts[-1]].append((parts[::-1], each["id"]))
+    entries = defaultdict(list)
+    with _opened(truth, "COCO") as content:
+        named = {_parts(str(each["name"]).strip()): each["id"] for each in content["categories"]}
+        for each in content["images"]:
+            parts = _parts(each["file_name"])
+            entries[parts[-1]].append((parts[::-1], each["id"]))
 
     def image_id(photo: str) -> Any:
         parts = _parts(os.path.abspath(photo))[::-1]
@@ -67,7 +83,6 @@ def coco_ids(
             raise ValueError(f"{truth} has {len(best)} images that could be {photo}.")
         return best[0]
 
-    named = {_parts(str(each["name"]).strip()): each["id"] for each in content["categories"]}
     if unknown := [label for label in labels if _parts(str(label)) not in named]:
         raise ValueError(f"{truth} has no category {unknown[0]!r}.")
     return {x: image_id(x) for x in photos}, {x: named[_parts(str(x))] for x in labels}
@@ -77,16 +92,35 @@ def _parts(name: str) -> tuple[str, ...]:
     return tuple(re.split(r"[\\/]", unicodedata.normalize("NFC", name)))
 
 
-def _content(file: Path) -> dict[str, Any]:
+@contextmanager
+def _opened(file: Path, kind: str) -> Iterator[Any]:
+    """The file's content. A field that is missing or of the wrong type is reported by its name."""
     try:
         content = json.loads(file.read_bytes())
     except ValueError as error:
         raise ValueError(f"{file} is not valid JSON ({error}).") from None
-    if not (isinstance(content, dict) and content.keys() >= {"images", "categories"}):
-        raise ValueError(f"{file} is not a COCO file of annotations, with images and categories.")
-    return content
+    try:
+        yield content
+    except KeyError as error:
+        raise ValueError(f"{file} is not a whole {kind} file: it lacks {error}.") from None
+    except (TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"{file} is not a valid {kind} file ({error}).") from None
 
 
-def _size(image: dict[str, Any]) -> tuple[float, float] | None:
-    width, height = (float(image.get(side) or 0) for side in ("width", "height"))
-    return (width, height) if width * height else None
+def _by_id(file: Path, records: list[dict[str, Any]], field: str) -> dict[str, str]:
+    """Some tools write ids as text in one list and as numbers in another."""
+    found: dict[str, str] = {}
+    for record in records:
+        key, value = str(record["id"]), record[field]
+        if value is None or not str(value).strip():
+            raise ValueError(f"{file} has no {field} for the id {key}.")
+        if (earlier := found.setdefault(key, str(value))) != str(value):
+            raise ValueError(f"{file} gives the id {key} to both {earlier!r} and {value!r}.")
+    return found
+
+
+def _box(label: str, numbers: list[Any]) -> BoundingBox:
+    left, top, width, height = map(float, numbers)
+    return BoundingBox.create(
+        label=label, coords=(left, top, width, height), box_format=BoxFormat.LTWH
+    )

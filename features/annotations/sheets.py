@@ -1,21 +1,24 @@
-"""What the readers of all formats give: a sheet of boxes for each photo."""
+"""What the readers of all formats give: a sheet of boxes per photo."""
 
-import os
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from globox import BoundingBox
+from globox import BoundingBox, BoxFormat
 from globox.errors import ParsingError
-
-from sharedparts.features.photos import SUFFIXES
-from sharedparts.features.tables import photo_path
 
 
 class Mark(NamedTuple):
-    """One box as it was stated. `box` is None if its corners are the wrong way round."""
+    """One box as it was stated.
 
+    Attributes:
+        where: Its file, with its line or record.
+        box: None if its corners are the wrong way round, or if it is a shape without an area.
+    """
+
+    where: str
     box: BoundingBox | None
     difficult: bool = False
     crowd: bool = False
@@ -26,40 +29,59 @@ class Sheet:
     """A photo and its boxes.
 
     Attributes:
+        source: The annotation file.
+        name: The photo's path as that file states it, if it does.
         size: The width and height that the annotations take the photo to have, if they say.
         relative: Whether the coordinates are shares of the photo's sides.
+        split: The part of the data set that it is in, if that has a name.
+        path: The photo, once it has been looked for.
     """
 
-    path: Path
+    source: Path
+    name: str = ""
     marks: list[Mark] = field(default_factory=list)
     size: tuple[float, float] | None = None
     relative: bool = False
+    split: str = ""
+    path: Path = field(default_factory=Path)
 
 
-def parsed(where: object, parse: Callable[[], BoundingBox]) -> BoundingBox | None:
-    """globox asserts the order of the corners, which one careless drag of a mouse can break."""
+def marked(
+    where: str,
+    parse: Callable[[], BoundingBox],
+    degrees: object = None,
+    difficult: object = None,
+    crowd: object = None,
+) -> Mark:
+    """Parse a box with globox. One that is turned by some `degrees` gets its upright bounds."""
+    flags = _flag(where, difficult), _flag(where, crowd)
     try:
-        return parse()
-    except AssertionError:
-        return None
+        box, angle = parse(), math.radians(float(degrees or 0))  # type: ignore[arg-type]
+        cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
+        sides = cos * box.width + sin * box.height, sin * box.width + cos * box.height
+        label, centred = box.label.strip(), (box.xmid, box.ymid, *sides)
+        if not label:
+            raise ValueError
+        box = BoundingBox.create(label=label, coords=centred, box_format=BoxFormat.XYWH)
+    except AssertionError:  # globox asserts the corners' order, which a careless drag can break.
+        return Mark(where, None)
     except (ParsingError, ValueError, TypeError):
         raise ValueError(f"{where} has a box that is not a label and four numbers.") from None
+    return Mark(where, box, *flags)
 
 
-def located(names: Iterable[str], folders: Iterable[Path]) -> Path:
-    """The first of the names that is in one of the folders, as it is or else without its own."""
-    names = [name for name in names if name]
-    names += [os.path.basename(name.replace("\\", "/")) for name in names]
-    paths = [photo_path(folder, name) for name in names for folder in folders]
-    return next(filter(os.path.isfile, paths), paths[0])
+def stated_size(where: object, width: object, height: object) -> tuple[float, float] | None:
+    """Tools write zeros, or nothing, for a size that they do not know."""
+    try:
+        size = float(width or 0), float(height or 0)  # type: ignore[arg-type]
+    except (ValueError, TypeError):
+        raise ValueError(f"{where} gives a photo's size as {width!r} × {height!r}.") from None
+    return size if all(size) else None
 
 
-def with_any_suffix(stem: str) -> list[str]:
-    suffixes = [".jpg", *sorted(SUFFIXES)]
-    return [stem + suffix for suffix in (*suffixes, *map(str.upper, suffixes))]
-
-
-def visible(folder: Path, suffix: str) -> list[Path]:
-    """The folder's own files of one kind, without those that macOS hides beside them."""
-    found = (x for x in folder.iterdir() if x.suffix.lower() == suffix) if folder.is_dir() else ()
-    return sorted(path for path in found if not path.name.startswith("."))
+def _flag(where: str, value: object) -> bool:
+    if (text := str(value or "").strip().lower()) in ("1", "1.0", "true", "yes"):
+        return True
+    if text not in ("", "0", "0.0", "false", "no", "unspecified"):
+        raise ValueError(f"{where} has {value!r} for difficult or crowd. Write 0 or 1.")
+    return False

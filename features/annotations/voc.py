@@ -1,54 +1,58 @@
-"""Pascal VOC: an XML file for each photo, in `Annotations` or beside the photos."""
+"""The XML formats: Pascal VOC, with one file per photo, and CVAT's, with one for many photos."""
 
-import re
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
 from globox import BoundingBox
 
-from sharedparts.features.annotations.sheets import (
-    Mark,
-    Sheet,
-    located,
-    parsed,
-    visible,
-    with_any_suffix,
-)
-from sharedparts.features.tables import text_of
+from sharedparts.features.annotations.sheets import Mark, Sheet, marked, stated_size
 
 
-def read_voc(source: Path, images: Path | None) -> list[Sheet] | None:
-    """`source` is the folder, or a split's file in `ImageSets/Main`."""
-    is_split = source.suffix == ".txt" and source.absolute().parent.parent.name == "ImageSets"
-    root = Path(source, "../../..").resolve() if is_split else source
-    for folder in root / "Annotations", root / "annotations", root:
-        if (files := visible(folder, ".xml")) and b"<annotation" in files[0].read_bytes():
-            break
-    else:
-        return None
-    above = root if folder != root else root.absolute().parent
-    folders = [images] if images else [above / "JPEGImages", above / "images", folder, root]
-    folders = [each for each in folders if each.is_dir()] or folders
-    if is_split:  # The split of one class has 1, 0 or -1 after each name.
-        names = (re.sub(r"\s+(-?1|0)$", "", line.strip()) for line in text_of(source).splitlines())
-        files = [folder / f"{name}.xml" for name in dict.fromkeys(names) if name]
-    return [_sheet(file, folders) for file in files]
-
-
-def _sheet(file: Path, folders: list[Path]) -> Sheet:
-    try:
-        root = ElementTree.parse(file).getroot()
-        width, height = (float(root.findtext(f"size/{x}") or 0) for x in ("width", "height"))
-    except (ElementTree.ParseError, ValueError) as error:
-        raise ValueError(f"{file} is not a Pascal VOC file ({error}).") from None
-    # Photos get renamed together with their files, which leaves the name inside out of date.
-    names = [*with_any_suffix(file.stem), (root.findtext("filename") or "").strip()]
+def read_voc(file: Path) -> list[Sheet]:
+    root = _root(file)
+    size = stated_size(file, root.findtext("size/width"), root.findtext("size/height"))
     marks = [
-        Mark(
-            parsed(file, partial(BoundingBox.from_xml, node)),
-            difficult=(node.findtext("difficult") or "").strip().lower() in ("1", "true"),
+        marked(
+            f"{file}, object {number}",
+            partial(BoundingBox.from_xml, node),
+            node.findtext("attributes/attribute[name='rotation']/value"),
+            node.findtext("difficult"),
         )
-        for node in root.findall("object")
+        for number, node in enumerate(root.findall(".//object"), 1)
     ]
-    return Sheet(located(names, folders), marks, (width, height) if width * height else None)
+    return [Sheet(file, (root.findtext("filename") or "").strip(), marks, size)]
+
+
+def read_cvat(file: Path) -> list[Sheet]:
+    """Boxes and polygons are read. Every other shape is reported as an empty box."""
+    root, sheets = _root(file), []
+    if root.find("track") is not None:
+        raise ValueError(f"{file} holds tracks in a video. Export it as 'CVAT for images'.")
+    for image in root.findall("image"):
+        if not (name := image.get("name")):
+            raise ValueError(f"{file} has an image without a name.")
+        size = stated_size(file, image.get("width"), image.get("height"))
+        sheets.append(sheet := Sheet(file, name, size=size, split=image.get("subset", "")))
+        for number, node in enumerate(image, 1):
+            where = f"{file}, {node.tag} {number} of {name}"
+            if parse := {"box": BoundingBox.from_cvat, "polygon": _polygon}.get(node.tag):
+                difficult = node.findtext("attribute[@name='difficult']")
+                sheet.marks.append(
+                    marked(where, partial(parse, node), node.get("rotation"), difficult)
+                )
+            else:
+                sheet.marks.append(Mark(where, None))
+    return sheets
+
+
+def _polygon(node: ElementTree.Element) -> BoundingBox:
+    points = [[*map(float, point.split(","))] for point in node.get("points", "").split(";")]
+    return BoundingBox.from_labelme({"label": node.get("label", ""), "points": points})
+
+
+def _root(file: Path) -> ElementTree.Element:
+    try:
+        return ElementTree.parse(file).getroot()
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise ValueError(f"{file} is not valid XML ({error}).") from None

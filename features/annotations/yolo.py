@@ -1,88 +1,159 @@
-"""YOLO: a text file for each photo, beside it or in a parallel folder `labels`."""
+"""YOLO: a text file of boxes per photo, and a YAML file or a list that names their classes."""
 
+import os
 import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import yaml
 from globox import BoundingBox
 
-from sharedparts.features.annotations.sheets import (
-    Mark,
-    Sheet,
-    located,
-    parsed,
-    visible,
-    with_any_suffix,
-)
-from sharedparts.features.listing import photos_under
-from sharedparts.features.tables import text_of
+from sharedparts.features.annotations.locating import readings
+from sharedparts.features.annotations.sheets import Mark, Sheet, marked
+from sharedparts.features.tables import photo_path, text_of
 
-_NAME_LISTS = "classes.txt", "obj.names", "classes.names", "_darknet.labels"
+NAME_LISTS = "classes.txt", "obj.names", "classes.names", "_darknet.labels"
 
 
-def read_yolo(source: Path, images: Path | None) -> list[Sheet] | None:
-    """`source` is the data set's folder or YAML file, or one split's folder of photos or labels."""
-    folder = source.parent if source.suffix in (".yaml", ".yml") else source
-    if not folder.is_dir():
-        return None
-    of_labels = _swapped(folder, "images", "labels")
-    is_whole = (
-        any(folder.glob("labels")) or any(folder.glob("*/labels")) or any(folder.glob("*.names"))
-    )
-    texts = sorted(of_labels.rglob("*.txt")) if is_whole else visible(of_labels, ".txt")
-    if not (files := [x for x in texts if not x.name.startswith(".") and _holds_boxes(x)]):
-        return None
-    names, of_photos = _class_names(of_labels), images or _swapped(folder, "labels", "images")
-    # A photo without a file, or with an empty one, shows no object.
-    photos = photos_under(of_photos, strict=False).values() if not images else ()
-    sheets = {Path(path): Sheet(Path(path)) for path in photos}
-    for file in files:
-        homes = [images] if images else [_swapped(file.parent, "labels", "images"), file.parent]
-        path = located(with_any_suffix(file.stem), homes)
-        lines = enumerate(text_of(file).splitlines(), 1)
-        marks = [
-            _mark(f"{file}, line {number}", line, names) for number, line in lines if line.strip()
-        ]
-        sheets[path] = Sheet(path, marks, relative=True)
-    return list(sheets.values())
+class Classes(NamedTuple):
+    """What a `file` says about the labels: each class's name, and how many numbers a pose adds."""
+
+    file: Path | None = None
+    names: dict[int, str] | None = None
+    num_keypoint_values: int | None = None
 
 
-def _swapped(folder: Path, old: str, new: str) -> Path:
-    """With the nearest of its last two names that is `old` changed, if that leads anywhere."""
-    whole = folder if len(folder.parts) > 1 else folder.absolute()
-    for depth, above in enumerate((whole, whole.parent)):
-        if above.name == old and (other := above.with_name(new) / (whole.name * depth)).is_dir():
-            return other
-    return folder
+def read_yolo(classes: Classes, file: Path) -> list[Sheet]:
+    lines = enumerate((x.partition("#")[0].split() for x in text_of(file).splitlines()), 1)
+    marks = [_mark(f"{file}, line {number}", words, classes) for number, words in lines if words]
+    return [Sheet(file, marks=marks, relative=True)]
 
 
-def _holds_boxes(file: Path) -> bool:
-    start = file.read_bytes()[:200].replace(b"\0", b"")
-    return bool(re.match(rb"\W*\d+(\.0*)?([ \t]+-?[\d.]+(e-?\d+)?){4}", start))
+def layout(file: Path) -> tuple[Path, list[tuple[str, Path]], list[str]]:
+    """A YAML file's root folder, each split's folders or lists, and what could not be followed."""
+    content, faults, entries = _content(file), [], []
+    root, stated = _stated_root(file, content), content.get("path")
+    if root is None and Path(str(stated)).name != file.parent.name:
+        faults.append(f"{file}: there is no path {stated!r}, so its own folder is read.")
+    root = root or file.parent
+    for split in "train", "val", "valid", "test":
+        names = content.get(split) or []
+        for name in map(str, names if isinstance(names, list) else [names]):
+            # Roboflow writes "../train/images" for a folder that lies beside the file.
+            options = [x for (x,) in readings([name.rstrip("/\\")], root) if x.exists()]
+            if options:
+                entries.append((split, Path(os.path.normpath(options[0]))))
+            elif name not in ("null", "~"):
+                faults.append(f"{file}: there is no {name!r} for the split {split}.")
+    return root, entries, faults
 
 
-def _class_names(folder: Path) -> dict[int, str] | None:
-    """From the nearest list of names or YAML file. Without one, classes keep their numbers."""
-    for home in folder, folder / "labels", *folder.absolute().parents[:2]:
-        for file in (*visible(home, ".yaml"), *visible(home, ".yml")):
-            try:
-                content = yaml.load(text_of(file), yaml.BaseLoader)  # Every name stays text.
-            except yaml.YAMLError as error:
-                raise ValueError(f"{file} is not valid YAML ({error}).") from None
-            if isinstance(content, dict) and isinstance(names := content.get("names"), list | dict):
-                pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                return {int(number): name for number, name in pairs}
-        for file in filter(Path.is_file, (home / name for name in _NAME_LISTS)):
-            return dict(enumerate(text_of(file).strip().splitlines()))
-    return None
+def listed_photos(file: Path, root: Path) -> list[Path]:
+    """The photos in a split's list. CVAT puts a folder `data` before each, which does not exist."""
+    names = [line.strip() for line in text_of(file).splitlines() if line.strip()]
+    options = (x for folder in (file.parent, root) for x in readings(names, folder))
+    found = max(options, key=lambda paths: sum(map(os.path.isfile, paths)), default=[])
+    return [Path(os.path.normpath(path)) for path in found]
 
 
-def _mark(where: str, line: str, names: dict[int, str] | None) -> Mark:
-    parse = BoundingBox.from_yolo_seg if len(line.split()) > 6 else BoundingBox.from_yolo_v5
-    if box := parsed(where, partial(parse, line, image_size=(1, 1))):
-        number = int(float(box.label))
-        if names is not None and number not in names:
-            raise ValueError(f"{where} has the class {number}, but only {len(names)} are named.")
-        box.label = str(number) if names is None else names[number]
-    return Mark(box)
+def classes_for(folder: Path, root: Path, given: Path | None) -> tuple[Classes, list[str]]:
+    """The classes of a folder of labels, and the files near it that say otherwise.
+
+    They come from the YAML file that was `given`, or else from the nearest description. If there
+    is none, classes keep their numbers.
+    """
+    upwards = folder, *folder.parents
+    labels = next((x for x in upwards if x.name.lower() == "labels"), folder)
+    near = [x for x in upwards if x.is_relative_to(root) or x.is_relative_to(labels.parent.parent)]
+    levels = [[x for x in [_classes_in(given)] if x.names]] if given else []
+    levels += [
+        [x for x in _descriptions_in(home) if not (given and _is_yaml(x.file))] for home in near
+    ]
+    if not any(levels):  # LabelImg leaves its list only among the labels that it has written.
+        homes = {*labels.glob("**/"), *root.glob("*/"), *root.glob("*/labels/")}
+        levels = [[x for home in sorted(homes) for x in _descriptions_in(home)]]
+    first, *rivals = next(filter(None, levels), [Classes()])
+    for rival in (x for x in rivals if x.names != first.names):
+        raise ValueError(
+            f"{first.file} and {rival.file} name the classes differently. Give the right YAML file "
+            "in place of the folder, or remove the other."
+        )
+    every = [each for level in levels for each in level]
+    poses = next((x.num_keypoint_values for x in every if _is_yaml(x.file)), None)
+    others = (x.file for x in every if x.names != first.names)
+    faults = [
+        f"{x}: it names the classes otherwise than {first.file}, which is used." for x in others
+    ]
+    return first._replace(num_keypoint_values=poses), faults
+
+
+def _descriptions_in(folder: Path) -> Iterator[Classes]:
+    """A YAML file whose `path` leads nowhere gives way to any whose `path` does."""
+    files = sorted(x for x in folder.iterdir() if x.is_file() and not x.name.startswith("."))
+    described = [
+        x for x in filter(_is_yaml, files) if b"names" in x.read_bytes().replace(b"\0", b"")
+    ]
+    rooted = [x for x in described if _stated_root(x, _content(x))]
+    lists = [x for x in files if x.name.lower() in NAME_LISTS]
+    yield from (x for x in map(_classes_in, (rooted or described) + lists) if x.names is not None)
+
+
+def _classes_in(file: Path) -> Classes:
+    if not _is_yaml(file):
+        return Classes(file, dict(enumerate(text_of(file).strip().splitlines())))
+    content = _content(file)
+    if not isinstance(names := content.get("names"), list | dict):
+        return Classes(file)
+    try:
+        pairs = names.items() if isinstance(names, dict) else enumerate(names)
+        points, values = map(int, content.get("kpt_shape") or (0, 0))
+        return Classes(file, {int(number): name.strip() for number, name in pairs}, points * values)
+    except (ValueError, TypeError, AttributeError):
+        raise ValueError(f"{file} has names or a kpt_shape that cannot be read.") from None
+
+
+def _is_yaml(file: Path | None) -> bool:
+    return file is not None and file.suffix.lower() in (".yaml", ".yml")
+
+
+def _content(file: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(text_of(file), yaml.BaseLoader)  # Every name stays text.
+    except yaml.YAMLError as error:
+        raise ValueError(f"{file} is not valid YAML ({error}).") from None
+    return content if isinstance(content, dict) else {}
+
+
+def _stated_root(file: Path, content: dict[str, Any]) -> Path | None:
+    """Ultralytics reads a relative `path` from the working folder, or from a folder `datasets`."""
+    home, path = file.parent, str(content.get("path") or ".")
+    bases = home, home.parent, Path.cwd(), home / "datasets", home.parent / "datasets"
+    options = (Path(os.path.normpath(photo_path(base, path))) for base in bases)
+    return next(filter(Path.is_dir, options), None)
+
+
+def _mark(where: str, words: list[str], classes: Classes) -> Mark:
+    """Keypoints may follow a box, and a confidence or a track's id may end any line."""
+    try:
+        number, *values = (float(re.sub(r"(?<=\d),(?=\d)", ".", word)) for word in words)
+        if not number.is_integer() or len(values) < 4:
+            raise ValueError
+    except ValueError:
+        raise ValueError(
+            f"{where} is not a class's number and a box: {' '.join(words)[:60]!r}."
+        ) from None
+    if not (label := f"{number:.0f}" if classes.names is None else classes.names.get(int(number))):
+        raise ValueError(f"{where} has the class {number:.0f}, which {classes.file} does not name.")
+    extra, expected = len(values) - 4, classes.num_keypoint_values
+    if expected and extra not in (0, expected, expected + 1):
+        raise ValueError(f"{where} does not have the {expected} keypoint values of the kpt_shape.")
+    # Keypoints show themselves by their visibility flags, of which 2 is no coordinate.
+    has_flags = extra % 3 == 0 and {2.0} <= {*values[6::3]} <= {0, 1, 2}
+    is_box = extra <= 1 or expected or has_flags
+    line = " ".join(map(str, [0, *values[: 4 if is_box else len(values) // 2 * 2]]))
+    parse = BoundingBox.from_yolo_v5 if is_box else BoundingBox.from_yolo_seg
+    if (mark := marked(where, partial(parse, line, image_size=(1, 1)))).box:
+        mark.box.label = label
+    return mark

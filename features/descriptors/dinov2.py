@@ -156,6 +156,11 @@ def _load(source: str) -> _Network:
     if kind != ("dinov2", PATCH, False):
         raise ValueError(f"{source} is not a small, base or large DINOv2 model without registers.")
 
+    # A fine-tuned classifier keeps its backbone under this prefix.
+    weights = {name.removeprefix("dinov2."): array for name, array in weights.items()}
+    if "embeddings.cls_token" not in weights:
+        raise ValueError(f"{source} has no DINOv2 backbone under the names that transformers uses.")
+
     def under(prefix: str) -> Weights:
         chosen = (name for name in weights if name.startswith(prefix))
         return {name.removeprefix(prefix): weights[name].astype(np.float32) for name in chosen}

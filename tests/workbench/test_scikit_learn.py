@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import matplotlib.image
@@ -11,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from sharedparts import SharedParts
@@ -104,3 +106,34 @@ def test_a_corpus_goes_through_cross_validation_and_a_pipeline(quick, fitted, pl
     )
     pipeline = make_pipeline(quick(), LogisticRegression(C=100)).fit(train, train.labels)
     assert pipeline.score(test, test.labels) > 0.6
+
+
+def test_the_data_may_be_called_x_and_is_not_metadata(fitted):
+    corpus = fitted.corpus_[:3]
+    for name in "predict", "predict_proba", "score", "score_samples", "transform":
+        method = getattr(fitted, name)
+        np.testing.assert_array_equal(method(X=corpus), method(data=corpus))
+    with pytest.raises(TypeError, match="twice"):
+        fitted.fit(corpus, X=corpus)
+    assert "data" not in str(fitted.get_metadata_routing())
+    assert not get_tags(fitted).input_tags.two_d_array
+
+
+def test_transform_gives_frames_on_request(fitted):
+    run, corpus = copy.copy(fitted).set_output(transform="pandas"), fitted.corpus_[:3]
+    frame = run.transform(corpus)
+    assert frame.columns.tolist() == [f"part {number}" for number in range(run.num_parts_)]
+    np.testing.assert_array_equal(frame, fitted.transform(corpus))
+
+
+def test_nested_parameters():
+    run = SharedParts(priors=Priors(beta=2), model_kwargs={"a": 1})
+    changed = clone(run).set_params(priors__alpha=0.5, model_kwargs__b=2, features__area=99**2)
+    assert (changed.priors.alpha, changed.priors.beta) == (0.5, 2)
+    assert changed.model_kwargs == {"a": 1, "b": 2}
+    assert changed.get_params()["features__area"] == changed.features.area == 99**2
+    assert SharedParts().set_params(priors__alpha=0.5).priors == {"alpha": 0.5}
+    for name in "priors__alhpa", "features__alhpa":
+        for each in run, SharedParts():
+            with pytest.raises(ValueError, match="alhpa"):
+                each.set_params(**{name: 1})

@@ -79,7 +79,8 @@ def extract(
             raise ValueError(f"{vocabulary} was made with words. Leave --descriptors out.")
         earlier.vocabulary.strict = strict
         describe = earlier.vocabulary.transform
-    corpus = describe(annotated_photos(data, images, strict=strict) or data, mirror=mirror)
+    boxes = options.announced(annotated_photos(data, images, strict=strict))
+    corpus = describe(boxes or data, mirror=mirror)
     sharedparts.save_corpus(corpus, output)
     say(f"Wrote {output}: {corpus}")
 
@@ -216,9 +217,9 @@ def evaluate(
     images: options.Images = None,
 ) -> None:
     """Measure accuracy and calibration, and with negatives or annotations, detection."""
-    result = sharedparts.evaluate(
-        options.loaded(run, strict), data, negatives, abstain=abstain, images=images
-    )
+    fitted = options.loaded(run, strict)
+    source = options.opened(fitted, data, images, labelled=True)
+    result = sharedparts.evaluate(fitted, source, negatives, abstain=abstain)
     if not json:
         return print(result)
     curves = {
@@ -322,7 +323,7 @@ def detect(
         raise ValueError("--truth gives its ids to --coco. Add --coco FILE.")
     if coco is not None:
         options.check_output(coco, run, truth, *paths)
-        truth = truth or (paths[0] if paths[0].suffix == ".json" else None)
+        truth = truth or (paths[0] if paths[0].suffix.lower() == ".json" else None)
     options.check_folder(draw)
     fitted = options.loaded(run, strict)
     scenes = scenes_in(paths, images)

@@ -138,7 +138,16 @@ def _parsed_prior(text: str) -> tuple[str, object]:
 def opened(run: "SharedParts", data: Path, images: Path | None, labelled: bool | None) -> "Source":
     from sharedparts.estimator import reader_of
 
-    return reader_of(run).open(data, labelled=labelled, images=images)
+    return announced(reader_of(run).open(data, labelled=labelled, images=images))
+
+
+def announced(source: Any) -> Any:
+    """Say what was understood of annotations, before any long work is done with them."""
+    from sharedparts.features.annotations.annotated import AnnotatedPhotos
+
+    if isinstance(source, AnnotatedPhotos):
+        note(source.summary())
+    return source
 
 
 def loaded(path: Path, strict: bool) -> "SharedParts":

@@ -97,6 +97,15 @@ def test_a_vocabulary_follows_its_network_to_another_folder(network, folder, tmp
     np.testing.assert_array_equal(restored.transform(folder).words, corpus.words)
 
 
+def test_a_fine_tuned_classifier_gives_its_backbones_descriptors(network, draw, tmp_path):
+    tuned = shutil.copytree(network[0], tmp_path / "tuned")
+    weights = {f"dinov2.{name}": x for name, x in network[1].items()}
+    weights["classifier.weight"] = np.zeros((3, 2 * WIDTH), np.float32)
+    pytest.importorskip("safetensors.numpy").save_file(weights, tuned / "model.safetensors")
+    image = draw()
+    np.testing.assert_array_equal(Dinov2(tuned)(image)[1], Dinov2(network[0])(image)[1])
+
+
 def test_a_folder_without_the_network_is_explained(network, draw):
     (network[0] / "model.safetensors").write_text("half a download")
     with pytest.raises(OSError, match="Cannot load DINOv2"):

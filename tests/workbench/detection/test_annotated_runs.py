@@ -3,13 +3,14 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from annotation_files import coco, voc
+from annotation_files import coco, table, voc
 from PIL import Image, ImageDraw
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from sharedparts import SharedParts, evaluate, load, plots
 from sharedparts.boxes import write_coco
+from sharedparts.cli.commands import app
 from sharedparts.detection.precision_recall import curves
 from sharedparts.features.annotations.annotated import annotated_photos
 from sharedparts.plots.canvas import offscreen
@@ -85,3 +86,16 @@ def test_annotations_are_all_that_detection_needs(tmp_path):
     with offscreen():
         assert len(plots.precision_recall_curves(figures).lines) == 2
         assert plots.part_patches(run).images
+
+
+def test_the_command_says_what_it_understood_and_warns_of_a_test_split(tmp_path, capsys):
+    for split, count in ("train", 3), ("test", 2):
+        table(discs(tmp_path / split, count, 0), tmp_path / "set" / split)
+    arguments = ["fit", str(tmp_path / "set"), "-o", str(tmp_path / "a.nc"), "--words", "99999"]
+    # So many words end the fit once the data has been read.
+    with pytest.warns(UserWarning, match="the split 'test', with 2 photos"):  # noqa: SIM117
+        with pytest.raises(ValueError, match="too few to learn"):
+            app(arguments)
+    said = capsys.readouterr().err
+    assert "Read CSV annotations of 5 photos" in said
+    assert "Photos per split: test 2, train 3.\nBoxes per label: " in said
