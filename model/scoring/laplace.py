@@ -76,8 +76,12 @@ def _starts(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> tuple[Ve
     votes = (take(points, voters) - take(mixture.mean, parts)).array()
     starts = Vector.of(jnp.vstack([prior.mean.array(), centroid, votes]))
 
-    terms = jax.nn.logsumexp(mixture.log_joints(words, points - take(starts, (..., None))), -1)
-    values = jnp.where(real, terms, 0).sum(axis=-1) * tiles.length / count
+    def log_likelihood(start: Vector) -> Array:
+        terms = jax.nn.logsumexp(mixture.log_joints(words, points - start), axis=-1)
+        return jnp.where(real, terms, 0).sum()
+
+    # One start at a time stays in the processor's cache.
+    values = jax.lax.map(log_likelihood, starts) * tiles.length / count
     return starts, values + prior.log_density(starts)
 
 

@@ -13,7 +13,9 @@ from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from sharedparts.model.corpus import Corpus, measurements
 from sharedparts.model.numerics.loops import read
+from sharedparts.model.numerics.moments import powers
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Tree, Vector, stacked, take
+from sharedparts.model.numerics.variates import relative_weights
 
 
 class Tiles(NamedTuple):
@@ -106,35 +108,39 @@ class CategoryDensity(NamedTuple):
     def expand(self, tiles: Tiles, reference: Vector) -> Expansion:
         """Eq. (14) and its derivatives in r.
 
-        Part j pulls r by A_j (y − μ_j), with A = Λ⁻¹ and y = x − r. The gradient is the mean pull
-        and the missing information is its variance. Both are polynomials in y, so their averages
-        over parts are one matrix product with a table of coefficients.
+        Part j pulls r by A_j (y − μ_j), with A = Λ⁻¹ and y = x − r. The gradient is the sum of the
+        features' mean pulls, and the missing information is the sum of their variances. One matrix
+        product gives each feature's mean pull, and another each part's moments of y.
         """
         a = self.cov.inverse()
-        first, second, b = Vector(a.xx, a.xy), Vector(a.xy, a.yy), a @ self.mean
-        columns = [first.outer(), _both(first, second), second.outer()]
-        columns += [_both(first, b), _both(second, b), b.outer()]
-        layout = jnp.ones_like(a.xx), a, b, columns
-        coefficients = jnp.stack(jax.tree.leaves(layout))
+        coefficients = jnp.stack([jnp.ones_like(a.xx), *jax.tree.leaves((a, a @ self.mean))])
 
-        def add_tile(index: Array, totals: Array) -> Array:
+        def add_tile(index: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
             words, axes, real = tiles.tile(index)
             y = Vector(*axes) - reference
             logits = self.log_joints(words, y)
             peak = logits.max(axis=-1)
-            weights = jnp.exp(jnp.maximum(logits - peak[:, None], -50))
-            sums = jnp.matmul(coefficients, weights.T, precision="highest")
-            _, a, b, c = jax.tree.unflatten(jax.tree.structure(layout), sums / sums[0])
-            pull = a @ y - b
-            square = c[0] * y.x**2 + c[1] * (y.x * y.y) + c[2] * y.y**2
-            square = square - c[3] * y.x - c[4] * y.y + c[5]
-            terms = Expansion(peak + jnp.log(sums[0]), pull, a, square - pull.outer())
-            return totals + jnp.where(real, jnp.stack(jax.tree.leaves(terms)), 0).sum(axis=1)
+            weights = relative_weights(logits, peak[:, None])
+            # XLA would fold the transposition into the product, which makes that three times slower.
+            product = jnp.matmul(weights, coefficients.T, precision="highest")
+            total, *sums = jax.lax.optimization_barrier(product).T
+            share = jnp.where(real, 1 / total, 0)
+            pull = (Symmetric(*sums[:3]) @ y - Vector(*sums[3:])) * share
+            terms = jnp.where(real, peak + jnp.log(total), 0), pull, pull.outer()
+            moments = jnp.matmul(powers(y).T * share, weights, precision="highest")
+            return totals[0] + jnp.stack(jax.tree.leaves(terms)).sum(axis=1), totals[1] + moments
 
-        totals = jax.lax.fori_loop(0, tiles.num_used, add_tile, jnp.zeros(9))
-        return Expansion(
-            totals[0], Vector(*totals[1:3]), Symmetric(*totals[3:6]), Symmetric(*totals[6:])
+        zeros = jnp.zeros(6), jnp.zeros((6, len(a.xx)))
+        of_features, (count, *of_parts) = jax.lax.fori_loop(0, tiles.num_used, add_tile, zeros)
+        scatter = Symmetric(*of_parts[2:]) - _both(Vector(*of_parts[:2]), self.mean)
+        scatter += self.mean.outer() * count
+        first, second = Vector(a.xx, a.xy), Vector(a.xy, a.yy)
+        squares = Symmetric(
+            scatter.quadratic(first), first.dot(scatter @ second), scatter.quadratic(second)
         )
+        complete, squares = jax.tree.map(jnp.sum, (a * count, squares))
+        missing = squares - Symmetric(*of_features[3:])
+        return Expansion(of_features[0], Vector(*of_features[1:3]), complete, missing)
 
 
 def _both(u: Vector, v: Vector) -> Symmetric:
