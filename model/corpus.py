@@ -395,7 +395,7 @@ class Corpus:
             corpus = corpus[_random_ranks(corpus.category_index, seed) < images_per_category]
         if features_per_image is not None:
             kept = _random_ranks(corpus.image_index, seed) < features_per_image
-            corpus = corpus._with_features(kept, np.minimum(corpus.lengths, features_per_image))
+            corpus = with_features(corpus, kept)
         return corpus
 
     def without_observations(self) -> Corpus:
@@ -463,6 +463,12 @@ class Corpus:
             **_layout(lengths),
             **_described(kept.descriptors),
         )
+
+
+def with_features(corpus: Corpus, is_kept: NDArray[np.bool_]) -> Corpus:
+    """The same images, with only some of their features."""
+    lengths = np.bincount(corpus.image_index[is_kept], minlength=len(corpus))
+    return corpus._with_features(is_kept, lengths)
 
 
 def with_observations_at(corpus: Corpus, indices: NDArray[Any]) -> Corpus:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, overload
 
@@ -303,20 +303,30 @@ class SharedParts(Conventions):
         owners = [f"{x} " for x in self.classes_] if self._results.structure.unshared else [""]
         return np.array([f"{x}part {n}" for x in owners for n in range(self.num_parts_)], object)
 
-    def explain(self, data: Data, *, chain: int | None = None) -> pd.DataFrame:
+    def explain(
+        self, data: Data, *, chain: int | None = None, between: Sequence[Hashable] | None = None
+    ) -> pd.DataFrame:
         """Why each image gets its label, with a row for each of its features.
 
-        `x` and `y` are in the upright photo's pixels. A table of points has its own axes, and each
-        point's type as `word`. `part` is numbered as in the plots, with −1
-        for clutter. `evidence` is in nats, for the predicted label over the runner-up, or if there
-        is only one category, over the average training image.
+        Args:
+            data: Photos, a table of points or a corpus.
+            chain: The chain whose parts are used. None takes the best.
+            between: Two labels, to weigh the evidence for the first against the second. None takes
+                the predicted label and the runner-up, or with only one category, that category and
+                the average training image.
 
-        `attrs` holds a dict by image for each of `label`, `runner_up`, `margin` and `rest`. An
-        image's evidence adds up to its margin less the rest, which is due to its own sites.
-        `attrs["chain"]` is the `chain` whose parts are used, which by default is the best one.
+        Returns:
+            A table with one row per feature. `x` and `y` are in the upright photo's pixels. A table
+            of points has its own axes, and each point's type as `word`. `evidence` is in nats.
+            `part` is the feature's most probable part under the first label, numbered as in the
+            plots, with −1 for clutter. With `between`, `rival_part` is that under the second.
+
+            `attrs` holds `chain`, and a dict by image for each of `label`, `runner_up`, `margin`
+            and `rest`. An image's evidence and its `rest`, which is due to its own sites, add up
+            to its margin.
         """
         corpus = self._corpus(self._open(data, labelled=False))
-        why = explained(self._results, corpus, chain)
+        why = explained(self._results, corpus, chain, between)
         return explanation_frame(why, corpus, self.corpus_.categories)
 
     def impute(self, data: Data, mark: str, *, feature_weight: float = 1) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -91,6 +91,13 @@ class Evaluation:
         return "\n".join([*lines, "", rows])
 
 
+class Mislabelled(NamedTuple):
+    """The images that got a wrong label, the most confident mistake first, and those labels."""
+
+    corpus: Corpus
+    predicted: np.ndarray
+
+
 def evaluate(
     run: SharedParts,
     data: Data,
@@ -113,8 +120,8 @@ def evaluated(
     negatives: Data | None,
     images: PathName | None,
     abstain: float = 0,
-) -> tuple[Evaluation, Corpus]:
-    """The figures, and the images that were labelled wrongly, the most confidently first."""
+) -> tuple[Evaluation, Mislabelled]:
+    """The figures, and the images that were labelled wrongly."""
     results, reader, categories = results_of(run), reader_of(run), run.corpus_.categories
     check_tells_categories_apart(results)
     limit = limit_for(results, abstain)
@@ -161,7 +168,8 @@ def evaluated(
         average_precision={label: curve.average_precision() for label, curve in searched.items()},
         precision_recall=searched,
     )
-    return figures, corpus[surest[(predicted != truth)[surest]]]
+    wrong = surest[(predicted != truth)[surest]]
+    return figures, Mislabelled(corpus[wrong], predicted[wrong])
 
 
 def _searched(run: SharedParts, photos: AnnotatedPhotos) -> dict[Any, Curve]:

@@ -121,7 +121,7 @@ class CategoryDensity(NamedTuple):
             logits = self.log_joints(words, y)
             peak = logits.max(axis=-1)
             weights = relative_weights(logits, peak[:, None])
-            # XLA would fold the transposition into the product, which makes that three times slower.
+            # XLA would fold the transposition into the product, which is then three times slower.
             product = jnp.matmul(weights, coefficients.T, precision="highest")
             total, *sums = jax.lax.optimization_barrier(product).T
             share = jnp.where(real, 1 / total, 0)

@@ -135,3 +135,7 @@ def test_the_command_segments_drawn_landscapes_with_the_masks_indices(tmp_path, 
     )
     assert found.shape == truth.shape
     assert min(np.mean(found[truth == index] == index) for index in (1, 3, 5, 7)) > 0.7
+    assert command("report", "run.nc", "-o", "report.html") == 0
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert all(text in page for text in ("Commonest object", "Where the objects lie"))
+    assert "(no label)" not in page

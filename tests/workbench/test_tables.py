@@ -165,7 +165,7 @@ def test_parts_are_drawn_where_their_points_are(run, tables, tmp_path):
     assert all("$kind_" in title for title in titles)
     write_report(run, tmp_path / "report.html", test=tables[1])
     page = (tmp_path / "report.html").read_text()
-    assert all(text in page for text in ("Commonest types", "north from", "Variation between"))
+    assert all(text in page for text in ("Commonest types", ">north<", "Variation between"))
 
 
 @pytest.mark.slow

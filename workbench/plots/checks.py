@@ -14,6 +14,7 @@ from scipy.ndimage import gaussian_filter
 from sharedparts.estimator import SharedParts, results_of
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import UNLABELLED
 from sharedparts.model.numerics.precision import precision
 from sharedparts.plots.canvas import (
     AxesArray,
@@ -132,7 +133,8 @@ def _legend(run: SharedParts, chain: int) -> list[str]:
 
 
 def _name_panel(ax: Axes, corpus: Corpus, category: int) -> None:
-    literal(ax.set_title(shortened(corpus.categories[category]), size="medium"))
+    if (label := corpus.categories[category]) != UNLABELLED:
+        literal(ax.set_title(shortened(label), size="medium"))
 
 
 # Counts are about Poisson, so on a square-root scale the band has an even width.

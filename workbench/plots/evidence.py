@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ def explanation(
     image: PathName | Corpus,
     *,
     chain: int | None = None,
+    between: Sequence[Hashable] | None = None,
     dims: Dims = None,
     axes: GivenAxes = None,
 ) -> AxesArray:
@@ -64,11 +66,12 @@ def explanation(
         run: A fitted run.
         image: A photo's path, or a corpus of one image.
         chain: The chain whose parts are shown. None takes the best.
+        between: Two labels to compare, as in `run.explain`.
         dims: The two axes to draw, by name or number, if positions have more.
         axes: Two axes.
     """
     state, one = ChainView(run, chain), one_new_image(run, image)
-    return _drawn(state, one, explained(state.results, one, chain), axes, dims)
+    return _drawn(state, one, explained(state.results, one, chain, between), axes, dims)
 
 
 def save_explanations(run: SharedParts, corpus: Corpus, folder: PathName) -> list[Path]:

@@ -95,7 +95,8 @@ def photo_parts(
         ax.set_xlabel(state.caption.capitalize(), size="small", color="0.35")
     name = corpus.names[number]
     name = Path(name).name if has_photos(corpus) else f"{image_noun(corpus)} {name}"
-    literal(ax.set_title(f"{heading}\n{shortened(name)}", size="small"))
+    title = f"{heading}\n{shortened(name)}".removeprefix(f"{UNLABELLED}\n")
+    literal(ax.set_title(title, size="small"))
     return ax
 
 

@@ -9,6 +9,7 @@ from numpyro.infer import Predictive
 from sharedparts.inference.posterior.datatree import sites_in
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.corpus import with_features
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.plane import take
@@ -38,6 +39,9 @@ def replicated(
     images = np.bincount(call.corpus.category_index, minlength=call.corpus.num_categories)
     most = _FEATURES_PER_CATEGORY // max(images[categories].max(), 1) + 1
     corpus = call.corpus.subsample(features_per_image=most)
+    # The images of other categories must stay, since the draws have sites for them.
+    is_shown = np.isin(corpus.category_index, categories)[corpus.image_index]
+    corpus = with_features(corpus, is_shown | (np.diff(corpus.image_index, prepend=-1) > 0))
     with precision(results.float64):
         made = simulated(call, corpus, draws, [scope + site for site in sites])
     return corpus, {site: made[scope + site] for site in sites}

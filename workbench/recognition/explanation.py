@@ -1,7 +1,9 @@
 """Why an image got its label: the margin over the runner-up, shared out among its features."""
 
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -33,20 +35,41 @@ class Assigned(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    """`rivals` has the predicted category and the runner-up, unless there is only one."""
+    """The evidence for one category over another.
+
+    Attributes:
+        parts: Each feature's most probable part under the first category.
+        evidence: Each feature's log likelihood under the first, minus that under the second.
+        rivals: The two categories, or the only one that there is.
+        margins: Each image's log likelihood under the first, minus that under the second.
+        chain: The chain whose parts these are.
+        rival_parts: The `parts` under the second category, if the two were chosen.
+    """
 
     parts: Int[np.ndarray, " feature"]
     evidence: Float[np.ndarray, " feature"]
     rivals: Int[np.ndarray, "image rival"]
     margins: Float[np.ndarray, " image"]
     chain: int
+    rival_parts: Int[np.ndarray, " feature"] | None = None
 
 
-def explained(results: Results, corpus: Corpus, chain: int | None = None) -> Explanation:
-    """Parts are the chain's. Evidence weighs each state as eq. (13) does, so that it adds up."""
-    if results.task.corpus.num_categories > 1:
+def explained(
+    results: Results, corpus: Corpus, chain: int | None = None, between: Sequence[Any] | None = None
+) -> Explanation:
+    """Parts are the chain's. Evidence weighs each state as eq. (13) does, so that it adds up.
+
+    It is for the predicted label over the runner-up, or for the first of `between` over the other.
+    """
+    categories = results.task.corpus.categories
+    if len(categories) > 1:
         check_tells_categories_apart(results)
-    return _explained(results, corpus, results.chain_or_best(chain))
+    if between is None:
+        return _explained(results, corpus, results.chain_or_best(chain))
+    pair = [categories.index(x) if x in categories else -1 for x in between]
+    if isinstance(between, str) or len(pair) != 2 or len({*pair} - {-1}) != 2:
+        raise ValueError(f"between must be two of the labels {list(categories)}, not {between!r}.")
+    return _explained(results, corpus, results.chain_or_best(chain), pair)
 
 
 def part_shares(results: Results, corpus: Corpus) -> Float[np.ndarray, "image part"]:
@@ -59,30 +82,38 @@ def part_shares(results: Results, corpus: Corpus) -> Float[np.ndarray, "image pa
     return kept / np.maximum(kept.sum(axis=1, keepdims=True), 1)
 
 
-def _explained(results: Results, corpus: Corpus, chain: int) -> Explanation:
+def _explained(
+    results: Results, corpus: Corpus, chain: int, between: list[int] | None = None
+) -> Explanation:
     scorer, count = results.scorer(), results.task.corpus.num_categories
+    choices = np.tile(between, (len(corpus), 1)) if between else every_category(corpus, count)
     with precision(results.float64):
-        replicates, own = scorer.with_own_sites(corpus, every_category(corpus, count))
+        replicates, own = scorer.with_own_sites(corpus, choices)
         scores = log_mean_exp(replicates)
         pooled, shares = averaged(scores), softmax(scores, axis=1)
-        rivals = np.argsort(-pooled, axis=1, kind="stable")[:, :2]
+        places = np.argsort(-pooled, axis=1, kind="stable")[:, :2]
+        places = np.sort(places, axis=1) if between else places
 
-        def under(image: Corpus, number: int, state: int, category: int) -> Assigned:
-            sites = take(own, (number, state, category))
+        def under(image: Corpus, number: int, state: int, place: int) -> Assigned:
+            sites, category = take(own, (number, state, place)), int(choices[number, place])
             return assigned(scorer.mixture(image, category, state, sites), image, results.structure)
 
-        parts, terms = np.zeros(corpus.num_features, int), np.zeros((2, corpus.num_features))
-        for number, pair in enumerate(rivals.tolist()):
-            image, span = corpus[number], slice(*corpus.offsets[number : number + 2])
-            parts[span] = under(image, number, chain, pair[0]).parts
+        parts, terms = np.zeros((2, corpus.num_features), int), np.zeros((2, corpus.num_features))
+        for number, pair in enumerate(places.tolist()):
+            span = slice(*corpus.offsets[number : number + 2])
+            given = cache(partial(under, corpus[number], number))
+            for rival in range(2 if between else 1):
+                parts[rival, span] = given(chain, pair[rival]).parts
             for state, rival in np.argwhere(shares[number][:, pair] > _LEAST_SHARE).tolist():
-                found = under(image, number, state, pair[rival]).log_likelihoods
+                found = given(state, pair[rival]).log_likelihoods
                 terms[rival, span] += shares[number, state, pair[rival]] * found
-    totals = np.take_along_axis(pooled, rivals, axis=1).T
+    rivals, totals = (np.take_along_axis(x, places, axis=1) for x in (choices, pooled))
+    totals = totals.T
     if count == 1:
         terms[1] = under_the_average_image(results, corpus)
         totals = np.stack([totals[0], per_image(corpus, terms[1])])
-    return Explanation(parts, terms[0] - terms[1], rivals, totals[0] - totals[1], chain)
+    margins, rival_parts = totals[0] - totals[1], parts[1] if between else None
+    return Explanation(parts[0], terms[0] - terms[1], rivals, margins, chain, rival_parts)
 
 
 def explanation_frame(
@@ -103,10 +134,12 @@ def explanation_frame(
     # Not pandas' own strings, which cannot hold a file name that is not UTF-8.
     names = pd.Series(np.array(corpus.names, object)[corpus.image_index], dtype=object)
     types = {"word": np.array(corpus.word_names)[corpus.words]} if corpus.word_names else {}
-    taken = {"image", "word", "part", "evidence"}
+    taken = {"image", "word", "part", "evidence", "rival_part"}
     axes = [f"{name}_" if name in taken else name for name in corpus.axis_names]
     table = pd.DataFrame({"image": names} | types | dict(zip(axes, points.T, strict=True)))
     table = table.assign(part=explanation.parts, evidence=explanation.evidence)
+    if explanation.rival_parts is not None:
+        table["rival_part"] = explanation.rival_parts
     labels = [[*(categories[o] for o in pair), None] for pair in explanation.rivals]
     of_images = {
         "label": [pair[0] for pair in labels],

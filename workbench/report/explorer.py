@@ -1,239 +1,206 @@
-"""What the report shows of each part, each category and each mistake."""
+"""What the report shows of each part and each category."""
 
 from __future__ import annotations
 
-import base64
-import io
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.colors import to_hex
 from matplotlib.patches import Ellipse
-from PIL import Image
 
-from sharedparts.features.arrays import Pixels, resized
-from sharedparts.model import Corpus
+from sharedparts.model.corpus import OBJECT
 from sharedparts.plots.canvas import NothingToDrawError, distinct_colours
-from sharedparts.plots.chain_view import ChainView, Floats
-from sharedparts.plots.evidence import NUM_ALIKE, dot_areas, witnesses
-from sharedparts.plots.framing import Dims, Plane
+from sharedparts.plots.chain_view import ChainView
+from sharedparts.plots.framing import Dims, Floats, Plane
 from sharedparts.plots.part_points import points_of
 from sharedparts.plots.parts import heaviest_parts
-from sharedparts.plots.patches import patch_strips, typical_features
-from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
-from sharedparts.plots.text import image_noun
-from sharedparts.recognition.explanation import explained
+from sharedparts.plots.patches import typical_features
+from sharedparts.plots.pixels import has_photos
+from sharedparts.plots.reliability import alignment_of
+from sharedparts.report.album import Album, Backdrop, Strip, backdrop_of
+from sharedparts.report.drawing import Drawing, bounds_of
 
 # These bound the size of the file.
-MOST_PARTS, MOST_CATEGORIES, MOST_MISTAKES = 300, 48, 48
-_PATCHES_A_PART, _PARTS_A_CATEGORY, _PATCHES_A_USE = 12, 12, 5
-_PHOTO_SIDE = 300
-_MOST_USERS, _MOST_TYPES, _DOTS_A_PART = 12, 6, 200
+MOST_PARTS, MOST_CATEGORIES = 300, 48
+_PATCHES_PER_PART, _PATCHES_PER_STRIP, _PARTS_PER_CATEGORY, _PATCHES_PER_USE = 12, 6, 12, 4
+_MOST_TYPES, _DOTS_PER_PART = 6, 200
 
 
-class Backdrop(NamedTuple):
-    """A photo as a data URI, with the corner and the size that it has among the positions."""
+@dataclass
+class Part:
+    """A part, which any section of the page may name.
 
-    source: str
-    corner: Floats
-    size: Floats
+    Attributes:
+        key: What stands for it in the page's address.
+        number: Its number, as in the plots.
+        owner: Its category, if parts are not shared.
+        weights: Its share of each category's features.
+        weight: The mean of those shares, or if it has an owner, its share of that one's features.
+        users: The categories that use it, the heaviest user first.
+        overlap: Its least overlap between two chains. It is NaN if no chains were compared.
+        is_unstable: Whether chains were compared, and it does not recur in all of them.
+        has_panel: Whether it is among the `MOST_PARTS`. Only then are the other fields filled in.
+        thumbnail: Four of its patches.
+        strips: Its typical patches.
+        place: Where it lies in its heaviest user.
+        drawing: A view that holds all of that ellipse.
+        points: For a table, a sample of the positions that it explains best.
+        types: For a table, its commonest types. For a scene, its commonest object.
+    """
+
+    key: str
+    number: int
+    owner: int | None
+    weights: Floats
+    weight: float
+    users: list[int]
+    overlap: float
+    is_unstable: bool
+    has_panel: bool = False
+    thumbnail: Strip | None = None
+    strips: list[Strip] = field(default_factory=list)
+    place: Ellipse | None = None
+    drawing: Drawing | None = None
+    points: Floats | None = None
+    types: list[tuple[object, float]] = field(default_factory=list)
+
+    @property
+    def main_user(self) -> int:
+        return int(self.weights.argmax())
 
 
 class Use(NamedTuple):
-    """A part within one category or one explanation. `amount` is its weight or its nats."""
+    """One of a category's heaviest parts."""
 
-    anchor: str
-    part: int
+    part: Part
     colour: str
-    amount: float
-    patches: list[str]
-    place: Ellipse | None = None
-    dots: Sequence[Floats] = ()  # x, y and radius.
-
-
-class PartPanel(NamedTuple):
-    anchor: str
-    part: int
-    owner: int | None  # The category, if parts are not shared.
-    patches: list[str]
+    strip: Strip | None
     place: Ellipse | None
-    overlap: float
-    num_users: int
-    users: list[tuple[int, float]]
-    types: list[tuple[object, float]]  # Like `dots`, only for a table of points.
-    dots: Sequence[Floats]
 
 
-class CategoryPanel(NamedTuple):
-    backdrop: Backdrop | None
+class Category(NamedTuple):
+    """A category, with its heaviest parts, and all those that it uses."""
+
     uses: list[Use]
+    drawing: Drawing | None
+    used: list[Part]
 
 
-class MistakePanel(NamedTuple):
-    name: str
-    truth: int
-    rivals: list[int]
-    margin: float
-    backdrop: Backdrop | None
-    uses: list[Use]
+def least_use(state: ChainView) -> float:
+    """The share of a category's features from which it counts as using a part."""
+    return max(0.01, round(0.25 / (state.structure.num_parts + sum(state.structure.clutter)), 3))
 
 
 def uses_part(state: ChainView) -> np.ndarray:
-    """Category × part: whether the weight is at least a quarter of an equal share."""
-    return state.weights >= 0.25 / (state.structure.num_parts + sum(state.structure.clutter))
+    """Whether each category uses each part."""
+    return state.weights >= least_use(state)
 
 
 class Explorer:
-    """One chain of a run. Without `photos` there are no patches or backdrops.
+    """One chain of a run.
 
     Attributes:
-        frame: The corner and the size of the box that holds the parts, if they have places.
+        album: The training patches that the page needs, or None if it has no photos.
+        plane: The two axes that are drawn, or None if positions cannot be drawn.
+        frame: The low and the high corner of nearly all the training positions, in that plane.
+        every_part: All parts. If they are not shared, one category's follow another's.
+        parts: Those that have a panel.
+        categories: The first `MOST_CATEGORIES`.
+        backdrops: A training photo of each of those categories, by its number.
     """
 
-    def __init__(self, state: ChainView, mistakes: Corpus | None, photos: bool, dims: Dims) -> None:
-        self._state, self._photos = state, photos and has_photos(state.corpus)
+    def __init__(self, state: ChainView, photos: bool, dims: Dims) -> None:
+        self.state, self.least_use = state, least_use(state)
+        self.album = Album(state.corpus) if photos and has_photos(state.corpus) else None
         self.plane: Plane | None = None
-        self.frame: list[float] = []
         with suppress(NothingToDrawError):
             self.plane = Plane(state.corpus, dims)
-            low, high = self.plane.box(state.drawn_positions, 0.12)
-            self.frame = [*low, *(high - low)]
-        self.parts = self._parts()
-        self.categories = self._categories()
-        self.anchors = {panel.anchor for panel in self.parts}
-        count = 0 if mistakes is None else min(len(mistakes), MOST_MISTAKES)
-        self.mistakes = [self._mistake(mistakes[number]) for number in range(count) if mistakes]
+            self.frame = self.plane.box(state.drawn_positions, 0.05)
+        shown = range(min(state.corpus.num_categories, MOST_CATEGORIES))
+        self.backdrops: dict[int, Backdrop] = {
+            category: backdrop_of(state.corpus, image, state.references[image])
+            for category in shown
+            if self.album and (image := state.example_of(category)) is not None
+        }
+        self.every_part = list(self._every_part())
+        for part in sorted(self.every_part, key=lambda part: -part.weight)[:MOST_PARTS]:
+            self._fill_in(part)
+        self.parts = [part for part in self.every_part if part.has_panel]
+        self.categories = [self._category(category) for category in shown]
 
-    def _parts(self) -> list[PartPanel]:
-        state, used, unshared = self._state, uses_part(self._state), self._state.structure.unshared
-        totals = state.weights if unshared else state.weights.mean(axis=0, keepdims=True)
-        heaviest = np.sort(np.argsort(-totals, axis=None)[:MOST_PARTS])
-        chosen = np.column_stack(np.unravel_index(heaviest, totals.shape)).tolist()
-        weights = [self._weights_in(bank) if unshared else state.weights for bank, _ in chosen]
-        pairs = zip((part for _, part in chosen), weights, strict=True)
-        patches = self._typical(list(pairs), _PATCHES_A_PART)
-        panels = []
-        for (bank, part), table, strip in zip(chosen, weights, patches, strict=True):
-            column = table[:, part]
-            users = [(o, column[o]) for o in np.argsort(-column)[:_MOST_USERS] if column[o] > 0]
-            place = self._place(part, int(column.argmax()))
-            facts = state.stability(bank)[part], int((used[:, part] & (column > 0)).sum()), users
-            owner = bank if unshared else None
-            shown = self._types_and_dots(part, table)
-            anchor = self._anchor(part, bank)
-            panels.append(PartPanel(anchor, part, owner, strip, place, *facts, *shown))
-        return panels
+    @property
+    def clutter_share(self) -> float:
+        """The share of the training features that belong to no part."""
+        return float(np.mean(self.state.training.parts < 0))
 
-    def _types_and_dots(self, part: int, weights: Floats) -> tuple[list[Any], list[Floats]]:
-        state = self._state
-        if not state.corpus.columns or state.structure.appearance != "word":
-            return [], []
-        features = points_of(state, part, weights)
-        dots = self._dots(
-            state.corpus.positions[features[:: len(features) // _DOTS_A_PART + 1]], 0.6
-        )
-        return state.commonest_types(part, int(weights[:, part].argmax()), _MOST_TYPES), [*dots]
+    def part(self, number: int, category: int) -> Part:
+        structure = self.state.structure
+        return self.every_part[number + structure.unshared * category * structure.num_parts]
 
-    def _dots(self, positions: Floats, radii: Floats | float) -> Floats:
-        """Rows of x, y, and a radius in hundredths of the drawing's width."""
-        points = self.plane.of(positions) if self.plane else np.zeros((len(positions), 2))
-        return np.c_[points, np.broadcast_to(radii, len(points))]
+    def _every_part(self) -> Iterable[Part]:
+        state, used, unshared = self.state, uses_part(self.state), self.state.structure.unshared
+        recurs = np.ones(state.weights.shape, bool)
+        with suppress(NothingToDrawError):
+            recurs &= alignment_of(state.results.posterior)["agreed"].values
+        for bank in range(len(used) if unshared else 1):
+            overlaps = state.stability(bank)
+            for number, weights in enumerate((self._of(bank) if unshared else state.weights).T):
+                key, owner = (f"{bank}-{number}", bank) if unshared else (str(number), None)
+                users = [int(x) for x in np.argsort(-weights) if used[x, number] and weights[x]]
+                facts = weights.sum() if unshared else weights.mean(), users, overlaps[number]
+                yield Part(key, number, owner, weights, *facts, not recurs[bank, number])
 
-    def _categories(self) -> list[CategoryPanel]:
-        state = self._state
-        shown = [heaviest_parts(row, _PARTS_A_CATEGORY) for row in state.weights[:MOST_CATEGORIES]]
-        pairs = [(part, self._weights_in(o)) for o, parts in enumerate(shown) for part in parts]
-        patches, panels = iter(self._typical(pairs, _PATCHES_A_USE)), []
-        for o, parts in enumerate(shown):
-            colours, image = distinct_colours(parts), state.example_of(o)
-            uses = [
-                Use(
-                    self._anchor(part, o),
-                    part,
-                    to_hex(tuple(colours[part])),
-                    state.weights[o, part],
-                    next(patches),
-                    self._place(part, o),
-                )
-                for part in parts
-            ]
-            backdrop = None
-            if self._photos and image is not None:
-                backdrop = _backdrop(state.corpus, image, state.references[image])
-            panels.append(CategoryPanel(backdrop, uses))
-        return panels
+    def _fill_in(self, part: Part) -> None:
+        state, corpus = self.state, self.state.corpus
+        weights = state.weights if part.owner is None else self._of(part.owner)
+        part.has_panel, part.place = True, self._place(part.number, part.main_user)
+        part.drawing = self._drawing(part.main_user, [part.place])
+        if self.album:
+            features = typical_features(state, part.number, weights)[:_PATCHES_PER_PART]
+            starts = range(0, len(features), _PATCHES_PER_STRIP)
+            part.strips = [self.album.strip(features[x : x + _PATCHES_PER_STRIP]) for x in starts]
+            part.thumbnail = self.album.strip(features[:4], is_square=True)
+        if corpus.columns and state.structure.appearance == "word":
+            sample = points_of(state, part.number, weights)
+            part.points = corpus.positions[sample[:: len(sample) // _DOTS_PER_PART + 1]]
+            part.types = state.commonest_types(part.number, part.main_user, _MOST_TYPES)
+        elif OBJECT in state.structure.marks and OBJECT in corpus.mark_levels:
+            codes = corpus.mark_values[OBJECT][state.training.parts == part.number]
+            if (counts := np.bincount(codes[~np.isnan(codes)].astype(int))).any():
+                part.types = [
+                    (corpus.mark_levels[OBJECT][counts.argmax()], counts.max() / counts.sum())
+                ]
 
-    def _mistake(self, image: Corpus) -> MistakePanel:
-        state, why = self._state, explained(self._state.results, image)
-        speaking, backdrop = witnesses(state, image, why), None
-        patches: list[list[str]] = [[] for _ in speaking]
-        with suppress(MissingPhotoError):  # A test corpus may have outlived its photos.
-            if self._photos and has_photos(image):
-                backdrop = _backdrop(image, 0, np.zeros(2))
-                own = patch_strips(image, [[each.feature] for each in speaking], 1)
-                alike = patch_strips(state.corpus, [each.alike for each in speaking], NUM_ALIKE)
-                patches = [list(map(_jpeg, pair)) for pair in zip(own, alike, strict=True)]
-        radii = 50 * np.sqrt(dot_areas(why.evidence) / max(image.num_features, 200))
-        dots, colours = (
-            self._dots(image.positions, radii),
-            distinct_colours(x.part for x in speaking),
-        )
-        uses = [
-            Use(
-                self._anchor(part, why.rivals[0, 0]),
-                part,
-                to_hex(tuple(colours[part])),
-                nats,
-                strips,
-                dots=[*dots[(why.parts == part) & (why.evidence > 0) & bool(self.plane)]],
-            )
-            for (part, nats, _, _), strips in zip(speaking, patches, strict=True)
+    def _category(self, category: int) -> Category:
+        weights, uses = self.state.weights[category], []
+        colours = distinct_colours(numbers := heaviest_parts(weights, _PARTS_PER_CATEGORY))
+        for number in numbers:
+            features = self.album and typical_features(self.state, number, self._of(category))
+            strip = self.album and self.album.strip((features or [])[:_PATCHES_PER_USE])
+            part, colour = self.part(number, category), to_hex(tuple(colours[number]))
+            uses.append(Use(part, colour, strip, self._place(number, category)))
+        used = [
+            self.part(x, category) for x in np.argsort(-weights) if weights[x] >= self.least_use
         ]
-        name = (
-            Path(image.names[0]).name
-            if has_photos(image)
-            else f"{image_noun(image)} {image.names[0]}"
-        )
-        verdict = int(image.category_index[0]), why.rivals[0].tolist(), why.margins[0]
-        return MistakePanel(name, *verdict, backdrop, uses)
+        return Category(uses, self._drawing(category, [use.place for use in uses]), used)
 
-    def _typical(self, pairs: list[tuple[int, Floats]], count: int) -> list[list[str]]:
-        """For each part and table of weights, its patches in strips that can wrap."""
-        if not self._photos:
-            return [[] for _ in pairs]
-        rows = [typical_features(self._state, *pair)[:count] for pair in pairs]
-        strips = patch_strips(self._state.corpus, rows, count)
-        return [
-            [_jpeg(half) for half in np.hsplit(strip, -(-count // 6))[: -(-len(row) // 6)]]
-            for strip, row in zip(strips, rows, strict=True)
-        ]
+    def _drawing(self, category: int, places: list[Ellipse | None]) -> Drawing | None:
+        if self.plane is None or not (ellipses := [place for place in places if place]):
+            return None
+        frame = self.backdrops[category].box if category in self.backdrops else self.frame
+        return Drawing(self.plane, [frame, *map(bounds_of, ellipses)])
 
-    def _weights_in(self, category: int) -> Floats:
-        weights = self._state.weights
+    def _of(self, category: int) -> Floats:
+        """The weights, with zeros for every other category."""
+        weights = self.state.weights
         return weights * (np.arange(len(weights)) == category)[:, None]
 
-    def _place(self, part: int, category: int) -> Ellipse | None:
-        parts = self._state.parameters.of_category(category)
+    def _place(self, number: int, category: int) -> Ellipse | None:
+        parts = self.state.parameters.of_category(category)
         if parts.part_mean is None or self.plane is None:
             return None
-        return self.plane.ellipse(
-            parts.part_mean[part] + self._state.shift_of(category), parts.part_cov[part]
-        )
-
-    def _anchor(self, part: int, category: int) -> str:
-        return f"part-{category}-{part}" if self._state.structure.unshared else f"part-{part}"
-
-
-def _backdrop(corpus: Corpus, image: int, reference: Floats) -> Backdrop:
-    photo = photo_of(corpus, image)
-    pixels = resized(photo.pixels, min(_PHOTO_SIDE / max(photo.pixels.shape), 1))
-    return Backdrop(_jpeg(pixels), -photo.corner - reference, 2 * photo.corner)
-
-
-def _jpeg(pixels: Pixels) -> str:
-    content = io.BytesIO()
-    Image.fromarray(pixels).save(content, "JPEG", quality=75, optimize=True)
-    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
+        mean = parts.part_mean[number] + self.state.shift_of(category)
+        return self.plane.ellipse(mean, parts.part_cov[number])

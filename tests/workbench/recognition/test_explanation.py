@@ -29,6 +29,17 @@ def test_evidence_is_each_features_log_ratio(fitted, planted):
     )
     assert np.abs(list(table.attrs["rest"].values())).max() < 1e-2
 
+    table = run.explain(test, between=run.classes_[[2, 0]])
+    assert table["part"].tolist() == joints[2].argmax(axis=1).tolist()
+    assert table["rival_part"].tolist() == joints[0].argmax(axis=1).tolist()
+    ratios = np.log(joints[2].sum(1) / joints[0].sum(1))
+    assert table["evidence"].to_numpy() == pytest.approx(ratios, abs=1e-3)
+    margins = np.bincount(test.image_index, ratios)
+    assert [*table.attrs["margin"].values()] == pytest.approx(margins, abs=1e-2)
+    for wrong in run.classes_[[0, 0]], run.classes_, ["category 0", "cat"]:
+        with pytest.raises(ValueError, match="two of the labels"):
+            run.explain(test, between=wrong)
+
 
 def test_a_photos_rows_are_in_its_pixels_and_add_up_to_its_margin(toy_run, toys):
     paths = [str(path) for path in sorted((toys / "test").glob("*/*"))[::5]]

@@ -1,56 +1,185 @@
-"""The report in Chromium, with scripts off."""
+"""The report in Chromium, at the widths of a desktop and of a phone, by mouse and by keyboard."""
 
 import dataclasses
+import re
 import shutil
 
 import numpy as np
 import pytest
 from altered_runs import ODD_NAMES, altered
 
-from sharedparts import write_report
+from sharedparts import SharedParts, write_report
+from sharedparts.model.corpus import UNLABELLED, as_one_category
 
 pytestmark = pytest.mark.slow
+WIDTHS = pytest.mark.parametrize("width", [1200, 360])
+SETTINGS = {"num_warmup": 30, "num_samples": 4, "progress": False}
 
 
-def test_the_explorer_works_by_keyboard_on_a_narrow_screen(toy_run, tmp_path):
+@pytest.fixture(scope="module")
+def browser():
     api, chromium = pytest.importorskip("playwright.sync_api"), shutil.which("chromium")
     if chromium is None:
         pytest.skip("install chromium")
-    run = altered(toy_run, categories=(*ODD_NAMES[:-1], "w" * 80))
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture(scope="module")
+def reports(toy_run, quick, planted, tmp_path_factory):
+    """The pages' folder, the run with 256 parts, and its test images, all labelled wrongly."""
+    folder = tmp_path_factory.mktemp("reports")
+    run = SharedParts(256, **SETTINGS).fit(toy_run.corpus_)
+    run = altered(run, categories=(*ODD_NAMES[:-1], "w" * 80))
     test = run.corpus_[::8]
     predicted = run.log_likelihood(test).argmax(axis=1).astype(np.int32)
-    wrong = dataclasses.replace(test, category_index=(predicted + 1) % 6)
-    write_report(run, tmp_path / "a.html", test=wrong)
+    test = dataclasses.replace(test, category_index=(predicted + 1) % 6)
+    write_report(run, folder / "many.html", test=test)
+    bare = as_one_category(toy_run.corpus_, UNLABELLED)
+    write_report(SharedParts(12, **SETTINGS).fit(bare), folder / "unlabelled.html")
+    train, held_out = (x.to_frame().rename(columns={"x": "east", "image": "plot"}) for x in planted)
+    table_run = quick(columns={"image": "plot", "position": ["east", "y"]}).fit(train)
+    write_report(table_run, folder / "points.html", test=held_out.assign(label="category 0"))
+    return folder, run, test
 
-    with api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_page(viewport={"width": 360, "height": 700}, java_script_enabled=False)
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "a.html").as_uri())
 
-        def showing():
-            return [each.get_attribute("id") for each in page.locator("section:visible").all()]
+@pytest.fixture
+def visit(browser, reports):
+    """Opens a page, which must raise no error, fetch nothing, and fit the window's width."""
+    pages, faults = [], []
 
-        assert showing() == ["part-0", "category-0", "mistake-0"]
-        page.locator('.picker [href="#part-0"]').focus()
-        for key in ("Tab", "Tab", "Enter"):
-            page.keyboard.press(key)
-        api.expect(page.locator("#part-2")).to_be_in_viewport()
-        assert showing()[0] == "part-2"
-        assert "the overlap is" in page.inner_text("#part-2")
+    def visit(name, width=1200, address="", **options):
+        pages.append(page := browser.new_page(viewport={"width": width, "height": 700}, **options))
+        page.on("pageerror", faults.append)
+        page.on("request", lambda x: x.url.startswith(("data:", "file:")) or faults.append(x.url))
+        page.goto((reports[0] / f"{name}.html").as_uri() + address)
+        return page
 
-        heaviest = run.estimates_["part_weights"][0, :, 2].argmax()
-        for key in ("Tab", "Enter"):
-            page.keyboard.press(key)
-        api.expect(page.locator(f"#category-{heaviest}")).to_be_in_viewport()
-        rows = page.locator(f"#category-{heaviest} li").all()
-        assert len({row.get_attribute("style") for row in rows}) == len(rows) > 1
-
-        page.locator('.picker [href="#mistake-5"]').click()
-        assert "was taken for" in page.inner_text("#mistake-5")
-        assert page.locator("#mistake-5 circle").count() > 10
-        page.locator('.picker [href="#category-5"]').click()
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    yield visit
+    for page in pages:
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert all(url.startswith(("data:", (tmp_path / "a.html").as_uri())) for url in requests)
+        page.close()
+    assert not faults
+
+
+def showing(page):
+    return page.locator("section:visible").evaluate_all("all => all.map(each => each.id)")
+
+
+def cards(page, field):
+    return page.locator(".cards a:visible").evaluate_all(f"all => all.map(x => x.dataset.{field})")
+
+
+@WIDTHS
+def test_the_three_choices_are_independent_and_kept_in_the_address(visit, width):
+    page = visit("many", width)
+    page.click('.picker [href="#mistake-5"]')
+    page.click('.picker [href="#category-3"]')
+    link = page.locator("#category-3 li a").nth(1)
+    before, chosen = showing(page), [link.get_attribute("href")[1:], "category-3", "mistake-5"]
+    link.click()
+    assert showing(page) == chosen
+    assert 0 <= page.locator(f"#{chosen[0]} h3").bounding_box()["y"] < 700
+    page.click('.contents [href="#checks"]')
+    assert showing(visit("many", width, "#" + page.url.split("#")[1])) == chosen
+    page.reload()
+    assert showing(page) == chosen
+    page.go_back()
+    assert showing(page) == before
+    assert showing(visit("many", width, '#part=<b>"&category=99'))[1] == "category-0"
+
+
+@WIDTHS
+@pytest.mark.parametrize("name", ["many", "unlabelled", "points"])
+def test_arrow_keys_move_through_the_lists(visit, name, width):
+    page = visit(name, width)
+    page.click('.cards [href="#part-1"]')
+    page.keyboard.press("ArrowRight")
+    assert showing(page)[0] == "part-2"
+    page.keyboard.press("End")
+    assert showing(page)[0] == f"part-{len(cards(page, 'weight')) - 1}"
+    page.keyboard.press("Tab")
+    assert not page.evaluate("document.activeElement.closest('.cards')")
+    for place, kind in enumerate(("category", "mistake") * (name != "unlabelled"), 1):
+        page.focus(f'.picker [href="#{kind}-0"]')
+        for key in "ArrowDown", "ArrowDown", "ArrowUp":
+            page.keyboard.press(key)
+        assert showing(page)[place] == f"{kind}-1"
+
+
+@WIDTHS
+def test_parts_are_sorted_and_filtered_and_their_counts_match_their_tables(visit, reports, width):
+    page, run = visit("many", width), reports[1]
+    weights = run.estimates_["part_weights"][run.diagnosis_.best_chain]
+    users = (weights >= 0.01).sum(axis=0)
+    assert page.locator(".cards a").count() == 256
+    page.select_option("[name=sort]", "sharing")
+    assert [*map(int, cards(page, "sharing"))] == sorted(users, reverse=True)
+    page.locator(".cards a").first.click()
+    panel = page.locator("section:visible").first
+    assert f"Used by {users.max()} of 6" in panel.inner_text()
+    assert panel.locator("td a").count() == users.max()
+    page.fill("[name=weight]", "0.5")
+    page.reload()
+    assert len(cards(page, "weight")) == (weights.mean(axis=0) >= 0.005).sum()
+    page.fill("[name=weight]", "")
+    page.select_option("[name=recurs]", "no")
+    unstable = np.flatnonzero(~run.posterior_["alignment"]["agreed"].values)
+    assert page.locator(".cards a:visible .unstable").count() == len(unstable) > 0
+    assert f"{256 - len(unstable)} of 256 parts recur" in page.inner_text("#verdict")
+    page.locator(".bars > div a").first.click()
+    assert showing(page)[0] == f"part-{weights[0].argmax()}"
+
+
+def test_a_mistake_adds_up_to_the_margin_between_its_two_labels(visit, reports):
+    (_, run, test), page = reports, visit("many")
+    scores = run.log_likelihood(test)
+    margins = scores.max(axis=1) - scores[np.arange(len(test)), test.category_index]
+    found = []
+    for panel in page.locator("[id^=mistake-]").all():
+        *terms, margin = map(float, panel.locator(".sum tr > :last-child").all_text_contents()[1:])
+        assert sum(terms) == pytest.approx(margin, abs=1e-6)
+        for side, nats in zip(("predicted", "true"), terms, strict=False):
+            rows = panel.locator(f".side.{side} data").all_text_contents()
+            assert sum(map(float, rows)) == pytest.approx(abs(nats), abs=1e-6)
+            assert panel.locator(f".dots.{side} path").count() > 0
+        assert abs(terms[2]) < 30
+        found.append(margin)
+    assert sorted(found) == pytest.approx(sorted(margins), abs=0.1)
+
+
+@WIDTHS
+@pytest.mark.parametrize("name", ["many", "points"])
+def test_charts_are_not_shrunk(visit, name, width):
+    page = visit(name, width)
+    shrunk = "all => all.some(x => x.width < 0.9 * x.getAttribute('width'))"
+    assert not page.locator(".charts img").evaluate_all(shrunk)
+
+
+def test_every_ellipse_lies_within_its_drawing(visit):
+    reach = """all => Math.max(...all.flatMap(each => {
+        const view = each.closest("svg").viewBox.baseVal;
+        const matrix = each.transform.baseVal.consolidate().matrix;
+        const [rx, ry] = [each.rx.baseVal.value, each.ry.baseVal.value];
+        const [across, down] = [[matrix.a, matrix.c], [matrix.b, matrix.d]].map(
+            ([first, second]) => Math.hypot(first * rx, second * ry));
+        return [across - matrix.e, matrix.e + across - 300, down - matrix.f,
+                matrix.f + down - view.height];
+    }))"""
+    for name in "many", "points":
+        assert -150 < visit(name).locator(".drawing ellipse").evaluate_all(reach) < 0
+
+
+def test_a_page_leaves_out_what_does_not_apply(visit):
+    text = visit("unlabelled").inner_text("body")
+    assert not re.search(r"(?i)categor|no label|held-out|mistake", text)
+    text = visit("points").inner_text("body")
+    assert "east" in text
+    assert not re.search(r"(?i)photo|image|\bwords?\b", text)
+
+
+def test_without_scripts_it_is_a_document(visit):
+    page = visit("many", 360, java_script_enabled=False)
+    assert len(showing(page)) == 256 + 6 + 6
+    assert not page.is_visible(".controls")

@@ -1,5 +1,6 @@
 import base64
 import re
+from collections import defaultdict
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -8,8 +9,8 @@ from altered_runs import ODD_NAMES, altered, with_photos_gone
 
 from sharedparts import evaluate, write_report
 
-ALWAYS = {"traces", "stability", "examples", "words"}
-OF_TRAINING = ALWAYS | {"sharing", "positions"}
+ALWAYS = {"traces", "examples", "words"}
+OF_TRAINING = ALWAYS | {"positions"}
 
 
 class Page(HTMLParser):
@@ -17,24 +18,26 @@ class Page(HTMLParser):
 
     def __init__(self, path):
         super().__init__()
-        self.tags, self.text, self.links, self.pictures = set(), "", [], {}
+        self.tags, self.text, self.links, self.ids = [], "", [], set()
+        self.pictures = defaultdict(list)
         self.feed(path.read_text("utf-8"))
 
     def handle_starttag(self, tag, attributes):
         attributes = dict(attributes)
-        self.tags.add(tag)
+        self.tags.append(tag)
+        self.ids.add(attributes.get("id"))
         self.links += [attributes[name] for name in ("src", "href") if name in attributes]
         if tag == "figure":
-            self.figure = attributes["id"]
+            self.figure = attributes.get("id")
         if tag == "img" and "svg" in attributes["src"][:20]:
             svg = base64.b64decode(attributes["src"].split(",")[1])
-            self.pictures[self.figure] = ElementTree.fromstring(svg)
+            self.pictures[self.figure].append(ElementTree.fromstring(svg))
 
     def handle_data(self, data):
         self.text += data
 
     def words_in(self, figure):
-        return [text.text for text in self.pictures[figure].findall(".//{*}text")]
+        return [text.text for svg in self.pictures[figure] for text in svg.findall(".//{*}text")]
 
 
 @pytest.mark.slow
@@ -44,15 +47,16 @@ def test_a_full_report_has_every_plot_and_keeps_names_as_text(toy_run, toys, tmp
     write_report(run, tmp_path / "a.html", test=test, negatives=toys / "background" / "test")
     page = Page(tmp_path / "a.html")
 
-    assert set(page.pictures) == OF_TRAINING | {"confusion", "roc"}
+    assert set(page.pictures) == OF_TRAINING | {"roc"}
     assert all(link.startswith(("data:", "#")) for link in page.links)
     assert run.diagnosis_.message in page.text
     assert f"Balanced accuracy{evaluate(run, test).balanced_accuracy:.3f}" in page.text
-    assert "script" not in page.tags
-    assert not any(svg.findall(".//{*}script") for svg in page.pictures.values())
+    assert {link[1:] for link in page.links if link.startswith("#")} <= page.ids
+    assert page.tags.count("script") == 1
+    assert not any(svg.findall(".//{*}script") for each in page.pictures.values() for svg in each)
     for name in (*ODD_NAMES[:-1], "a\\x07b"):
         assert name in page.text
-        for figure in ("examples", "sharing", "words", "positions", "confusion"):
+        for figure in ("examples", "words", "positions"):
             assert name in page.words_in(figure)
 
 
@@ -63,26 +67,29 @@ def test_a_report_does_without_moved_photos_and_test_data(toy_run, tmp_path):
     assert set(page.pictures) == OF_TRAINING
     assert not any(link.startswith("data:image/jpeg") for link in page.links)
     assert re.search(r"<b>\\udcff/\d+.png has moved", page.text)
-    assert "--test DATA --negatives DIR" in page.text
+    assert "--test DATA" in page.text
+    assert not page.ids & {"results", "mistakes"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("settings", "figures", "reason"),
+    ("settings", "sections", "text"),
     [
-        ({"model": "unshared_parts"}, {"positions"}, "none is shared"),
-        ({"model": "author_topic"}, {"sharing"}, "no positions"),
-        ({"model": "lda"}, {"sharing"}, "no positions"),
-        ({"reference": False}, {"positions", "sharing"}, "without reference"),
-        ({"inference": "svi"}, {"positions", "sharing"}, "For ROC curves"),
+        ({"model": "unshared_parts"}, {"positions"}, "Parts per category"),
+        ({"model": "author_topic"}, {"sharing"}, "without reference"),
+        ({"model": "lda"}, {"sharing"}, "without reference"),
+        ({"reference": False, "num_chains": 1}, {"positions", "sharing"}, "only one chain"),
+        ({"inference": "svi"}, {"positions", "sharing"}, "SVI is approximate"),
     ],
     ids=["unshared", "author-topic", "lda", "aligned", "svi"],
 )
-def test_other_runs_get_the_plots_that_apply(quick, planted, tmp_path, settings, figures, reason):
+def test_other_runs_get_the_sections_that_apply(quick, planted, tmp_path, settings, sections, text):
     write_report(quick(**settings).fit(planted[0]), tmp_path / "a.html", test=planted[1])
     page = Page(tmp_path / "a.html")
-    assert set(page.pictures) == ALWAYS | {"confusion"} | figures
-    assert reason in page.text
+    assert page.ids & {"positions", "sharing"} == sections
+    assert page.ids >= ALWAYS | {"results"} | {x[1:] for x in page.links if x.startswith("#")}
+    assert text in page.text
+    assert "num_chains" not in settings or "Stability" not in page.text
 
 
 def test_a_mistake_leaves_an_earlier_report_alone(toy_run, toys, tmp_path):
