@@ -70,7 +70,9 @@ def _batch_slopes(density: Callable[[Array, Any], Array], primals: Any, tangents
 
     def of_feature(point: Array, leaves: list[Array]) -> dict[int, Array]:
         def of_moving(moving: dict[int, Array]) -> Array:
-            return density(point, tree.unflatten([moving.get(*x) for x in enumerate(leaves)]))
+            return density(
+                point, jax.tree.unflatten(tree, [moving.get(*x) for x in enumerate(leaves)])
+            )
 
         return jax.grad(of_moving)({place: leaves[place] for place in changes})
 

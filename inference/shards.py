@@ -127,7 +127,7 @@ def divided(corpus: Corpus, mesh: Mesh) -> tuple[Shards, dict[str, Any]]:
     starts, length = _stretches(bounds)
 
     def placed(values: np.ndarray, padding: int | None = None) -> Array:
-        def stretch(index: tuple[slice, ...]) -> np.ndarray:
+        def stretch(index: Any) -> np.ndarray:
             device = (index[0].start or 0) // length
             before, (low, high) = bounds[device] - starts[device], bounds[device : device + 2]
             found = np.empty(
@@ -192,7 +192,7 @@ def _bounds_by_process(lengths: np.ndarray, processes: list[int]) -> list[int]:
 def _pooled_scales(corpus: Corpus, gathered: Callable[[Any], np.ndarray]) -> dict[str, Any]:
     """The summaries of all processes' features that unstated priors follow."""
 
-    def of_all(values: ArrayLike) -> np.ndarray:
+    def of_all(values: Any) -> np.ndarray:
         """As bytes, since JAX would round the numbers to float32."""
         return gathered(np.atleast_1d(np.asarray(values, float)).view(np.uint8)).view(float)
 

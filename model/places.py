@@ -49,7 +49,7 @@ class Elliptical:
         shapes = Rows(
             (precision, -(log_determinant + size * jnp.log(2 * jnp.pi)) / 2), self.cov.owner
         )
-        tables = [means, shapes]
+        tables: list[Rows] = [means, shapes]
         if (dof := self.dof) is not None:
             half = dof.values / 2
             gain = gammaln(half + size / 2) - gammaln(half) - size / 2 * jnp.log(half)
@@ -233,7 +233,9 @@ def _log_density(point: Array, is_one_part: bool, distribution: dist.Distributio
     has_axes = type(distribution) is dist.Independent and not distribution.base_dist.event_shape
     if is_one_part and is_short and has_axes and not distribution.batch_shape:
         axes = [_cell_of(distribution.base_dist, 0, axis) for axis in range(len(point))]
-        return sum((_log_density(x, True, one) for x, one in zip(point, axes, strict=True)), 0.0)
+        return sum(
+            (_log_density(x, True, one) for x, one in zip(point, axes, strict=True)), jnp.zeros(())
+        )
     # Without validation, NumPyro's densities go on outside their support.
     return jnp.where(distribution.support(point), distribution.log_prob(point), -jnp.inf)
 

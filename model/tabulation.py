@@ -5,8 +5,9 @@ are computed once per image and part, and not once per feature and part.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,8 @@ _ARITHMETIC = {
 }
 
 
-class Tabulated(NamedTuple):
+@dataclass(frozen=True)
+class Tabulated:
     """A log density as tables with an entry per row and part, and arithmetic on those entries.
 
     Attributes:

@@ -116,7 +116,7 @@ def annotated_photos(
     if (gathered := sheets_at(data, images)) is None:
         return None
     sheets, faults = gathered.sheets, defaultdict(list, gathered.faults)
-    stated = defaultdict(list)
+    stated: dict[str, list[Any]] = defaultdict(list)
     for sheet in sheets:
         stated[str(sheet.path)] += [(sheet.size, sheet.source)]
     scenes = PhotoList(list(stated))

@@ -119,7 +119,7 @@ def _by_id(file: Path, records: list[dict[str, Any]], field: str) -> dict[str, s
     return found
 
 
-def _box(label: str, numbers: list[Any]) -> BoundingBox:
+def _box(label: str, numbers: Iterable[Any]) -> BoundingBox:
     left, top, width, height = map(float, numbers)
     return BoundingBox.create(
         label=label, coords=(left, top, width, height), box_format=BoxFormat.LTWH

@@ -77,7 +77,7 @@ def charts_of(
 
 def _panels(count: int, height: float) -> AxesArray:
     """Axes in figures of their own, which are as wide as a phone."""
-    return np.array([single_axes(None, 3.5, height) for _ in range(count)])
+    return np.array([single_axes(None, 3.3, height) for _ in range(count)])
 
 
 def _chart(figure: Any) -> Chart:

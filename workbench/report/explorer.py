@@ -178,8 +178,10 @@ class Explorer:
         weights, uses = self.state.weights[category], []
         colours = distinct_colours(numbers := heaviest_parts(weights, _PARTS_PER_CATEGORY))
         for number in numbers:
-            features = self.album and typical_features(self.state, number, self._of(category))
-            strip = self.album and self.album.strip((features or [])[:_PATCHES_PER_USE])
+            strip = None
+            if self.album:
+                features = typical_features(self.state, number, self._of(category))
+                strip = self.album.strip(features[:_PATCHES_PER_USE])
             part, colour = self.part(number, category), to_hex(tuple(colours[number]))
             uses.append(Use(part, colour, strip, self._place(number, category)))
         used = [

@@ -75,6 +75,8 @@ def mistake_of(explorer: Explorer, image: Corpus, predicted: int) -> Mistake:
         )
         rows = []
         for number, nats, feature, alike in witnesses(state, image, own)[:_PARTS_PER_SIDE]:
+            if not round(nats, 1):
+                break
             strips = []
             if backdrop and explorer.album:
                 strips = [album.strip([feature]), explorer.album.strip(alike[:_NUM_ALIKE])]

@@ -41,7 +41,7 @@ class Feature(NamedTuple):
     image: Array
     part: Array
     uniform: Array
-    shortlist: Array | None = None
+    shortlist: Any = None
 
 
 Weights = Callable[[Feature], Float[Array, " choice"]]

@@ -105,7 +105,7 @@ def collapsed_pass(
     free_weights, free_words = map(problem.structure.samples, ("part_weights", "word_probs"))
     alphas = alphas if free_weights else parameters.part_weights
     betas = betas if free_words else parameters.word_probs.mT
-    counts_weights: ArrayLike = free_weights
+    counts_weights: Any = free_weights  # Whether n_oj counts.
     if shortlists is None:  # A loop over all parts is quicker with a full table.
         betas = jnp.broadcast_to(betas, statistics.word_counts.shape)
     else:
@@ -134,17 +134,20 @@ def collapsed_pass(
             point, old = Vector.of(read(corpus.positions, feature)), read(assignments, feature)
 
             def counted(counts: _Counts, part: Array, change: int) -> _Counts:
-                totals = [increment(x, part, change) for x in (counts.in_group, counts.in_part)]
+                in_group, in_part = (increment(x, part, change) for x in counts[1:3])
                 place = part if lists is None else read(lists.ranks, part)
-                shares = write(counts.shares, place, share(*read((*totals, alpha, beta_sum), part)))
-                return _Counts(increment(counts.words, row + part, change), *totals, shares)
+                new = share(*read((in_group, in_part, alpha, beta_sum), part))
+                words = increment(counts.words, row + part, change)
+                return _Counts(words, in_group, in_part, write(counts.shares, place, new))
 
             counts, local = counted(counts, old, -1), tracker.remove(local, point, old)
             of_word = read(beta_rows, word)
             if free_words:
                 of_word += jax.lax.dynamic_slice_in_dim(counts.words, unsigned(row), num_parts)
             level, uniform = read((levels, uniforms), feature)
-            block = None if shortlists is None else shortlists.block(group, old, level)
+            block = (
+                None if shortlists is None or level is None else shortlists.block(group, old, level)
+            )
             of_place = tracker.weights(local, point, old, block)
             if lists is None or block is None:
                 choice = pick(counts.shares * of_word * of_place, uniform)
