@@ -21,14 +21,14 @@ MeanAndCov = tuple[Vector, Symmetric]
 Gaussians = dict[str, MeanAndCov]  # (μ, Λ) as "part", and (ζ, Φ) as "reference".
 
 
-class Belief(NamedTuple):
+class ReferencePosterior(NamedTuple):
     """A Gaussian over reference positions, (r̂, R) of eq. (9). A sampled r has zero covariance."""
 
     mean: Vector
     cov: Symmetric
 
     @classmethod
-    def exactly(cls, point: Vector) -> "Belief":
+    def exactly(cls, point: Vector) -> "ReferencePosterior":
         zero = jnp.zeros_like(point.x)
         return cls(point, Symmetric(zero, zero, zero))
 
@@ -47,10 +47,12 @@ class Belief(NamedTuple):
         return (self.mean + self.cov.root_times(noise)).array()
 
 
-def sampled_references(problem: Problem, draw: Draw) -> Belief:
+def sampled_references(problem: Problem, draw: Draw) -> ReferencePosterior:
     """The draw's r, or zero in an aligned model."""
     r = problem.parameters(draw).reference
-    return Belief.exactly(Vector.of(jnp.zeros((problem.corpus.num_images, 2)) if r is None else r))
+    return ReferencePosterior.exactly(
+        Vector.of(jnp.zeros((problem.corpus.num_images, 2)) if r is None else r)
+    )
 
 
 def weight_counts(problem: Problem, statistics: Statistics) -> Float[Array, "group part"]:
@@ -58,18 +60,18 @@ def weight_counts(problem: Problem, statistics: Statistics) -> Float[Array, "gro
     return sum_by(statistics.counts, problem.image_group, len(problem.priors.alpha))
 
 
-def part_moments(problem: Problem, image_parts: Moments, belief: Belief) -> Moments:
+def part_moments(problem: Problem, image_parts: Moments, belief: ReferencePosterior) -> Moments:
     """The moments of x − r over all images, for each bank and part."""
     return belief.relative(image_parts).pooled(problem.image_bank, problem.num_banks)
 
 
-def reference_moments(problem: Problem, belief: Belief) -> Moments:
+def reference_moments(problem: Problem, belief: ReferencePosterior) -> Moments:
     """The moments of r in each category."""
     return belief.moments().pooled(problem.corpus.category_index, problem.corpus.num_categories)
 
 
 def gaussian_data(
-    problem: Problem, image_parts: Moments, belief: Belief
+    problem: Problem, image_parts: Moments, belief: ReferencePosterior
 ) -> dict[str, tuple[NormalInverseWishart, Moments]]:
     """The prior and the data of (μ, Λ) and of (ζ, Φ), for those that the model has."""
     found, priors = {}, problem.priors
@@ -80,23 +82,25 @@ def gaussian_data(
     return found
 
 
-def m_step(problem: Problem, image_parts: Moments, belief: Belief) -> Gaussians:
+def m_step(problem: Problem, image_parts: Moments, belief: ReferencePosterior) -> Gaussians:
     """Eqs. (10) and (11), with the terms of the means' priors added."""
     data = gaussian_data(problem, image_parts, belief)
     return {owner: prior.given(seen).point_estimate() for owner, (prior, seen) in data.items()}
 
 
-def reference_conditional(image_parts: Moments, parts: MeanAndCov, prior: MeanAndCov) -> Belief:
+def reference_conditional(
+    image_parts: Moments, parts: MeanAndCov, prior: MeanAndCov
+) -> ReferencePosterior:
     """Eq. (9), for one image or many: the last axis of `image_parts` and `parts` is the part."""
     (part_mean, part_cov), (prior_mean, prior_cov) = parts, prior
     weights = part_cov.inverse() * image_parts.count
     gaps = image_parts.mean - part_mean - take(prior_mean, (..., None))
     precision, pull = jax.tree.map(lambda leaf: leaf.sum(-1), (weights, weights @ gaps))
     cov = (prior_cov.inverse() + precision).inverse()
-    return Belief(prior_mean + cov @ pull, cov)
+    return ReferencePosterior(prior_mean + cov @ pull, cov)
 
 
-def e_step(problem: Problem, image_parts: Moments, gaussians: Gaussians) -> Belief:
+def e_step(problem: Problem, image_parts: Moments, gaussians: Gaussians) -> ReferencePosterior:
     """Eq. (9) for every image."""
     parts = take(gaussians["part"], problem.image_bank)
     prior = take(gaussians["reference"], problem.corpus.category_index)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from sharedparts.inference.conditionals import Belief, collapsed_log_joint
+from sharedparts.inference.conditionals import ReferencePosterior, collapsed_log_joint
 from sharedparts.inference.density import difference, total
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.statistics import Statistics
@@ -33,7 +33,7 @@ class State(NamedTuple):
     draw: Draw
     assignments: Int[Array, " feature"]
     statistics: Statistics
-    belief: Belief | None
+    belief: ReferencePosterior | None
     tuning: dict[str, Any]
     adapting: ArrayLike
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from sharedparts.inference.conditionals import Belief, m_step
+from sharedparts.inference.conditionals import ReferencePosterior, m_step
 from sharedparts.inference.gibbs.given_assignments import move_for
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.start.first_assignments import first_assignments
@@ -91,7 +91,7 @@ def estimate(
     problem: Problem,
     assignments: Int[Array, " feature"],
     draw: Draw,
-    belief: Belief | None = None,
+    belief: ReferencePosterior | None = None,
     left_out: Bool[np.ndarray, " image"] | None = None,
 ) -> Draw:
     """Θ̂ given z, and given Gibbs/EM's belief about r or else the draw's r.
@@ -190,7 +190,7 @@ def _start_values(problem: Problem, given: Draw) -> Draw:
 
 @run_rarely
 def _given_belief(
-    problem: Problem, assignments: Array, draw: Draw, belief: Belief, left_out: Array
+    problem: Problem, assignments: Array, draw: Draw, belief: ReferencePosterior, left_out: Array
 ) -> Draw:
     """Gibbs/EM's Gaussians are those of an M-step, which allows for the uncertainty of r."""
     image_parts = problem.statistics(draw, assignments, left_out).image_parts

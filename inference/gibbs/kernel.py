@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sharedparts.inference.adapter import ProgramKernel
-from sharedparts.inference.conditionals import Belief
+from sharedparts.inference.conditionals import ReferencePosterior
 from sharedparts.inference.gibbs.estimates import first_draw
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading import UnsupportedModelError
@@ -40,7 +40,7 @@ class GibbsState(NamedTuple):
 
     draw: Draw
     assignments: Int[Array, " feature"]
-    belief: Belief | None
+    belief: ReferencePosterior | None
     log_joint: Float[Array, ""]
     occupied_parts: Int[Array, ""]
     rng_key: PRNGKeyArray

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from sharedparts.inference.conditionals import Belief, reference_conditional
+from sharedparts.inference.conditionals import ReferencePosterior, reference_conditional
 from sharedparts.inference.problem import ConjugatePriors
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics import streams
@@ -49,7 +49,7 @@ class _Fit(NamedTuple):
 
     mixture: CategoryDensity
     log_weights: Float[Array, "image part"]
-    belief: Belief
+    belief: ReferencePosterior
     reference_prior: Gaussian
     moments: Moments
     word_counts: Float[Array, "word part"]
@@ -131,7 +131,7 @@ def _best_fit(
         phase, restart = index % round_length, index % restart_length == 0
         active = jnp.clip(2 * num_parts + _STEPS_AFTER_SPLIT - 1 - phase, num_parts, len(room))
         belief, shares, score = _place(sample, fit, index, levels)
-        belief = _either(restart, Belief.exactly(references), belief)
+        belief = _either(restart, ReferencePosterior.exactly(references), belief)
         offsets = sample.points - take(belief.mean, (..., None))
         shares = jnp.where(restart, (room < num_parts) / num_parts, shares)
         merging = (phase >= _STEPS_AFTER_SPLIT) & (phase < _STEPS_AFTER_SPLIT + num_parts)
@@ -148,7 +148,9 @@ def _best_fit(
         return _maximise(sample, shares * sample.used[..., None], belief, room < active), best
 
     shares = jnp.zeros((*sample.words.shape, len(room)))
-    shapes = jax.eval_shape(partial(_maximise, sample), shares, Belief.exactly(references), room)
+    shapes = jax.eval_shape(
+        partial(_maximise, sample), shares, ReferencePosterior.exactly(references), room
+    )
     blank = jax.tree.map(jnp.ones_like, shapes)._replace(score=jnp.array(-jnp.inf, float))
     return jax.lax.fori_loop(0, num_steps, step, (blank, blank))[1]
 
@@ -157,7 +159,9 @@ def _either(condition: Array, chosen: Tree, other: Tree) -> Tree:
     return jax.tree.map(partial(jnp.where, condition), chosen, other)
 
 
-def _place(sample: _Sample, fit: _Fit, index: Array, levels: Array) -> tuple[Belief, Array, Array]:
+def _place(
+    sample: _Sample, fit: _Fit, index: Array, levels: Array
+) -> tuple[ReferencePosterior, Array, Array]:
     """Move each image to where one feature's word suggests, if that fits it better.
 
     Also returns each feature's shares in the parts, and the log density of the whole sample.
@@ -180,10 +184,14 @@ def _place(sample: _Sample, fit: _Fit, index: Array, levels: Array) -> tuple[Bel
     mean = _either(moved, take(candidates, -1), belief.mean)
     logits -= totals[..., None]
     shares = jnp.exp(jnp.where(moved[:, None, None], logits[-1], logits[0]))
-    return Belief(mean, belief.cov), shares, jnp.where(sample.used[:, 0], scores.max(0), 0).sum()
+    return (
+        ReferencePosterior(mean, belief.cov),
+        shares,
+        jnp.where(sample.used[:, 0], scores.max(0), 0).sum(),
+    )
 
 
-def _maximise(sample: _Sample, shares: Array, belief: Belief, active: Array) -> _Fit:
+def _maximise(sample: _Sample, shares: Array, belief: ReferencePosterior, active: Array) -> _Fit:
     """The parts given their shares of the features, and then r given the parts."""
     anchors = take(sample.points, (slice(None), slice(1)))
     sums = jnp.einsum("msp,msk->mpk", shares, powers(sample.points - anchors), precision="highest")

@@ -123,7 +123,7 @@ def score_states(
 
     def score(image: int) -> Float[np.ndarray, "state choice 3"]:
         cases = np.dstack(np.meshgrid(range(num_states), categories[image], indexing="ij"))
-        given = tiles_of(image), _roomy(cases), num_states * categories.shape[1]
+        given = tiles_of(image), _flatten_and_pad(cases), num_states * categories.shape[1]
         with precision(float64):
             found = np.asarray(_score_cases(tables, heights, *given, method, size=work), float)
         return found[: given[2]].reshape(*cases.shape[:2], 3)
@@ -139,10 +139,12 @@ def _tables(states: Parameters) -> tuple[Parameters, Parameters]:
     states = jax.tree.map(lambda x: np.asarray(x, dtype), states)
     log_weights, log_words = (np.log(np.maximum(x, np.finfo(dtype).tiny)) for x in states[:2])
     states = states._replace(part_weights=log_weights, word_probs=log_words.mT)
-    return jax.device_put(jax.tree.map(_roomy, states)), jax.tree.map(lambda x: x.shape[1], states)
+    return jax.device_put(jax.tree.map(_flatten_and_pad, states)), jax.tree.map(
+        lambda x: x.shape[1], states
+    )
 
 
-def _roomy(values: np.ndarray) -> np.ndarray:
+def _flatten_and_pad(values: np.ndarray) -> np.ndarray:
     """Its first two axes as one, with spare rows, so that most counts share compiled code."""
     rows = np.reshape(values, (-1, *values.shape[2:]))
     spare = max(min(_ROOM, _ROOM_ENTRIES // rows[0].size) - len(rows), 0)

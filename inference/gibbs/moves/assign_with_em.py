@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from sharedparts.inference.conditionals import (
-    Belief,
     MeanAndCov,
+    ReferencePosterior,
     e_step,
     m_step,
     part_moments,
@@ -68,12 +68,12 @@ def em_iteration(reference: str) -> Move:
 class Cache(NamedTuple):
     """Every image's belief, and the expected moments that the M-step needs, summed over images."""
 
-    belief: Belief
+    belief: ReferencePosterior
     parts: Moments  # bank × part
     categories: Moments
 
     @classmethod
-    def build(cls, problem: Problem, image_parts: Moments, belief: Belief) -> "Cache":
+    def build(cls, problem: Problem, image_parts: Moments, belief: ReferencePosterior) -> "Cache":
         parts = part_moments(problem, image_parts, belief)
         return cls(belief, parts, reference_moments(problem, belief))
 
@@ -90,7 +90,7 @@ class _Others(NamedTuple):
 class _Local(NamedTuple):
     others: _Others
     image_parts: Moments
-    belief: Belief
+    belief: ReferencePosterior
     densities: Gaussian
     ranked: Gaussian | None = None  # The densities in the order of the category's shortlists.
 
@@ -163,7 +163,7 @@ def _iterate(local: _Local, image_parts: Moments) -> _Local:
     return _Local(others, image_parts, belief, _densities(parts, belief))
 
 
-def _densities(parts: MeanAndCov, belief: Belief) -> Gaussian:
+def _densities(parts: MeanAndCov, belief: ReferencePosterior) -> Gaussian:
     """Eq. (12)."""
     mean, cov = parts
     return Gaussian.of(mean + belief.mean, cov + belief.cov)

@@ -8,7 +8,7 @@ from scipy import stats
 
 from sharedparts.inference import CollapsedGibbs
 from sharedparts.inference.conditionals import (
-    Belief,
+    ReferencePosterior,
     e_step,
     m_step,
     part_moments,
@@ -62,7 +62,7 @@ def rough_belief():
 
 
 def as_belief(means, covs):
-    return Belief(Vector.of(means), Symmetric.of(covs))
+    return ReferencePosterior(Vector.of(means), Symmetric.of(covs))
 
 
 def literal_m_step(means, covs, parts=PARTS):
