@@ -1,4 +1,9 @@
-"""Images as visual words or descriptors with positions, held in flat arrays."""
+"""The `Corpus`, which holds the data that every model observes.
+
+A corpus is a set of images, and each image is a set of features. A feature has a position, and a
+visual word or a descriptor. The same class holds any table of grouped points: an image is then a
+group, a feature is a point, and a word is the point's type.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +31,15 @@ if TYPE_CHECKING:
     import pandas as pd
 
 UNLABELLED = "(no label)"  # The one category of a fit to images without labels.
-OBJECT = "object"  # The mark that says which object of a scene a feature belongs to.
+# The name of the mark that says which object of a scene a feature belongs to.
+OBJECT = "object"
 
 
 class NoDescriptorsError(ValueError):
-    """The estimator learns from this which kind of corpus to make of photos."""
+    """A model needs descriptors, but the corpus has only words.
+
+    The estimator catches this error to learn which kind of corpus it should make from photos.
+    """
 
 
 def _static(default: Any = dataclasses.MISSING) -> Any:
@@ -40,9 +49,11 @@ def _static(default: Any = dataclasses.MISSING) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Corpus:
-    """The features of many images, image after image, with no padding. A JAX pytree.
+    """A data set of images, each of which is a set of features with words and positions.
 
-    Build one with `from_arrays` or `from_frame`.
+    Build one with `from_arrays` or `from_frame`. Index it with a number, slice, list or mask to
+    select images. The features of all images are stored in flat arrays, one image after another,
+    with no padding. A corpus is a JAX pytree.
 
     >>> corpus = Corpus.from_arrays(
     ...     words=[[0, 2], [1]], positions=[[(0, 0), (1, 0)], [(0, 1)]], labels=["cat", "bus"]
@@ -53,26 +64,28 @@ class Corpus:
     array([0, 2], dtype=int32)
 
     Attributes:
-        words: The word w of each feature. None if the corpus has only descriptors.
-        positions: The position x of each feature, features × `num_axes`.
-        image_index: The image of each feature.
-        offsets: Image m owns the features `offsets[m]:offsets[m + 1]`.
+        words: The word w of each feature, or None if the corpus has only descriptors.
+        positions: The position x of each feature, with shape (features, `num_axes`).
+        image_index: The index of the image that each feature belongs to.
+        offsets: Where each image starts. Image m has the features `offsets[m]:offsets[m + 1]`.
         category_index: The category o of each image, or -1 in a corpus without labels.
-        spread: The positions' standard deviation, which unstated prior scales follow.
+        spread: The standard deviation of the positions, which sets the default prior scales.
         image_sizes: Each photo's width and height in pixels, if known.
-        categories: The labels that `category_index` counts through.
+        categories: The distinct labels, in the order that `category_index` refers to.
         num_words: The size F of the vocabulary.
         names: A name for each image. A photo's name is its path.
-        vocabulary: What turned photos into these words, if anything.
-        covariates: Numbers about the images, by name. Each array has a row an image.
-        folder: Where the names of photos start from, if they are relative.
-        descriptors: A vector for each feature, features × `num_entries`, or None.
-        descriptor_scale: Their entries' root mean square, which priors can follow.
-        word_names: The name of each word, if the words are the types in a table.
-        mark_values: The `marks` as numbers. Text is replaced by its place among its levels.
-        levels: The pairs that `mark_levels` gives as a dict.
-        columns: If the corpus is a table of points, which of its columns held what.
-        axis_spreads: For such a table, the standard deviation along each axis.
+        vocabulary: The vocabulary that turned photos into these words, or None.
+        covariates: Numeric covariates of the images, by name. Each array has one row per image.
+        num_axes: The number of coordinates in a position.
+        folder: The folder against which relative paths in `names` are resolved.
+        descriptors: One vector per feature, with shape (features, `num_entries`), or None.
+        num_entries: The length of a descriptor, or 0 if the corpus has no descriptors.
+        descriptor_scale: The root mean square of the descriptors' entries, for scaling priors.
+        word_names: The name of each word, if the words are the types of the points in a table.
+        mark_values: The `marks` as numbers. A text value is replaced by the index of its level.
+        levels: The contents of `mark_levels`, as (name, levels) pairs.
+        columns: For a table of points, the columns from which the corpus was read.
+        axis_spreads: For a table of points, the standard deviation along each axis.
     """
 
     words: Any
@@ -99,7 +112,8 @@ class Corpus:
     axis_spreads: Any = None
 
     def __post_init__(self) -> None:
-        # JAX rebuilds a corpus with placeholders and with batches, so only plain arrays are read.
+        # JAX also rebuilds a corpus from placeholders or from batched arrays, whose shapes would
+        # mislead, so only a plain matrix of positions sets the number of axes.
         if isinstance(self.positions, np.ndarray) and self.positions.ndim == 2:
             object.__setattr__(self, "num_axes", self.positions.shape[1])
 
@@ -119,12 +133,35 @@ class Corpus:
         descriptors: Iterable[ArrayLike] | None = None,
         marks: Mapping[str, Iterable[Any]] | None = None,
     ) -> Corpus:
-        """Make a corpus from one entry an image: its words, its positions (n × 2), its label.
+        """Make a corpus from sequences that have one entry per image.
 
-        Positions may have any number of axes, though the tools for photos need two.
-        `num_words` defaults to the largest word plus one, and `categories` to the sorted
-        distinct labels. With `descriptors` (n × d for each image), `words` may be None.
-        Each of the `marks` has an entry per image, with one value per feature.
+        Args:
+            words: For each image, the integer words of its n features. This may be None if you give
+                `descriptors`.
+            positions: For each image, an array of shape (n, 2). Any other number of axes is allowed
+                too, but the functions that work on photos need two.
+            labels: The label of each image, or None for a corpus without labels.
+            num_words: The size of the vocabulary. The default is the largest word plus one.
+            categories: The distinct labels in order. By default they are sorted.
+            names: A name for each image. By default the images are numbered from 0.
+            image_sizes: The width and height of each photo, in pixels.
+            vocabulary: The vocabulary that produced the words.
+            covariates: Numeric covariates by name, each with one row per image.
+            descriptors: For each image, an array of shape (n, d) with one descriptor per feature.
+            marks: Further observations by name. Each has one entry per image, and that entry has
+                one value per feature.
+
+        Returns:
+            A corpus with the images in the order given.
+
+        Example:
+            Two images, with two features and one feature::
+
+                corpus = Corpus.from_arrays(
+                    words=[[0, 2], [1]],
+                    positions=[[(0, 0), (1, 0)], [(0, 1)]],
+                    labels=["cat", "bus"],
+                )
         """
         positions, has_words = list(positions), words is not None
         if not has_words and descriptors is None:
@@ -196,23 +233,25 @@ class Corpus:
         >>> corpus.names, corpus.word_names
         (('b', 'a'), ('ash', 'oak'))
 
-        If a column is named, or the types are text, the corpus is a *table of points*: its default
-        priors and its plots suit such data. Columns that are not used are named in a warning.
+        If you name any column, or if the types are text, the corpus is a *table of points*. It then
+        gets default priors and plots that suit such data rather than photos. A warning lists any
+        columns that are not used.
 
         Args:
-            frame: The table.
-            num_words: Says that whole-number types are codes below this, and not names.
-            categories: The labels in order. By default they are sorted.
+            frame: The table, as a pandas DataFrame.
+            num_words: The size of the vocabulary. If you give it, integer types are read as codes
+                from 0 to `num_words - 1` rather than as names.
+            categories: The distinct labels in order. By default they are sorted.
             image: The column that names each point's group. The default is "image".
             word: The column of the points' types, as text or numbers. The default is "word".
-            position: One column per axis. The default is "x" and "y".
+            position: The columns of the position, one per axis. The default is "x" and "y".
             label: The column of the groups' categories. The default is "label", if there is one.
             covariates: Columns of numbers that are constant within each group.
             marks: Columns of further observations per point. They may have missing values.
 
         Returns:
-            A corpus with the groups in order of first appearance. Within a group, points keep their
-            order.
+            A corpus with one image per group, in order of first appearance. The points within a
+            group keep their order.
         """
         import pandas as pd
 
@@ -260,7 +299,15 @@ class Corpus:
         return as_table(corpus, word_names, columns if is_table else None)
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per feature, as `from_frame` takes it. A table of points has its own headings."""
+        """Convert the corpus to a tidy table, in the form that `from_frame` reads.
+
+        Returns:
+            A DataFrame with one row per feature. A table of points keeps its own column names.
+
+        Raises:
+            ValueError: If the corpus has descriptors, or if its positions do not have two axes and
+                it is not a table of points.
+        """
         import pandas as pd
 
         if self.descriptors is not None:
@@ -278,10 +325,10 @@ class Corpus:
 
     @property
     def marks(self) -> dict[str, Any]:
-        """Further observations, by name, each with one value per feature.
+        """A dict of the further observations by name, each with one value per feature.
 
-        A missing number is NaN, and missing text is None. Within a model, text is coded as in
-        `mark_values`.
+        A missing number is NaN, and missing text is None. Inside a model, text values appear as
+        the numeric codes of `mark_values`.
         """
         found = dict(self.mark_values)
         for name, levels in self.levels:
@@ -291,31 +338,41 @@ class Corpus:
 
     @property
     def mark_levels(self) -> dict[str, tuple[Any, ...]]:
-        """The levels of each mark that is text, in the order of a Categorical's probabilities."""
+        """The levels of each text mark, in the order of a Categorical's probabilities."""
         return dict(self.levels)
 
     @property
     def axis_names(self) -> list[Any]:
-        """A table's own, or else x, y and z. More axes than those are numbered."""
+        """The names of the axes of a position.
+
+        A table of points uses its column names. Otherwise the axes are called x, y and z, or are
+        numbered if there are more than three.
+        """
         if self.columns and len(self.columns.position) == self.num_axes:
             return list(map(str, self.columns.position))
         return list("xyz"[: self.num_axes]) if self.num_axes <= 3 else list(range(self.num_axes))
 
     @property
     def num_images(self) -> int:
+        """The number of images, M."""
         return self.category_index.shape[0]
 
     @property
     def num_features(self) -> int:
+        """The total number of features in all images."""
         return self.image_index.shape[0]
 
     @property
     def num_categories(self) -> int:
+        """The number of categories, O. It is 0 for a corpus without labels."""
         return len(self.categories)
 
     @property
     def descriptor_size(self) -> int:
-        """`num_entries`, for a model that cannot do without descriptors."""
+        """The length of a descriptor, for use in a model that requires descriptors.
+
+        This equals `num_entries`, but raises a `ValueError` if the corpus has only words.
+        """
         if not self.num_entries:
             raise NoDescriptorsError(
                 "This model observes descriptors, and the corpus has only words. Fit it to the "
@@ -330,7 +387,7 @@ class Corpus:
 
     @property
     def labels(self) -> NDArray[Any]:
-        """The label of each image."""
+        """The label of each image. A corpus without labels raises a `ValueError`."""
         if not self.categories:
             raise ValueError("This corpus has no labels.")
         return np.asarray(self.categories)[self.category_index]
@@ -349,7 +406,7 @@ class Corpus:
         )
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Corpus:
-        """The images chosen by a number, slice, list or mask, with the same categories."""
+        """Select images by a number, slice, list or mask. The result keeps all the categories."""
         images = np.atleast_1d(np.arange(self.num_images)[index])  # type: ignore[index]
         lengths = np.asarray(self.lengths)[images]
         moved_by = np.asarray(self.offsets)[images] - (np.cumsum(lengths) - lengths)
@@ -362,10 +419,22 @@ class Corpus:
         )
 
     def split(self, test_size: float = 0.25, *, seed: int = 0) -> tuple[Corpus, Corpus]:
-        """Training and test corpora, with the share `test_size` of each category held out.
+        """Split the images at random into a training and a test corpus, stratified by category.
 
-        Every category keeps at least one training image. A photo and its reflection have one name,
-        and stay together.
+        Every category keeps at least one training image. A photo and its mirror image have the same
+        name, so they stay on the same side of the split.
+
+        Args:
+            test_size: The fraction of each category's images to hold out.
+            seed: The random seed.
+
+        Returns:
+            The training corpus and the test corpus.
+
+        Example:
+            Hold out a fifth of each category::
+
+                train, test = corpus.split(0.2, seed=1)
         """
         if not 0 < test_size < 1:
             raise ValueError(f"test_size is a share between 0 and 1, not {test_size}.")
@@ -387,7 +456,16 @@ class Corpus:
         features_per_image: int | None = None,
         seed: int = 0,
     ) -> Corpus:
-        """At most so many images of each category and features of each image, chosen at random."""
+        """Make a smaller corpus by choosing images and features at random.
+
+        Args:
+            images_per_category: The most images to keep per category. None keeps all.
+            features_per_image: The most features to keep per image. None keeps all.
+            seed: The random seed.
+
+        Returns:
+            A corpus of the chosen images and features, in their original order.
+        """
         if any(n is not None and n < 1 for n in (images_per_category, features_per_image)):
             raise ValueError("images_per_category and features_per_image must be at least 1.")
         corpus = self
@@ -399,14 +477,28 @@ class Corpus:
         return corpus
 
     def without_observations(self) -> Corpus:
-        """The same images and categories with nothing observed, for `Predictive`."""
+        """Remove the observed values, so that NumPyro's `Predictive` samples them.
+
+        Returns:
+            A corpus with the same images, categories and numbers of features, whose words,
+            positions, descriptors and mark values are None.
+        """
         blank = dict.fromkeys(self.mark_values)
         return dataclasses.replace(
             self, words=None, positions=None, descriptors=None, mark_values=blank
         )
 
     def needs_float64(self, spread: ArrayLike | None = None) -> bool:
-        """Whether float32 is too coarse for covariates, marks, or positions of this spread."""
+        """Check whether float32 is too coarse for the positions, covariates or marks.
+
+        Args:
+            spread: The scale on which positions must be resolved. The default is the corpus's
+                `spread`, or for a table of points the smallest of its `axis_spreads`.
+
+        Returns:
+            True if the positions need float64 at that scale, or if any covariate or mark exceeds
+            10,000 in absolute value.
+        """
         others = *self.covariates.values(), *self.mark_values.values()
         if spread is None:
             spread = self.spread if self.axis_spreads is None else np.min(self.axis_spreads)
@@ -416,7 +508,16 @@ class Corpus:
     def with_observations(
         self, words: ArrayLike | None, positions: ArrayLike, descriptors: ArrayLike | None = None
     ) -> Corpus:
-        """The same images with other flat arrays of features, such as a draw of `Predictive`."""
+        """Replace the observed features, for example with one draw from `Predictive`.
+
+        Args:
+            words: A flat array with one word per feature, or None.
+            positions: A flat array with one position per feature.
+            descriptors: A flat array with one descriptor per feature, or None.
+
+        Returns:
+            A new corpus with these features, and the same images, labels, covariates and marks.
+        """
 
         def by_image(flat: ArrayLike) -> list[NDArray[Any]]:
             return np.split(np.asarray(flat), self.offsets[1:-1])
@@ -437,16 +538,34 @@ class Corpus:
         return as_table(dataclasses.replace(made, **kept), self.word_names, self.columns)
 
     def with_covariates(self, **covariates: ArrayLike) -> Corpus:
-        """The same images with these covariates too, each an array with one row per image.
+        """Add covariates of the images, which a model can read from `corpus.covariates`.
 
-        A pandas Series is joined to the images' `names` by its index, unless that is a default
-        index that matches none of them.
+        Args:
+            **covariates: Arrays by name, each with one row per image. A pandas Series is matched to
+                the images' `names` by its index. If it has a default index that matches none of the
+                names, its rows are taken in order.
+
+        Returns:
+            A new corpus with these covariates as well as the existing ones.
+
+        Example:
+            Give each of three images a year::
+
+                corpus = corpus.with_covariates(year=[2001, 2004, 2004])
         """
         added = _covariates(self.names, covariates)
         return dataclasses.replace(self, covariates=self.covariates | added)
 
     def with_categories(self, categories: Sequence[Hashable]) -> Corpus:
-        """The same images, with their labels matched by name to `categories`."""
+        """Renumber the categories, for example to make a test corpus match a training corpus.
+
+        Args:
+            categories: The distinct labels in the order wanted. They must include every image's
+                label.
+
+        Returns:
+            A new corpus with the same labels, whose `category_index` refers to `categories`.
+        """
         labels = self.labels.tolist()
         known = distinct_labels(self.names, labels, categories)
         return dataclasses.replace(
@@ -466,20 +585,20 @@ class Corpus:
 
 
 def with_features(corpus: Corpus, is_kept: NDArray[np.bool_]) -> Corpus:
-    """The same images, with only some of their features."""
+    """Return the same images with only the features for which `is_kept` is true."""
     lengths = np.bincount(corpus.image_index[is_kept], minlength=len(corpus))
     return corpus._with_features(is_kept, lengths)
 
 
 def with_observations_at(corpus: Corpus, indices: NDArray[Any]) -> Corpus:
-    """With each flat array of observations indexed, and nothing else changed to match."""
+    """Index each flat array of observations, without updating the other fields to match."""
     fields = "words", "positions", "descriptors", "mark_values"
     flat = {name: getattr(corpus, name) for name in fields}
     return dataclasses.replace(corpus, **jax.tree.map(lambda x: np.asarray(x)[indices], flat))
 
 
 def with_marks(corpus: Corpus, marks: Mapping[str, Any]) -> Corpus:
-    """The corpus with these marks too, each a flat sequence of numbers or of text."""
+    """Add marks to a corpus. Each is a flat sequence of numbers or text, with one per feature."""
     values, levels = dict(corpus.mark_values), corpus.mark_levels
     for name, flat in marks.items():
         values[name], levels[name] = frames.coded_mark(name, flat)  # type: ignore[assignment]
@@ -488,7 +607,7 @@ def with_marks(corpus: Corpus, marks: Mapping[str, Any]) -> Corpus:
 
 
 def as_table(corpus: Corpus, word_names: Sequence[Any], columns: Columns | None) -> Corpus:
-    """The corpus with the names of its types, and if there are `columns`, as a table of points."""
+    """Name the corpus's words, and make it a table of points if `columns` is given."""
     spreads = (
         None if columns is None else np.array([_spread(x[:, None]) for x in corpus.positions.T])
     )
@@ -498,7 +617,7 @@ def as_table(corpus: Corpus, word_names: Sequence[Any], columns: Columns | None)
 
 
 def measurements(corpus: Corpus, marks: Sequence[str]) -> Any:
-    """Each feature's position, followed by its values of these marks."""
+    """Return one row per feature, holding its position and then its values of these marks."""
     if not marks:
         return corpus.positions
     columns = [corpus.positions, *(corpus.mark_values[name][:, None] for name in marks)]
@@ -507,11 +626,12 @@ def measurements(corpus: Corpus, marks: Sequence[str]) -> Any:
 
 
 def seen_at(corpus: Corpus, site: str) -> Any:
-    """The words or the descriptors, by the name of the site that observes them."""
+    """Return the descriptors if `site` is "descriptor", and otherwise the words."""
     return corpus.descriptors if site == "descriptor" else corpus.words
 
 
 def check_has_words(corpus: Corpus) -> None:
+    """Raise a ValueError if the corpus has only descriptors."""
     if corpus.num_entries and not corpus.num_words:
         raise ValueError(
             "This model observes words, and the corpus has only descriptors. Choose the model "
@@ -520,7 +640,7 @@ def check_has_words(corpus: Corpus) -> None:
 
 
 def as_one_category(corpus: Corpus, label: Hashable) -> Corpus:
-    """The same images, all with this label."""
+    """Return the same images, all with this label."""
     zeros = np.zeros(corpus.num_images, np.int32)
     return dataclasses.replace(corpus, category_index=zeros, categories=(label,))
 
@@ -534,6 +654,7 @@ def _covariates(names: Sequence[str], stated: Mapping[str, Any]) -> dict[str, An
 
 
 def _layout(lengths: Any) -> dict[str, Any]:
+    """Compute the fields that say which features belong to which image."""
     return {
         "image_index": np.repeat(np.arange(len(lengths), dtype=np.int32), lengths),
         "offsets": np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32),
@@ -541,6 +662,7 @@ def _layout(lengths: Any) -> dict[str, Any]:
 
 
 def _described(descriptors: NDArray[np.float32] | None) -> dict[str, Any]:
+    """Compute the fields of a corpus that depend on its descriptors."""
     if descriptors is None:
         return {}
     squares = np.einsum("ij,ij->i", descriptors, descriptors).sum(dtype=float)
@@ -550,14 +672,14 @@ def _described(descriptors: NDArray[np.float32] | None) -> dict[str, Any]:
 
 
 def _spread(positions: NDArray[np.float64]) -> np.float64:
-    """Root mean variance of the axes. Identical positions have no scale, so they get 1."""
+    """Return the root of the axes' mean variance, or 1 if the positions are all identical."""
     if len(positions) == 0 or (positions == positions[0]).all():
         return np.float64(1.0)
     return np.sqrt(positions.var(axis=0).mean())
 
 
 def _random_ranks(groups: ArrayLike, seed: int) -> NDArray[np.intp]:
-    """Each entry's place in a random ordering of its group."""
+    """Return each entry's rank in a random ordering of the entries in its group."""
     groups = np.asarray(groups)
     order = np.lexsort((np.random.default_rng(seed).random(len(groups)), groups))
     ranks = np.empty(len(groups), np.intp)

@@ -1,4 +1,7 @@
-"""Parts over continuous descriptors, an extension of the paper's model. Copy it and change it."""
+"""An extension of the paper's model that observes continuous descriptors instead of words.
+
+It is an ordinary NumPyro model, which you can copy and edit.
+"""
 
 import jax.numpy as jnp
 import numpyro
@@ -19,16 +22,23 @@ def descriptor_parts(
     flip: bool = True,
     sharing: float = 30.0,
 ) -> None:
-    """Shared parts with a normal look and a normal place, beside clutter that lies anywhere.
+    """A model of shared parts with Gaussian descriptors and positions, and background clutter.
 
-    The first half of a descriptor says which part it is, and is alike in all categories. In the
-    second half, each category has its own look for each part. Images have no reference position:
-    `reference` is accepted for a common signature.
+    The first half of a descriptor identifies the part, and has the same mean in all categories.
+    For the second half, each category has its own mean for each part, which is shrunk towards a
+    mean that the categories share.
 
     Args:
-        num_clutter: How many further looks are placed uniformly, and tell nothing by their look.
-        flip: Whether an image may show the parts' places reflected from left to right.
-        sharing: A category's look is drawn to the part's as if by so many features.
+        corpus: A labelled corpus with descriptors.
+        num_parts: The number of parts, not counting clutter.
+        priors: The hyperparameters. None uses the defaults of `Priors`.
+        reference: Ignored, because this model has no reference positions. It is accepted so that
+            all the models can be called in the same way.
+        num_clutter: The number of extra components for clutter. Their positions are uniform, and
+            their appearance is the same in all categories.
+        flip: Whether an image may show the parts' positions reflected from left to right.
+        sharing: How strongly a category's mean descriptor is shrunk towards the shared mean, as a
+            prior sample size in features.
     """
     priors = (priors or Priors()).for_corpus(corpus)
     size, half = corpus.descriptor_size, corpus.descriptor_size // 2
@@ -62,7 +72,8 @@ def descriptor_parts(
     if num_clutter:
         with numpyro.plate("clutter", num_clutter):
             stray = numpyro.sample("clutter_look", any_look)
-        reach = jnp.full((num_clutter, 1), 3 * corpus.spread)  # Covers a photo of 3 to 1.
+        # The uniform distribution is wide enough to cover a photo with an aspect ratio of 3 to 1.
+        reach = jnp.full((num_clutter, 1), 3 * corpus.spread)
         looks += [per_category(dist.Normal(stray, sd).to_event(1))]
         places += [dist.Uniform(priors.origin - reach, priors.origin + reach).to_event(1)]
     observe(corpus, per_category(weights), looks, places)

@@ -1,4 +1,7 @@
-"""The shared-parts model and its relatives (sec. 2). Copy one and change it."""
+"""The shared-parts model and its relatives, from section 2 of Sudderth et al. (2005).
+
+Each is an ordinary NumPyro model. To make a model of your own, copy one and edit it.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +28,26 @@ __all__ = [
 def shared_parts(
     corpus: Corpus, num_parts: int, priors: Priors | None = None, reference: bool = True
 ) -> None:
-    """Categories as mixtures of shared parts. `reference=False` fixes r = 0."""
+    """The paper's model, in which each category is a mixture of parts that all categories share.
+
+    A part has a distribution over words (`word_probs`) and a Gaussian distribution over positions
+    (`part_mean`, `part_cov`). A category has weights over the parts (`part_weights`). Each image
+    has a reference position r (`reference`) that shifts all its parts together. It is drawn from
+    a Gaussian that belongs to the image's category (`reference_mean`, `reference_cov`).
+
+    Args:
+        corpus: The labelled images.
+        num_parts: The number of parts.
+        priors: The hyperparameters. None uses the defaults of `Priors`.
+        reference: Whether each image has a reference position. False fixes r = 0, which suits
+            images that are already aligned.
+
+    Example:
+        Sample the posterior with four parts::
+
+            mcmc = MCMC(BlockedGibbs(shared_parts), num_warmup=200, num_samples=200)
+            mcmc.run(jax.random.key(0), corpus, num_parts=4)
+    """
     priors = (priors or Priors()).for_corpus(corpus)
     alpha, beta = priors.concentrations(corpus, num_parts)
     category = corpus.category_index
@@ -61,7 +83,16 @@ def shared_parts(
 def unshared_parts(
     corpus: Corpus, num_parts: int, priors: Priors | None = None, reference: bool = True
 ) -> None:
-    """Each category has `num_parts` parts of its own, so the parts' sites are category × part."""
+    """A variant of `shared_parts` in which each category has parts of its own.
+
+    The sites that describe the parts therefore have the batch shape (category, part).
+
+    Args:
+        corpus: The labelled images.
+        num_parts: The number of parts per category.
+        priors: The hyperparameters. None uses the defaults of `Priors`.
+        reference: Whether each image has a reference position. False fixes r = 0.
+    """
     priors = (priors or Priors()).for_corpus(corpus)
     alpha, beta = priors.concentrations(corpus, num_parts)
     category = corpus.category_index
@@ -88,7 +119,14 @@ def unshared_parts(
 def author_topic(
     corpus: Corpus, num_parts: int, priors: Priors | None = None, reference: bool = False
 ) -> None:
-    """Shared parts without positions. `reference` is accepted for a common signature."""
+    """The author-topic model, which has shared parts but ignores positions.
+
+    Args:
+        corpus: The labelled images. Their categories play the role of authors.
+        num_parts: The number of parts, which play the role of topics.
+        priors: The hyperparameters, of which only `alpha` and `beta` are used.
+        reference: Ignored. It is accepted so that all the models can be called in the same way.
+    """
     alpha, beta = (priors or Priors()).concentrations(corpus, num_parts)
     with numpyro.plate("category", corpus.num_categories):
         part_weights = numpyro.sample("part_weights", dist.Dirichlet(alpha))
@@ -100,7 +138,14 @@ def author_topic(
 def lda(
     corpus: Corpus, num_parts: int, priors: Priors | None = None, reference: bool = False
 ) -> None:
-    """Latent Dirichlet allocation: no positions, and part weights for each image."""
+    """Latent Dirichlet allocation, which ignores positions and has part weights per image.
+
+    Args:
+        corpus: The labelled images, which play the role of documents.
+        num_parts: The number of parts, which play the role of topics.
+        priors: The hyperparameters, of which only `alpha` and `beta` are used.
+        reference: Ignored. It is accepted so that all the models can be called in the same way.
+    """
     alpha, beta = (priors or Priors()).concentrations(corpus, num_parts)
     with numpyro.plate("image", corpus.num_images):
         part_weights = numpyro.sample("part_weights", dist.Dirichlet(alpha))
@@ -110,7 +155,17 @@ def lda(
 
 
 def reference_positions(corpus: Corpus, priors: Priors) -> Array:
-    """The reference position r of each image, eq. (1), for a model that leaves it as it is."""
+    """Sample each image's reference position r and its category's parameters, as in eq. (1).
+
+    Call this inside an edited model that keeps the paper's reference positions unchanged.
+
+    Args:
+        corpus: The model's corpus.
+        priors: The hyperparameters, as returned by `Priors.for_corpus`.
+
+    Returns:
+        The reference positions, with one row per image.
+    """
     category, zero = corpus.category_index, jnp.zeros(corpus.num_axes)
     with numpyro.plate("category", corpus.num_categories):
         cov_prior = dist.InverseWishart(priors.reference_cov_dof, priors.reference_cov_scale)
@@ -123,7 +178,7 @@ def reference_positions(corpus: Corpus, priors: Priors) -> Array:
 
 
 def prepared(corpus: Corpus, priors: Priors | None) -> tuple[Corpus, Priors]:
-    """The corpus in JAX's arrays, and priors with nothing left unstated."""
+    """Convert the corpus to JAX arrays, and fill in the priors' defaults for it."""
     if not isinstance(corpus, Corpus) or not corpus.categories:
         raise ValueError("A model's first argument must be a Corpus with labels.")
     return jax.tree.map(jnp.asarray, corpus), (priors or Priors()).for_corpus(corpus)

@@ -1,4 +1,9 @@
-"""`observe`: how a model states eq. (2)."""
+"""`observe`, the function with which a model states its likelihood, eq. (2) of the paper.
+
+The likelihood is a mixture over parts. NumPyro needs one distribution per observed site, so the
+mixture is factorised by the chain rule: the word (`Words`) or descriptor (`Descriptors`), then the
+position given that (`Positions`), then each mark given everything before it (`Marks`).
+"""
 
 from __future__ import annotations
 
@@ -30,6 +35,8 @@ Stated = TypeVar("Stated")
 
 @dataclass(frozen=True)
 class PerCategory(Generic[Stated]):
+    """An argument of `observe` whose first batch axis runs over categories rather than images."""
+
     value: Stated
 
 
@@ -38,7 +45,22 @@ Families: TypeAlias = Family | Sequence[Family] | PerCategory[Sequence[dist.Dist
 
 
 def per_category(value: Stated) -> PerCategory[Stated]:
-    """Tell `observe` that an argument has the shape (category, part), which saves a copy."""
+    """Tell `observe` that an argument has the batch shape (category, part).
+
+    This has the same effect as indexing the argument by `corpus.category_index`, but avoids
+    making one copy per image.
+
+    Args:
+        value: An array of weights, a distribution or a list of distributions.
+
+    Returns:
+        A wrapper to pass to `observe` in place of `value`.
+
+    Example:
+        Inside a model whose `part_weights` have one row per category::
+
+            observe(corpus, per_category(part_weights), dist.Categorical(word_probs))
+    """
     return PerCategory(value)
 
 
@@ -50,12 +72,17 @@ def observe(
     *,
     marks: Mapping[str, Families] | None = None,
 ) -> None:
-    """Eq. (2): each feature takes a part by `weights`, then that part's word and position.
+    """State a model's likelihood: every feature is drawn from a mixture of parts.
 
-    This records the observed sites `word` (or `descriptor`) and `position`, with the parts summed
-    out. Each argument has the batch shape (part,) or (image, part), or under `per_category`,
-    (category, part). A list of distributions is joined along the parts, and one with no batch shape
-    counts there as one.
+    This is eq. (2) of the paper. Each feature chooses a part according to `weights`, and then
+    draws its word and its position from that part's distributions. Call this function once inside
+    a NumPyro model. It returns nothing, but records the observed sites `word` (or `descriptor`)
+    and `position`, with the assignments to parts summed out.
+
+    The weights and each distribution have the batch shape (part,) or (image, part). Wrap an
+    argument in `per_category` if its batch shape is (category, part). To give different parts
+    different families, pass a list of distributions. They are concatenated along the part axis,
+    and one with no batch shape counts as a single part.
 
     >>> from sharedparts.model import simulate
     >>> def two_fixed_parts(corpus):
@@ -67,13 +94,14 @@ def observe(
     ['weights', 'feature', 'word', 'position']
 
     Args:
-        corpus: The model's corpus.
-        weights: The parts' probabilities, or numbers in proportion to them.
-        appearance: A distribution over a feature's word, or over vectors for its descriptor.
-        place: A distribution over its position. None leaves positions out.
-        marks: A distribution over numbers for some of the corpus's marks, by name. Each becomes an
-            observed site of that name, and a missing value is summed out. A mark that is text needs
-            a Categorical over its `corpus.mark_levels`.
+        corpus: The corpus that was passed to the model.
+        weights: The probabilities of the parts, or numbers proportional to them.
+        appearance: Each part's distribution over words, or over vectors if the model observes
+            descriptors.
+        place: Each part's position distribution. With None, positions are not modelled.
+        marks: Each part's distribution over a scalar mark, for any of the corpus's marks, by name.
+            Each mark becomes an observed site of that name, and missing values are integrated out.
+            A text mark needs a Categorical over its levels in `corpus.mark_levels`.
     """
     weights, owner = _unwrapped(weights, "image")
     weights = jnp.asarray(weights, float)
@@ -100,7 +128,10 @@ def observe(
 
 
 class Words(RowCategorical):
-    """p(w) = Σ_z θ(z) φ_z(w). Readers of a model's trace find its `mixture` here."""
+    """The marginal distribution of each feature's word, p(w) = Σ_z θ(z) φ_z(w).
+
+    It also carries the whole `mixture`, so that code which inspects a model's trace can find it.
+    """
 
     pytree_data_fields = ("mixture", "images")
 
@@ -119,7 +150,7 @@ class Words(RowCategorical):
 
 
 class Descriptors(dist.Distribution):
-    """The parts' looks, mixed by θ."""
+    """The marginal distribution of each descriptor: the parts' appearances, mixed by θ."""
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
     support = constraints.real_vector
@@ -146,7 +177,10 @@ class Descriptors(dist.Distribution):
 
 
 class Positions(dist.Distribution):
-    """p(x | w): the parts' places, mixed by p(z | w)."""
+    """The distribution p(x | w): the parts' position distributions, mixed by p(z | w).
+
+    `first` is the distribution of the words or descriptors, and `seen` holds their values.
+    """
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
     support = constraints.real_vector
@@ -170,7 +204,10 @@ class Positions(dist.Distribution):
 
 
 class Marks(dist.Distribution):
-    """The density of one mark given the word and the `earlier` numbers: the position and marks."""
+    """The distribution of one mark, given the word, the position and the preceding marks.
+
+    `earlier` holds each feature's position and preceding marks, and `number` is this mark's index.
+    """
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
     support = constraints.real
@@ -188,6 +225,7 @@ class Marks(dist.Distribution):
         return self.first.mixture.marks[self.number]
 
     def followed_by(self, value: ArrayLike) -> Array:
+        """Append this mark's values to `earlier` as a last column."""
         column = jnp.asarray(value, float)[..., None]
         earlier = jnp.broadcast_to(self.earlier, (*column.shape[:-1], self.earlier.shape[-1]))
         return jnp.concatenate([earlier, column], axis=-1)
@@ -207,7 +245,7 @@ class Marks(dist.Distribution):
 
 
 def _log_likelihoods(first: Words | Descriptors, seen: Array, points: Any, num_marks: int) -> Array:
-    """The log density of each feature's word, its position and the first few of its marks."""
+    """Return the log density of each feature's word, position and first `num_marks` marks."""
     mixture = dataclasses.replace(first.mixture, marks=first.mixture.marks[:num_marks])
     signature = f"{'(n,k)' if first.event_shape else '(n)'},(n,d),(n)->(n)"
     return jnp.vectorize(mixture.log_likelihoods, signature=signature)(seen, points, first.images)
@@ -220,7 +258,10 @@ def _sampled(
     log_weights: Callable[..., Array],
     *given: Array,
 ) -> Array:
-    """A part for each feature, and a draw from its family. The last of `given` is the images."""
+    """Sample a part for each feature, and then a value from that part's distribution.
+
+    `given` holds the per-feature arguments of `log_weights`. The last must be the image indices.
+    """
 
     def of_feature(feature: tuple[Array, ...]) -> Array:
         draw_key, image = feature[1], feature[-1]
@@ -229,7 +270,7 @@ def _sampled(
         draws = [family.sample(draw_key, *owners, part - span.start) for family, span in covered]
         return jnp.select([part < span.stop for _, span in covered], draws)
 
-    # The batches are all whole, or the last would be compiled apart.
+    # Pad to a whole number of batches, because a shorter last batch would be compiled separately.
     count = len(given[-1])
     size = min(count, 4096)
     features = [jnp.pad(x, [(0, -count % max(size, 1))] + [(0, 0)] * (x.ndim - 1)) for x in given]
@@ -293,7 +334,10 @@ def _check_rows(
 def _pieces(
     name: str, stated: Families, event_shape: tuple[int, ...], num_parts: int, corpus: Corpus
 ) -> list[tuple[dist.Distribution, Owner, int]]:
-    """Each distribution with the owner of its rows and its number of parts, once checked."""
+    """Validate an argument of `observe`, and split it into its distributions.
+
+    Each comes with what its first batch axis runs over (see `Rows`) and its number of parts.
+    """
     stated, outer = _unwrapped(stated, "image")
     pieces = []
     for piece in stated if isinstance(stated, Sequence) else [stated]:
@@ -315,7 +359,7 @@ def _pieces(
 
 
 def _word_probs(family: dist.Distribution, num_words: int) -> Array:
-    """The probability of every word, on a last axis."""
+    """Tabulate the probability of every word, along a new last axis."""
     base = unexpanded(family)
     if type(base) in (dist.CategoricalProbs, dist.CategoricalLogits):
         if (size := base.probs.shape[-1]) != num_words:

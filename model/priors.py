@@ -1,4 +1,4 @@
-"""The hyperparameters that a user can state."""
+"""`Priors`, the hyperparameters of the built-in models, with their defaults and validation."""
 
 from __future__ import annotations
 
@@ -15,34 +15,43 @@ from numpyro.distributions import Distribution
 
 from sharedparts.model.corpus import Corpus, check_has_words
 
-# An unstated scale matrix is this multiple of the variance of the corpus's positions.
+# A default scale matrix is this multiple of the variance of the corpus's positions.
 PART_SCALE = 0.36
 REFERENCE_SCALE = 0.1
-# In a table of points it follows each axis by itself, and allows for far tighter parts.
+# For a table of points, the default uses each axis's own variance and allows far tighter parts.
 TABLE_PART_SCALE = 0.02
 
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Priors:
-    """Hyperparameters, in the units of the corpus's positions. A JAX pytree.
+    """The hyperparameters of a model, in the units of the corpus's positions.
+
+    All arguments are optional keywords. The class is a JAX pytree.
 
     >>> Priors(alpha=0.5, part_cov_scale=[[4.0, 0.0], [0.0, 1.0]]).alpha
     0.5
 
     Attributes:
-        alpha: α, the Dirichlet concentration of each category's part weights: a number, one
-            number a part, or a NumPyro distribution over a positive number, to learn it.
-        beta: β, the same for each part's word probabilities.
-        part_cov_dof: ν_p of the inverse-Wishart prior on part covariances, as in SciPy.
-        part_cov_scale: Δ_p, a matrix or a multiple of the identity. None follows the
-            spread of the positions, and in a table of points that of each axis.
-        part_mean_strength: κ_p. A part's mean has the part's covariance divided by this.
-        reference_cov_dof: ν_o, as above for the covariance of reference positions.
-        reference_cov_scale: Δ_o.
-        reference_mean_strength: κ_o.
-        origin: The prior mean of `part_mean`. Reference positions are shifts, expected near
-            zero. None means (0, 0), except that the estimator takes the mean training position.
+        alpha: α, the Dirichlet concentration of each category's part weights. Give a number or one
+            number per part. To learn α, give a NumPyro distribution over a positive number.
+        beta: β, the Dirichlet concentration of each part's word probabilities. Give a number, one
+            number per word, or a distribution.
+        part_cov_dof: ν_p, the degrees of freedom of the inverse-Wishart prior on a part's
+            covariance, in SciPy's convention.
+        part_cov_scale: Δ_p, the scale matrix of that prior. A number means that multiple of the
+            identity. With None it is proportional to the variance of the positions, which for a
+            table of points is taken separately for each axis.
+        part_mean_strength: κ_p. The prior covariance of a part's mean is the part's covariance
+            divided by this number.
+        reference_cov_dof: ν_o, the degrees of freedom of the inverse-Wishart prior on the
+            covariance of a category's reference positions.
+        reference_cov_scale: Δ_o, the scale matrix of that prior, given as for `part_cov_scale`.
+        reference_mean_strength: κ_o. The prior covariance of a category's mean reference position
+            is the covariance of its reference positions divided by this number.
+        origin: The prior mean of `part_mean`. It does not apply to reference positions, which are
+            shifts with a prior mean of zero. None means (0, 0), except that the estimator then uses
+            the mean training position.
     """
 
     alpha: Any = 1.0
@@ -63,7 +72,14 @@ class Priors:
                 object.__setattr__(self, name, _checked(name, value))
 
     def for_corpus(self, corpus: Corpus) -> Priors:
-        """These priors with nothing left unstated, and with scales as matrices."""
+        """Fill in the defaults that depend on the corpus.
+
+        Args:
+            corpus: The corpus whose positions set the default scales and the number of axes.
+
+        Returns:
+            New priors in which both scales are matrices and `origin` is a vector.
+        """
         size = corpus.num_axes
         for name in ("part_cov_scale", "reference_cov_scale", "origin"):
             if np.shape(getattr(self, name))[-1:] not in [(), (size,)]:
@@ -86,7 +102,18 @@ class Priors:
         )
 
     def concentrations(self, corpus: Corpus, num_parts: int) -> tuple[Array, Array]:
-        """α and β as vectors. Within a model, one that is a distribution becomes a site."""
+        """Return the Dirichlet concentrations α and β as vectors, for use inside a model.
+
+        A concentration that was given as a distribution is sampled, at a site named "alpha" or
+        "beta".
+
+        Args:
+            corpus: A labelled corpus of words.
+            num_parts: The number of parts.
+
+        Returns:
+            α with one entry per part, and β with one entry per word.
+        """
         if not isinstance(corpus, Corpus) or not corpus.categories:
             raise ValueError("A model's first argument must be a Corpus with labels.")
         check_has_words(corpus)
@@ -94,10 +121,12 @@ class Priors:
         return alpha, concentration("beta", self.beta, corpus.num_words)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+        """Return the fields' values, and no auxiliary data, for JAX's pytree protocol."""
         return tuple(getattr(self, field.name) for field in dataclasses.fields(self)), None
 
     @classmethod
     def tree_unflatten(cls, _: None, values: tuple[Any, ...]) -> Priors:
+        """Rebuild priors from the output of `tree_flatten`, without validating the values."""
         priors = object.__new__(cls)  # JAX passes placeholders, which would fail the checks.
         for field, value in zip(dataclasses.fields(cls), values, strict=True):
             object.__setattr__(priors, field.name, value)
@@ -105,7 +134,16 @@ class Priors:
 
 
 def concentration(name: str, stated: ArrayLike | Distribution, size: int) -> Array:
-    """A Dirichlet concentration of that size: as stated, or sampled if it is a distribution."""
+    """Return a Dirichlet concentration as a vector, sampling it if it is a distribution.
+
+    Args:
+        name: The name of the site, if one is sampled.
+        stated: A number, a vector of length `size`, or a distribution over a positive number.
+        size: The number of components.
+
+    Returns:
+        A vector of length `size`.
+    """
     check_static(size)
     if not isinstance(size, Integral) or size < 1:
         raise ValueError(f"The numbers of parts and words must be whole and positive, not {size}.")
@@ -116,7 +154,7 @@ def concentration(name: str, stated: ArrayLike | Distribution, size: int) -> Arr
 
 
 def check_static(argument: object) -> None:
-    """Refuse a Python whole number or flag that `jit` has turned into an array."""
+    """Raise a ValueError if `jit` has turned a Python integer or flag into a traced array."""
     if isinstance(argument, jax.core.Tracer) and argument.shape == ():
         is_whole = argument.dtype.kind == "i" and argument.weak_type
         if is_whole or argument.dtype.kind == "b":
@@ -151,6 +189,7 @@ def _checked(name: str, stated: Any) -> Any:
     else:
         lowest = 1 if name.endswith("dof") else 0
         require(value.ndim == 0 and value > lowest, f"a number above {lowest}")
-    if name != "origin" and not name.endswith("scale"):  # Those have units.
+    # The origin and the scales have units, so no fixed range would suit them.
+    if name != "origin" and not name.endswith("scale"):
         require((value >= 1e-15) & (value <= 1e15), "between 1e-15 and 1e15")
     return value if value.ndim else float(value)

@@ -1,4 +1,7 @@
-"""Scenes of several objects, each made of parts: the paper's third level. Copy it and change it."""
+"""A model of scenes that contain several objects, each made of parts: the paper's third level.
+
+It is an ordinary NumPyro model, which you can copy and edit.
+"""
 
 import jax.numpy as jnp
 import numpyro
@@ -21,20 +24,24 @@ def scene_parts(
     likeness: float | None = 10.0,
     descriptor_width: float = 2.2,
 ) -> None:
-    """A feature chooses an object, then one of its parts, and lies near that object's position.
+    """A model of scenes, in which each image contains several objects that are made of parts.
 
-    The objects are the levels of the mark "object", and an image's category is its kind of scene.
+    Each feature chooses an object and then one of that object's parts. Its position is drawn
+    around the part's mean, shifted by the object's reference position in the image. The objects
+    are the levels of the mark "object", and an image's category is its kind of scene.
 
     Args:
-        corpus: Words or descriptors, with the mark "object".
+        corpus: A corpus of words or descriptors that has the mark "object".
         num_parts: The number of parts per object.
-        priors: As for `shared_parts`. Those of the reference position apply to each object's.
+        priors: The hyperparameters, as for `shared_parts`. Those of the reference position apply to
+            each object's reference position.
         reference: Whether each object has a reference position in each image.
         shared: Whether all objects use the same parts, as in the paper.
-        correlated: Whether the objects' positions are correlated with each other.
-        likeness: How closely each image's proportions of the objects follow those of its kind of
-            scene. With None they are the same.
-        descriptor_width: Every part's standard deviation of descriptors, over the corpus's.
+        correlated: Whether the objects' reference positions are correlated with each other.
+        likeness: The total Dirichlet concentration of an image's object proportions around those of
+            its kind of scene. A larger value keeps them closer, and None makes them equal.
+        descriptor_width: The standard deviation of descriptors within a part, as a multiple of
+            `corpus.descriptor_scale`.
     """
     if OBJECT not in corpus.mark_levels:
         raise ValueError("scene_parts needs the mark 'object'. For photos, give their masks.")
@@ -80,7 +87,10 @@ def scene_parts(
 
 
 def _object_positions(corpus: Corpus, priors: Priors, num_objects: int, correlated: bool) -> Array:
-    """Eq. (1) for all objects: as one long vector, or as a short one per object."""
+    """Sample every object's reference position in every image, as in eq. (1).
+
+    Correlated objects share one long Gaussian vector. Otherwise each object has its own.
+    """
     together = num_objects if correlated else 1
     size, category = together * corpus.num_axes, corpus.category_index
     # Each object's own covariance gets the same prior, however many are modelled together.

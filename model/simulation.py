@@ -1,4 +1,4 @@
-"""Corpora drawn from the model, with known parameters."""
+"""Synthetic corpora with known parameters, for examples and for testing recovery."""
 
 from typing import Any
 
@@ -19,14 +19,28 @@ def simulate(
     reference_sd: float = 0.3,
     seed: int = 0,
 ) -> tuple[Corpus, dict[str, NDArray[Any]]]:
-    """A corpus with planted parts, and the sites and `assignments` that made it.
+    """Simulate a corpus from the shared-parts model, and return it with its true parameters.
 
-    The parts lie on the unit circle and each favours words of its own, so a small `part_sd`
-    separates them well. For draws from the prior, use `numpyro.infer.Predictive` instead.
+    The parts' means lie on the unit circle and each part favours its own words, so a small
+    `part_sd` separates the parts well. To draw from the prior, use `numpyro.infer.Predictive`.
 
     >>> corpus, truth = simulate(num_parts=5)
     >>> corpus, truth["part_mean"].shape
     (Corpus(30 images, 1200 features, 3 categories, 12 words), (5, 2))
+
+    Args:
+        num_categories: The number of categories.
+        num_parts: The number of parts.
+        num_words: The size of the vocabulary.
+        images_per_category: The number of images per category.
+        features_per_image: The number of features per image.
+        part_sd: The standard deviation of a feature's position about its part, along each axis.
+        reference_sd: The standard deviation of the reference positions, along each axis.
+        seed: The random seed.
+
+    Returns:
+        The corpus, and a dict with the true value of each site of `shared_parts`. The dict also
+        holds `assignments`, the part that generated each feature.
     """
     rng = np.random.default_rng(seed)
     angles = 2 * np.pi * np.arange(num_parts) / num_parts

@@ -1,4 +1,4 @@
-"""Whether to believe a run, in plain words."""
+"""Convergence diagnostics that end in a verdict and advice in plain words."""
 
 import textwrap
 from collections.abc import Iterator
@@ -26,16 +26,24 @@ Verdict = Literal[
 ]
 
 _MOST_R_HAT, _MOST_PART_R_HAT = 1.05, 1.1
-_LEAST_ESS, _LEAST_ESS_IN_PLATE = 100, 50  # The second is the worst of many noisy estimates.
+# A site in a plate has a lower limit, because its ESS is the smallest of many noisy estimates.
+_LEAST_ESS, _LEAST_ESS_IN_PLATE = 100, 50
 _FEWEST_DRAWS, _ENOUGH_DRAWS = 20, 100
-_MOST_DRIFT = 0.01  # In nats per feature. On a large corpus, R-hat detects far less.
+# The limit on drift, in nats per feature. On a large corpus, R-hat detects far smaller drifts.
+_MOST_DRIFT = 0.01
 _LEAST_AGREEMENT, _FEWEST_IMAGES = 0.95, 20
 _LINE_WIDTH = 88
 _REFINE = "The estimator's refine() restarts every chain from the best one, and samples that mode."
 
 
 class Agreement(NamedTuple):
-    """The share of new images that get one label from two chains, and from two whole fits."""
+    """How reproducible the predicted labels are.
+
+    Attributes:
+        chains: The fraction of new images to which two chains give the same label.
+        fits: The same fraction for two whole fits, each with its chains pooled.
+        num_images: The number of images from which the fractions were estimated.
+    """
 
     chains: float = np.nan
     fits: float = np.nan
@@ -59,20 +67,32 @@ class _Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """A verdict with its grounds. `str` gives the message.
+    """The result of `diagnose`: a verdict on convergence, and the statistics behind it.
+
+    Print it to see the message. A statistic that could not be computed is NaN.
 
     Attributes:
-        r_hat: The largest R-hat among sites and summaries that do not depend on the parts' numbers.
-        ess_bulk: The smallest bulk effective sample size among those.
-        ess_tail: The smallest tail effective sample size among those.
-        part_r_hat: The largest R-hat among the sites of the parts.
-        disputed_parts: How many parts do not recur in every chain.
-        prediction_agreement: The share of new images on which two chains are expected to give the
-            same label. Only an estimator's `diagnosis_` has it, and only with several chains.
-        refit_agreement: The same for this run and a new fit, each with its chains pooled.
+        verdict: One of four strings. "converged" means that every check passed. "converged within
+            one mode" means that they passed for chains that `refine` restarted from the best chain.
+            "converged on predictions" means that the chains are in different modes but predict
+            nearly the same labels. Any other run is "not converged".
+        message: The reason for the verdict, and what to do next.
+        approximate: Whether the algorithm only approximates the posterior.
+        r_hat: The largest R-hat among the sites and summaries that do not depend on how the parts
+            are numbered.
+        ess_bulk: The smallest bulk effective sample size among those sites and summaries.
+        ess_tail: The smallest tail effective sample size among those sites and summaries.
+        part_r_hat: The largest R-hat among the sites that describe individual parts.
+        disputed_parts: The number of parts that do not recur in every chain.
+        divergences: The number of divergent transitions.
+        prediction_agreement: The fraction of new images to which two chains are expected to give
+            the same label. Only an estimator's `diagnosis_` has it, and only with several chains.
+        refit_agreement: The same fraction for this run and a new fit, each with its chains pooled.
         prediction_agreement_interval: A 95% interval for `prediction_agreement`.
-        best_chain: The chain that fits the training data best. Plots show it by default.
-        nats_behind: How far each chain's mean log likelihood lies below that chain's.
+        best_chain: The index of the chain that fits the training data best. Plots show this chain
+            by default.
+        nats_behind: For each chain, the number of nats by which its mean log likelihood lies below
+            that of the best chain.
     """
 
     verdict: Verdict
@@ -95,12 +115,29 @@ class Diagnosis:
 
 
 def diagnose(tree: xr.DataTree) -> Diagnosis:
-    """Judge the output of `to_arviz`. An estimator's `diagnosis_` also looks at predictions."""
+    """Check whether a run has converged, and say what to do if it has not.
+
+    The checks cover R-hat, effective sample sizes, divergences, stuck chains, drift in the fit,
+    and chains in different modes. R-hat must be below 1.05, or below 1.1 for the sites of the
+    parts. The bulk effective sample size must be at least 100, or 50 for a site in a plate. An
+    estimator's `diagnosis_` makes the same checks, and also compares the chains' predictions.
+
+    Args:
+        tree: The output of `to_arviz`.
+
+    Returns:
+        A `Diagnosis` with the verdict, a message and the statistics behind them.
+
+    Example:
+        Check a finished NumPyro run::
+
+            print(diagnose(to_arviz(mcmc)))
+    """
     return diagnosis_given(tree, Agreement())
 
 
 def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
-    """The diagnosis of a run whose predictions agree this well."""
+    """Diagnose a run, taking into account how well its chains' predictions agree."""
     structure, stats = structure_of_tree(tree), tree["sample_stats"].to_dataset()
     long_enough = tree["posterior"].sizes["draw"] >= _FEWEST_DRAWS
     mixing = mixing_of(tree, structure) if long_enough else []
@@ -151,7 +188,7 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
 def _judged(
     tree: xr.DataTree, mixing: list[Mixing], agreement: Agreement, divergences: int
 ) -> _Finding:
-    """The first fault that applies, with one remedy."""
+    """Run the checks in order, and report the first that fails together with one remedy."""
     stats, sizes = tree["sample_stats"].to_dataset(), tree["posterior"].sizes
     (drift, gap), refined = drift_and_gap(tree), is_refined(tree)
     unmixed = [each for each in mixing if each.r_hat >= _r_hat_limit(each)]
@@ -199,7 +236,7 @@ def _judged(
 
 
 def _different_modes(tree: xr.DataTree, unmixed: list[Mixing], agreement: Agreement) -> _Finding:
-    """Chains in different modes may still predict alike."""
+    """Judge chains that are in different modes, which may still agree in their predictions."""
     (drift, gap), disputed = drift_and_gap(tree), disputed_parts(tree)
     cause = f"the chains sit in modes {gap:.3f} nats per feature apart, so one fits worse."
     if disputed.any():
@@ -229,7 +266,7 @@ def _different_modes(tree: xr.DataTree, unmixed: list[Mixing], agreement: Agreem
 
 
 def _about_modes(tree: xr.DataTree, verdict: Verdict) -> Iterator[str]:
-    """Which chain is best, and for a refined run, what the independent chains had found."""
+    """Yield notes on the best chain and, for a refined run, on the modes found before refining."""
 
     def amounts(nats: np.ndarray) -> str:
         ends = dict.fromkeys(f"{x:,.0f}" for x in np.sort(nats)[[1, -1]])
@@ -268,10 +305,10 @@ def _worst(worse: np.ufunc, mixing: list[Mixing], figure: str) -> float:
 
 
 def _printed(r_hat: float) -> str:
-    """A discrete site that stands still at different values has no finite R-hat."""
+    """Format an R-hat, which is infinite if a discrete site is stuck at different values."""
     return f"{r_hat:.2f}" if r_hat < 100 else "over 100"
 
 
 def _percent(share: float) -> str:
-    """Rounded down, so that a share below a limit never reads as the limit."""
+    """Format a percentage, rounding down so that a value below a limit never prints as the limit."""
     return f"{int(100 * share + 1e-9)}%"

@@ -1,4 +1,4 @@
-"""Any algorithm's run as one DataTree for ArviZ."""
+"""Conversion of a finished run of any sampler to a DataTree for ArviZ."""
 
 import warnings
 from typing import Any
@@ -42,19 +42,35 @@ def to_arviz(
     prior_predictive: bool = False,
     log_prior: bool = False,
 ) -> xr.DataTree:
-    """A finished `MCMC` as a DataTree with named dimensions, whichever kernel ran.
+    """Convert a finished `MCMC` run to an ArviZ DataTree with named dimensions.
+
+    This works with any kernel. By default it also undoes label switching and drift of the origin,
+    which would otherwise make R-hat and the summaries of individual parts meaningless.
 
     Args:
-        mcmc: A run of one of the models, or of an edited copy.
-        relabel: Number the parts alike in all draws. The group `alignment` then holds each part's
-            `agreement` between chains, and parts that they do not agree on raise a warning.
-            Parts that the model tells apart, say by their priors, keep their numbers.
-        fix_origin: Move the origin so that the reference positions average zero.
-        log_likelihood: Add each image's log likelihood, with its own sites integrated out, for LOO.
-        posterior_predictive: Add words and positions for each draw, and the observed ones.
-        prior_predictive: Add 100 draws from the prior, with their words and positions.
-        log_prior: Add the log prior of each site that images share. With `log_likelihood`, that is
-            what ArviZ's prior sensitivity needs.
+        mcmc: A finished run of a built-in model or of an edited copy.
+        relabel: Whether to renumber the parts so that they match across all draws and chains. The
+            group `alignment` then holds each part's `agreement` between chains, and there is a
+            warning if the chains disagree on any part. Parts that the model distinguishes, for
+            example by their priors, keep their numbers.
+        fix_origin: Whether to shift the origin so that the reference positions average zero.
+        log_likelihood: Whether to add each image's log likelihood, with the image's own latent
+            sites integrated out, for leave-one-out cross-validation.
+        posterior_predictive: Whether to add replicated words and positions for each draw, together
+            with the observed ones.
+        prior_predictive: Whether to add 100 draws from the prior, with their words and positions.
+        log_prior: Whether to add the log prior density of each site that the images share. ArviZ's
+            prior sensitivity analysis needs both this and `log_likelihood`.
+
+    Returns:
+        An `xarray.DataTree` with the groups `posterior`, `sample_stats` and `overview`, and any
+        that the options add. A Gibbs run also has the group `moves`.
+
+    Example:
+        Estimate the predictive accuracy of a run::
+
+            tree = to_arviz(mcmc, log_likelihood=True)
+            arviz.loo(tree)
     """
     kernel = mcmc.sampler
     call = ModelCall(kernel.model, mcmc._args, mcmc._kwargs)
@@ -73,9 +89,22 @@ def to_arviz(
 
 
 def describe_moves(run: MCMC | xr.DataTree) -> pd.DataFrame:
-    """The moves of a Gibbs sweep in order, with their sites and acceptance rates since warm-up.
+    """List the moves in a Gibbs sweep, to show how each site was updated.
 
-    `run` is a finished `MCMC`, or a tree from `to_arviz` or an estimator's `posterior_`.
+    Args:
+        run: A finished `MCMC`, a tree from `to_arviz`, or an estimator's `posterior_`.
+
+    Returns:
+        A DataFrame with one row per move, in the order of the sweep. Its columns are `sites`,
+        `move` and `acceptance_rate`. The rate excludes warm-up.
+
+    Raises:
+        ValueError: If the run did not use a Gibbs sampler.
+
+    Example:
+        Find the moves that are seldom accepted::
+
+            describe_moves(mcmc).query("acceptance_rate < 0.2")
     """
     tree = (
         with_algorithm(xr.DataTree(), run.sampler, run.last_state) if isinstance(run, MCMC) else run
@@ -86,7 +115,7 @@ def describe_moves(run: MCMC | xr.DataTree) -> pd.DataFrame:
 
 
 def with_algorithm(tree: xr.DataTree, kernel: MCMCKernel, last_states: Any) -> xr.DataTree:
-    """Record what sampled the tree, and for a Gibbs kernel its `moves`."""
+    """Record in the tree which algorithm ran, and add the group `moves` for a Gibbs kernel."""
     tree.attrs |= algorithm_attrs(kernel)
     if isinstance(kernel, GibbsKernel) and isinstance(last_states, GibbsState):
         moves = kernel.moves(last_states.structure)
@@ -110,9 +139,10 @@ def with_groups(
     prior: bool,
     log_prior_of: Draw | None = None,
 ) -> xr.DataTree:
-    """A copy of the tree with the optional groups.
+    """Return a copy of the tree with the optional groups that `to_arviz` describes.
 
-    The log prior is of the draws as sampled, since moving the origin changes it.
+    `log_prior_of` must hold the draws as sampled, because shifting the origin changes their prior
+    density.
     """
     tree, corpus = tree.copy(), jax.device_get(call.corpus)
     numbers, draws = draw_numbers(tree), sites_in(tree, structure)
@@ -127,7 +157,8 @@ def with_groups(
         parameters = (
             Parameters() if structure.scoring == "model" else parameters_of(call, structure, flat)
         )
-        if structure.scoring == "lda":  # Each image under its own θ.
+        # LDA scores each image under its own θ.
+        if structure.scoring == "lda":
             scores = score_states(corpus, parameters, np.arange(len(corpus))[:, None])[0]
         else:
             scorer = Scorer(structure, corpus, flat, parameters, lambda: call)
@@ -172,7 +203,11 @@ def with_groups(
 
 
 def _log_priors(problem: Problem, draw: Draw) -> Draw:
-    """An image's own sites count with its likelihood, unless that is LDA's, which is given them."""
+    """Return the log prior density of each site that is not counted in the likelihood.
+
+    An image's own sites are integrated into its likelihood, so they are left out. LDA is the
+    exception, because its likelihood is conditional on them.
+    """
     structure = problem.structure
     own = [] if structure.scoring == "lda" else structure.image_sites
     terms = problem.prior_terms(draw, [name for name in structure.latent if name not in own])
@@ -180,7 +215,7 @@ def _log_priors(problem: Problem, draw: Draw) -> Draw:
 
 
 def _feature_terms(program: Program, structure: Structure, draw: Draw) -> jax.Array:
-    """Each feature's log likelihood given its image's sites, as its replicates are drawn."""
+    """Return each feature's log likelihood given its image's sites, to match the replicates."""
     names = (
         structure.scope + name for name in (structure.appearance, "position", *structure.marks)
     )

@@ -24,6 +24,8 @@ _MOST_SITES_SHOWN = 6
 
 
 class HasPosterior(Protocol):
+    """A fitted estimator, or any other object that holds its draws in `posterior_`."""
+
     @property
     def posterior_(self) -> xr.DataTree: ...
 
@@ -33,16 +35,26 @@ def tree_of(run: HasPosterior | xr.DataTree) -> xr.DataTree:
 
 
 def parts_in_use(run: HasPosterior | xr.DataTree, min_share: float | None = None) -> pd.Series:
-    """The posterior probability of each number of parts.
+    """Estimate the posterior distribution of the number of parts that the data use.
 
-    Fit with parts to spare and a small α, such as 0.01, so that those not needed fall empty. If the
-    chains are in different modes, their shares of the draws are no probabilities. This then warns,
-    and describes only the best chain.
+    Fit the model with more parts than you expect and a small α, such as 0.01, so that the parts
+    which are not needed become empty. If the chains are in different modes, the fraction of draws
+    in each mode is not a posterior probability. The function then warns, and describes only the
+    best chain. It also warns if most draws use every part.
 
     Args:
         run: A fitted estimator, or a tree from `to_arviz`.
-        min_share: A part is in use if its mean weight over the categories is at least this.
-            None takes a tenth of an equal share.
+        min_share: The smallest weight, averaged over the categories, at which a part counts as in
+            use. The default is `0.1 / num_parts`.
+
+    Returns:
+        A pandas Series of probabilities, indexed by the number of parts.
+
+    Example:
+        Let the data choose among up to 12 parts::
+
+            mcmc.run(key, corpus, num_parts=12, priors=Priors(alpha=0.01))
+            parts_in_use(to_arviz(mcmc))
     """
     tree = tree_of(run)
     counts, limit = counts_in_use(tree, min_share)
@@ -73,7 +85,7 @@ def _differ_between_chains(counts: Int[np.ndarray, "chain draw"]) -> bool:
 def counts_in_use(
     tree: xr.DataTree, min_share: float | None = None
 ) -> tuple[Int[np.ndarray, "chain draw"], int]:
-    """The number of parts in use at each draw, and the most that it could be."""
+    """Return the number of parts in use at each draw, and the largest possible number."""
     if min_share is not None and not 0 < min_share < 1:
         raise ValueError(f"min_share is a share between 0 and 1, not {min_share}.")
     structure = structure_of_tree(tree)
@@ -85,7 +97,7 @@ def counts_in_use(
 
 
 def category_summaries(tree: xr.DataTree, structure: Structure) -> Draw:
-    """The entropy of each category's words, and the spread of its parts' means."""
+    """Compute the entropy of each category's words and the spread of its parts' means, per draw."""
     parameters, found = parameters_in(tree, structure), {}
     if parameters.part_weights is None or structure.weights_by_image:
         return {}
@@ -100,7 +112,7 @@ def category_summaries(tree: xr.DataTree, structure: Structure) -> Draw:
 
 
 def with_overview(tree: xr.DataTree) -> xr.DataTree:
-    """Add the group `overview`: a few numbers for each draw, which make a readable plot."""
+    """Add the group `overview`, which holds a few scalars per draw for a readable trace plot."""
     structure, posterior = structure_of_tree(tree), tree["posterior"].to_dataset()
     stats = tree["sample_stats"].to_dataset()
     fits = [name for name in ("log_joint", "lp", "feature_log_likelihood") if name in stats]

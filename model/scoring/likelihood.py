@@ -1,4 +1,8 @@
-"""Likelihoods of new images, eqs. (13) and (14)."""
+"""The likelihood of new images under a fitted model, eqs. (13) and (14) of the paper.
+
+Eq. (14) is an image's likelihood under one *state*, which is one value of all the parameters.
+Eq. (13) averages that likelihood over several states.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -39,18 +43,33 @@ def log_likelihood(
     model: Model | None = None,
     **model_kwargs: object,
 ) -> Float[np.ndarray, "image category"]:
-    """log p(words, positions | category) of each image: eq. (14), averaged as in eq. (13).
+    """Compute log p(words, positions | category) for every image and every category.
+
+    The likelihood under each set of parameters is eq. (14) of the paper. If there are several
+    sets, their likelihoods are averaged before the logarithm is taken, as in eq. (13).
 
     Args:
-        corpus: The images. Their labels, if any, are not used.
-        estimates: The model's sites, for one state or with a leading axis of states: point
-            estimates Θ̂, or `mcmc.get_samples()`.
-        method: "integral" integrates r out against its prior, by Laplace's method around each
-            mode. "plug-in" is the paper's: eq. (12) at the best r, which ignores r's prior density.
-        model: Your edited model, whose sites in the plate "image" are then integrated out. Its
-            likelihood must not use `corpus.spread`, which here is not the training corpus's. The
-            exception is `descriptor_parts`, whose clutter then covers the images being scored.
-        model_kwargs: Its arguments, as in the fit. `num_parts` can be read from the estimates.
+        corpus: The images to score. Their labels, if any, are not used.
+        estimates: The values of the model's sites, such as point estimates Θ̂ or
+            `mcmc.get_samples()`. Give one value per site, or several along a leading axis.
+        method: How to treat an image's reference position r. "integral" integrates r out against
+            its prior, by Laplace's method around each mode. "plug-in" is the paper's method, which
+            evaluates eq. (12) at the best r and ignores the prior density of r.
+        model: The model function, if you have edited it. Its sites in the plate "image" are
+            integrated out. Its likelihood must not use `corpus.spread`, because that would be the
+            spread of the images being scored rather than of the training corpus. The exception is
+            `descriptor_parts`, whose clutter then covers the images being scored.
+        **model_kwargs: The model's arguments, as in the fit. You can leave out `num_parts`, which
+            is read from the estimates.
+
+    Returns:
+        An array of log likelihoods in nats, with shape (image, category).
+
+    Example:
+        Classify new images by their most likely category::
+
+            scores = log_likelihood(test, mcmc.get_samples())
+            predicted = [train.categories[i] for i in scores.argmax(axis=1)]
     """
     sites = {name: np.asarray(value) for name, value in estimates.items()}
     if model is None or model in MODELS.values():
@@ -83,13 +102,14 @@ def log_likelihood(
 
 
 def every_category(corpus: Corpus, num_categories: int) -> Int[np.ndarray, "image category"]:
+    """Return the indices of all categories, repeated in one row per image."""
     return np.tile(np.arange(num_categories), (len(corpus), 1))
 
 
 def averaged(
     scores: Float[np.ndarray, "image state *choice"],
 ) -> Float[np.ndarray, "image *choice"]:
-    """Eq. (13)."""
+    """Average the likelihoods over the states, as in eq. (13). Input and output are logarithms."""
     return log_mean_exp(scores, axis=1)
 
 
@@ -104,7 +124,11 @@ def score_states(
     categories: Int[np.ndarray, "image choice"],
     method: Method = "integral",
 ) -> tuple[Float[np.ndarray, "image state choice"], Float[np.ndarray, "image state choice 2"]]:
-    """Eq. (14) and the best r, for each image and state, under that image's chosen categories."""
+    """Return the log likelihood of eq. (14) and the best reference position r.
+
+    Both are computed for each image, each state and each category in the image's row of
+    `categories`.
+    """
     if method not in ("integral", "plug-in"):
         raise ValueError(f"method must be 'integral' or 'plug-in', not {method!r}.")
     check_has_words(corpus)
@@ -133,7 +157,10 @@ def score_states(
 
 
 def _tables(states: Parameters) -> tuple[Parameters, Parameters]:
-    """With log θ, and log φ as word × part. And how many rows of each table a state has."""
+    """Prepare the parameters for `_score_cases`, and count each table's rows per state.
+
+    The tables hold log θ in place of θ, and log φ with the axes (word, part) in place of φ.
+    """
     dtype = jax.dtypes.canonicalize_dtype(float)
     states = states._replace(reference=None, alpha=None, beta=None)
     states = jax.tree.map(lambda x: np.asarray(x, dtype), states)
@@ -145,7 +172,7 @@ def _tables(states: Parameters) -> tuple[Parameters, Parameters]:
 
 
 def _flatten_and_pad(values: np.ndarray) -> np.ndarray:
-    """Its first two axes as one, with spare rows, so that most counts share compiled code."""
+    """Merge the first two axes and pad with zero rows, so that most sizes share compiled code."""
     rows = np.reshape(values, (-1, *values.shape[2:]))
     spare = max(min(_ROOM, _ROOM_ENTRIES // rows[0].size) - len(rows), 0)
     return np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), rows.dtype)])
@@ -155,7 +182,7 @@ def _flatten_and_pad(values: np.ndarray) -> np.ndarray:
 def _score_cases(
     tables: Parameters, heights: Parameters, tiles: Tiles, cases: Array, count: int, method: Method
 ) -> Float[Array, "case 3"]:
-    """The score and the best r under each pair of a state and a category."""
+    """Return the log likelihood and the best r under each pair of a state and a category."""
 
     def visit(index: Array, found: Array) -> Array:
         state, category = read(cases, index)
@@ -163,7 +190,7 @@ def _score_cases(
         def row(table: Array, height: int) -> Array:
             return read(table, state * height + category % height)
 
-        # Left in the open, the slicing would be redone for every feature.
+        # Without this, XLA would repeat the slicing for every feature.
         logs = as_one_kernel(lambda: jax.tree.map(row, tables, heights))
         return write(found, index, jnp.hstack(_score(logs, tiles, method)))
 
