@@ -1,4 +1,4 @@
-"""Photos and labels in, visual words and positions out."""
+"""Feature extraction, which turns photos into the visual words and positions that models observe."""
 
 from sharedparts.features.caltech import fetch_caltech16
 from sharedparts.features.descriptors.affine import AffineSift

@@ -33,15 +33,21 @@ NUM_TRAIN, MAX_TEST, MAX_BACKGROUND_TEST = 30, 30, 100
 def fetch_caltech16(
     folder: PathName | None = None, *, archive: PathName | None = None, seed: int = 0
 ) -> Path:
-    """Download Caltech 101 (137 MB) once, and return a folder with a random split of it.
-
-    The result holds `train` (30 photos a category), `test` (up to 30), `background/train` (30)
-    and `background/test` (100).
+    """Download Caltech 101 (137 MB) once, and split 16 of its categories at random.
 
     Args:
-        folder: Where the download and the splits are kept. By default, the user's cache.
+        folder: Where the download and the splits are kept. None takes the user's cache folder.
         archive: A copy of `caltech-101.zip` to use instead of downloading one.
-        seed: Chooses the split.
+        seed: The random seed of the split.
+
+    Returns:
+        A folder that holds `train` (30 photos per category), `test` (up to 30 per category),
+        `background/train` (30 photos) and `background/test` (100 photos).
+
+    Example::
+
+        folder = fetch_caltech16()
+        run = SharedParts().fit(folder / "train")
     """
     import pooch
 

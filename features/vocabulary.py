@@ -25,31 +25,42 @@ from sharedparts.model import Corpus
 _MOST_KEPT_BYTES = 2**29  # Of descriptors. With more, `fit_transform` describes the photos twice.
 
 Size = tuple[int, int]
-Coded = tuple[Size, list[tuple[NDArray[Any], Points]]]  # Each view's words or vectors, and places.
+# The photo's size, and the words (or descriptors) and positions of it and of any reflection.
+Coded = tuple[Size, list[tuple[NDArray[Any], Points]]]
 
 
 class Vocabulary:
-    """Visual words learned by k-means from the descriptors of training photos.
+    """A vocabulary of visual words, which turns photos into a corpus.
 
-    `data` is a folder with one subfolder a category, a table of paths and labels, annotations, or,
-    without labels, a flat folder or a list of paths, arrays and Pillow images. Fitted vocabularies
-    are equal if their centres and feature settings are.
+    The words are the centres of k-means clusters of the training photos' descriptors. Each feature
+    of a photo is then represented by its nearest word.
+
+    The methods take `data` as a folder with one subfolder per category, a table of paths and
+    labels, or annotations. Unlabelled data may be a flat folder, or a list of paths, arrays and
+    Pillow images. Two fitted vocabularies are equal if their centres and feature settings are
+    equal.
 
     Args:
         num_words: The number F of words.
         features: "dense-sift", "keypoint-sift", "affine-sift", "colour", "dinov2", or a
             `FeatureType`. None takes dense SIFT for words, and DINOv2 for descriptors.
-        random_state: The seed. None takes a fresh one.
-        strict: Whether an unusable photo is an error, rather than skipped with a warning.
+        random_state: The random seed. None takes a fresh one.
+        strict: Whether an unusable photo raises an error, rather than being skipped with a warning.
         progress: Whether to show progress bars on standard error.
-        descriptors: Whether corpora get short continuous descriptors in place of words, as
-            `descriptor_parts` needs. "dinov2" then means its patch tokens alone. "pca" gives
-            plain principal components, as `scene_parts` takes.
+        descriptors: Whether a corpus holds short continuous descriptors instead of words, as
+            `descriptor_parts` needs. "dinov2" then uses the patch tokens without the class token.
+            The value "pca" gives plain principal components, which `scene_parts` uses.
 
     Attributes:
-        centres_: The descriptor at the centre of each word, words × descriptor length. With
-            `descriptors`, the mean descriptor and the axes that they are projected on.
-        features_: The feature type that the centres belong to.
+        centres_: The descriptor at the centre of each word, word × descriptor length. With
+            `descriptors`, the rows are the mean descriptor followed by the projection axes.
+        features_: The feature type from which the centres were learned.
+
+    Example::
+
+        vocabulary = Vocabulary(num_words=600)
+        train = vocabulary.fit_transform("photos/train")
+        test = vocabulary.transform("photos/test")
     """
 
     def __init__(
@@ -70,18 +81,44 @@ class Vocabulary:
         self.descriptors = descriptors
 
     def fit(self, data: PhotoData) -> Vocabulary:
-        """Learn the words from a random sample of the photos' descriptors."""
+        """Learn the words from a random sample of the photos' descriptors.
+
+        Args:
+            data: The training photos.
+
+        Returns:
+            This vocabulary, fitted.
+        """
         self._fit(data, mirror=False, room=0)
         return self
 
     def transform(self, data: PhotoData, *, mirror: bool = False) -> Corpus:
-        """The photos as a corpus. With `mirror`, each is followed by its left-right reflection."""
+        """Extract the features of photos, and express them in this vocabulary.
+
+        Args:
+            data: The photos, with or without labels.
+            mirror: Whether each photo is followed by its left-right reflection.
+
+        Returns:
+            A corpus of the photos that could be used.
+        """
         task = partial(_coded_photo, self._fitted_features(), self._coder(), mirror)
         photos = self._listed(data)
         return self._corpus_of(photos, self._for_each(task, photos, "Describing photos"))
 
     def fit_transform(self, data: PhotoData, *, mirror: bool = False) -> Corpus:
-        """`fit` and then `transform`, with one pass over the photos if their descriptors fit."""
+        """Learn the words and return the photos as a corpus.
+
+        This equals `fit` followed by `transform`, but reads the photos only once if their
+        descriptors take at most 512 MiB.
+
+        Args:
+            data: The training photos.
+            mirror: Whether each photo is followed by its left-right reflection.
+
+        Returns:
+            A corpus of the photos that could be used.
+        """
         photos, kept = self._fit(data, mirror, _MOST_KEPT_BYTES)
         if len(kept) < len(photos):
             return self.transform(photos, mirror=mirror)
@@ -92,11 +129,26 @@ class Vocabulary:
         return self._corpus_of(photos, enumerate(coded))
 
     def resize_factor(self, width: float, height: float) -> float:
-        """The factor by which the sides of such a photo are scaled before it is described."""
+        """Find how much a photo is resized before its features are extracted.
+
+        Args:
+            width: The photo's width in pixels.
+            height: The photo's height in pixels.
+
+        Returns:
+            The factor by which each side is multiplied.
+        """
         return extraction.resize_factor(self._fitted_features(), width, height)
 
     def words_in(self, image: Pixels) -> tuple[NDArray[np.int32], Points]:
-        """The words of an RGB or grey array, not resized, and their points (x, y) in its pixels."""
+        """Extract the visual words of one image, without resizing it.
+
+        Args:
+            image: A uint8 RGB or grey array of any size.
+
+        Returns:
+            The word of each feature, and the features' positions (n × 2, x and y in pixels).
+        """
         image = np.asarray(image)
         if self.descriptors:
             raise ValueError("This vocabulary gives descriptors, and has no words.")
@@ -109,7 +161,11 @@ class Vocabulary:
         return quantisation.words_by_tile(image, self._fitted_features(), self.centres_)
 
     def settings(self) -> dict[str, Any]:
-        """All that `restore` needs besides `centres_`, in JSON's types."""
+        """Describe the fitted vocabulary's settings, for saving.
+
+        Returns:
+            A dict of JSON types, with everything that `restore` needs apart from `centres_`.
+        """
         return {
             "features": kinds.to_settings(self._fitted_features()),
             "random_state": None if self.random_state is None else int(self.random_state),
@@ -122,7 +178,17 @@ class Vocabulary:
         centres: ArrayLike,
         features: str | kinds.FeatureType | None = None,
     ) -> Vocabulary:
-        """A fitted vocabulary again. A user's own `features` are needed only to describe photos."""
+        """Rebuild a fitted vocabulary from its saved settings and centres.
+
+        Args:
+            settings: The result of `settings`.
+            centres: The vocabulary's `centres_`.
+            features: Your own feature function, if the vocabulary was made with one. It is needed
+                only to extract features from further photos.
+
+        Returns:
+            The fitted vocabulary.
+        """
         centres = np.asarray(centres)
         restored = kinds.from_settings(settings["features"], features)
         vocabulary = cls(len(centres), restored, random_state=settings["random_state"])
@@ -165,7 +231,9 @@ class Vocabulary:
     def _fit(
         self, data: PhotoData, mirror: bool, room: int
     ) -> tuple[PhotoList, list[tuple[Size, list[Described]]]]:
-        """The photos that could be used, and their descriptions if these take at most `room`."""
+        """Learn the words. Return the usable photos, and their descriptors if they fit in `room`
+        bytes.
+        """
         check_settings(1, whole=True, num_words=self.num_words)
         if self.random_state is not None:
             check_settings(0, whole=True, random_state=self.random_state)
@@ -199,7 +267,9 @@ class Vocabulary:
         return annotated_photos(data, strict=self.strict) or photo_list(data, strict=self.strict)
 
     def _coder(self) -> Callable[[Descriptors], NDArray[Any]]:
-        """From one photo's descriptors to what its corpus holds."""
+        """Return the function that maps one photo's descriptors to words or to projected
+        descriptors.
+        """
         if self.descriptors == "pca":
             return partial(projection.components, axes=self.centres_)
         if self.descriptors:

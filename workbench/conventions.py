@@ -1,4 +1,4 @@
-"""scikit-learn's conventions, as far as they go beyond `fit` and `predict`."""
+"""Compatibility with scikit-learn beyond `fit` and `predict`: tags, nested parameters and `X`."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -21,15 +21,22 @@ _NOT_METADATA = {"data": UNUSED}
 
 
 class Conventions(Settings, ClassifierMixin, TransformerMixin, BaseEstimator):
-    """Tags, and nested parameters such as `priors__alpha`, for settings that are not estimators."""
+    """Adds scikit-learn's tags, and nested parameters such as `priors__alpha`, to the settings."""
 
-    # The data is not metadata, which scikit-learn takes any argument but X and y to be.
+    # scikit-learn treats every argument except X and y as metadata, so exempt `data`.
     __metadata_request__fit = __metadata_request__score = _NOT_METADATA
     __metadata_request__predict = __metadata_request__predict_proba = _NOT_METADATA
     __metadata_request__transform = _NOT_METADATA
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The settings by name. With `deep`, those within them too, such as `priors__alpha`."""
+        """Return the estimator's settings.
+
+        Args:
+            deep: Whether to include nested settings too, such as `priors__alpha`.
+
+        Returns:
+            The settings by name.
+        """
         found = super().get_params(deep)
         for name in _NESTED if deep else ():
             value = found[name]
@@ -39,7 +46,14 @@ class Conventions(Settings, ClassifierMixin, TransformerMixin, BaseEstimator):
         return found
 
     def set_params(self, **params: Any) -> Self:
-        """Change settings by name, or parts of them, as in `set_params(priors__alpha=0.5)`."""
+        """Change settings, including nested ones, as in `set_params(priors__alpha=0.5)`.
+
+        Args:
+            **params: The new values by name.
+
+        Returns:
+            This estimator.
+        """
         nested = [key for key in params if key.partition("__")[0] in _NESTED and "__" in key]
         super().set_params(**{key: value for key, value in params.items() if key not in nested})
         for name in {key.partition("__")[0] for key in nested}:

@@ -1,4 +1,4 @@
-"""The estimator: photos or a corpus in, a posterior and predictions out."""
+"""The `SharedParts` estimator, which fits the model to photos or a corpus and makes predictions."""
 
 from __future__ import annotations
 
@@ -60,41 +60,64 @@ from sharedparts.storage.runfile import as_sampled, read_run, write_run
 
 @with_x_for_data
 class SharedParts(Conventions):
-    """The shared-parts model, fitted to photos or to a corpus.
+    """The shared-parts model, as a scikit-learn classifier and transformer.
 
-    It is a scikit-learn classifier and transformer. Data is a folder with one subfolder a category,
-    a CSV or DataFrame of paths and labels, annotations, a corpus (object or file), or a list of
-    photos: paths, arrays or Pillow images. Results have a row for each photo in that order, and a
-    photo that cannot be used gets None or NaN. The keyword `X` may be used for `data`.
+    The model describes each image as a set of features, each with an appearance and a position. A
+    category is a mixture of parts, and all categories draw on the same parts. Equation numbers
+    refer to Sudderth, Torralba, Freeman and Willsky (2005). A fitted estimator is called a run.
+
+    The methods accept these forms of `data`, for which the keyword `X` may also be used:
+
+    - a folder with one subfolder per category;
+    - a CSV file or DataFrame of paths and labels;
+    - annotations, which give boxes within photos;
+    - a `Corpus`, or the path of a corpus file;
+    - a list of photos, as paths, arrays or Pillow images;
+    - a table of points, which `columns` describes.
+
+    Results have one row per photo, in the order given. A photo that cannot be used gets None or
+    NaN.
 
     Args:
-        num_parts: The number P of parts. None takes one for every 200 features, up to 256, and
-            at least two a category. A model of descriptors gets 16. For "scene_parts" it is the
-            number per object.
-        num_words: The size of the vocabulary that is learned from photos.
-        features: How photos are described. See `sharedparts.features.Vocabulary`.
+        num_parts: The number P of parts. None takes one per 200 features, up to 256, and at least
+            two per category. For a model of continuous descriptors, None takes 16. For
+            "scene_parts" this is the number of parts per object.
+        num_words: The number of visual words in the vocabulary that is learned from photos.
+        features: How features are extracted from photos. See `sharedparts.features.Vocabulary`.
         model: "shared_parts", "descriptor_parts", "scene_parts", "unshared_parts", "author_topic",
-            "lda", or a NumPyro function of a corpus. That is also given `num_parts`, `priors` and
-            `reference`, if it takes them.
+            "lda", or your own NumPyro function of a corpus. Your function is also passed
+            `num_parts`, `priors` and `reference`, if it accepts them.
         priors: A `Priors`, or a dict of its fields. For a table of points, fields that a dict
             leaves out get weaker defaults than those of `Priors`.
-        reference: Whether each image has a reference position. False is the aligned model.
+        reference: Whether each image has a latent reference position, which shifts all its parts.
+            False gives the model for images that are already aligned.
         inference: A name from `sharedparts.inference.algorithms()`. "auto" takes "gibbs-em" if that
-            can sample the model, and otherwise "blocked". `inference_` says which.
-        num_chains: Chains run side by side, one per core. Unless this is stated, a table of points
-            gets four.
-        num_warmup: Iterations before the first draw.
-        num_samples: Draws from each chain.
-        random_state: The seed. None takes a fresh one.
+            can sample the model, and otherwise "blocked". `inference_` records the choice.
+        num_chains: The number of chains, which run in parallel, one per core. If you do not set it,
+            a table of points gets four.
+        num_warmup: The number of iterations before the first draw.
+        num_samples: The number of draws per chain.
+        random_state: The random seed. None takes a fresh one.
         mirror: Whether to train on each photo's left-right reflection too.
-        average_estimates: Whether to score by each chain's mean Θ̂ over its draws, rather than by
-            its last. That helps when words are many, and assumes that parts keep their numbers.
-        max_draws_mb: Past this size, only every second, fourth, ... draw is stored.
-        strict: Whether an unusable photo is an error, rather than skipped with a warning.
+        average_estimates: Whether to score images with each chain's point estimate Θ̂ averaged over
+            its draws, rather than with its last one. Averaging helps with a large vocabulary, and
+            assumes that there is no label switching within a chain.
+        max_draws_mb: The size limit for stored draws, in megabytes. Beyond it the draws are thinned
+            to every second, every fourth, and so on.
+        strict: Whether an unusable photo raises an error, rather than being skipped with a warning.
         progress: Whether to show progress bars on standard error.
-        model_kwargs: Further arguments of the model: numbers, arrays or text.
+        model_kwargs: Further keyword arguments for the model. Values may be numbers, arrays or
+            text.
         columns: The keywords of `Corpus.from_frame`, such as `{"image": "group", "word": "type"}`.
-            With them, a DataFrame or a CSV is a table of points, with one result per group.
+            If they are given, a DataFrame or CSV file is read as a table of points, and results
+            have one row per group.
+
+    Example::
+
+        run = SharedParts(num_parts=32).fit("photos/train")
+        print(run.diagnosis_)
+        labels = run.predict("photos/test")
+        run.save("run.nc")
     """
 
     _fitted: Results | None = None
@@ -110,25 +133,33 @@ class SharedParts(Conventions):
         checkpoint: PathName | None = None,
         resume: bool = False,
     ) -> SharedParts:
-        """Learn the parts and categories.
+        """Learn the parts, and how much each category uses each of them.
 
         Args:
-            data: Photos or a corpus. Without labels, parts are learned for all of them together.
-            y: A label for each image, in place of any that the data has.
-            images: The folder of the photos, if the data is annotations that do not lead to them.
-            background: Photos or a corpus with no object. For annotations, None takes what lies
-                outside all boxes.
+            data: Photos, a table of points or a corpus. Without labels, all the images are treated
+                as one category.
+            y: One label per image, which replaces any labels in the data.
+            images: The folder of the photos, for annotations whose own paths do not lead to them.
+            background: Photos or a corpus that show no object. For annotations, None takes the
+                regions outside all boxes.
             masks: A folder of index PNGs that are named like the photos, with 255 for unlabelled
-                pixels. They fill the mark "object", which the model "scene_parts" observes.
-            checkpoint: A file in which to save unfinished chains, now and then and on Ctrl-C.
-                Without `resume`, an earlier file of that name is kept under a numbered one.
-            resume: Whether to go on from the checkpoint.
+                pixels. They supply the mark "object", which the model "scene_parts" observes.
+            checkpoint: A file in which unfinished chains are saved, periodically and on Ctrl-C.
+                Without `resume`, an existing file of that name is kept under a numbered name.
+            resume: Whether to continue from the checkpoint.
+
+        Returns:
+            This estimator, fitted.
+
+        Example::
+
+            run = SharedParts().fit(["a.jpg", "b.jpg", "c.jpg"], ["cat", "dog", "cat"])
         """
         settings.check(self)
         if resume and checkpoint is None:
             raise ValueError("resume needs the path of a checkpoint.")
         path = None if checkpoint is None else check_writable(checkpoint)
-        reader = reader_of(dataclasses.replace(self))  # An earlier fit has no say.
+        reader = reader_of(dataclasses.replace(self))  # Use a copy, to ignore any earlier fit.
         with nullcontext() if path is None else reserved(path):
             source = reader.open_with(data, y, images)
             if isinstance(source, AnnotatedPhotos):
@@ -147,7 +178,17 @@ class SharedParts(Conventions):
         return self
 
     def extend(self, num_samples: int) -> SharedParts:
-        """Take more draws from each chain, as if the fit had never stopped."""
+        """Take more draws from each chain, as if the fit had never stopped.
+
+        Args:
+            num_samples: The number of additional draws per chain.
+
+        Returns:
+            This estimator, with the longer chains.
+
+        Raises:
+            ValueError: If a setting that affects the draws has changed since the fit.
+        """
         check_settings(1, whole=True, num_samples=num_samples)
         fitted, now = self._results.task.recipe, settings.recipe(self)
         if self.inference == "auto":
@@ -160,19 +201,25 @@ class SharedParts(Conventions):
         return self
 
     def refine(self, *, time_budget: float = 600) -> SharedParts:
-        """Sample the best chain's mode until its posterior can be reported.
+        """Sample the best chain's mode thoroughly, so that its posterior can be reported.
 
-        Every chain restarts from the one that fits best, under an exact sampler. After a warm-up in
-        which they separate, they sample until R-hat and the effective sample size pass, or until
-        the budget ends. If they part into different modes, they restart from the best again.
+        Every chain restarts from the best-fitting one, under an exact sampler. After a warm-up in
+        which the chains move apart, they sample until R-hat and the effective sample size pass
+        their checks, or until the time runs out. If the chains end up in different modes, they
+        restart from the best one again.
 
         Args:
-            time_budget: Roughly the most seconds to take. A first round of at most 1,500 sweeps
-                is always completed. The draws depend on the clock only if the budget runs out.
+            time_budget: The approximate time limit, in seconds. A first round of at most 1,500
+                sweeps is always completed. The draws depend on the clock only if the time runs out.
 
         Returns:
-            A new run, whose verdict is at best "converged within one mode". This one is unchanged,
-            and usually predicts better, since its chains pool several modes.
+            A new run, whose verdict is at best "converged within one mode". The original run is
+            unchanged. It usually predicts better, because its chains pool several modes.
+
+        Example::
+
+            refined = run.refine(time_budget=120)
+            print(refined.diagnosis_)
         """
         check_settings(0, time_budget=time_budget)
         results = refined(self._results, time_budget, self.progress)
@@ -182,7 +229,14 @@ class SharedParts(Conventions):
         return run
 
     def add_categories(self, data: Data) -> SharedParts:
-        """A new run that knows more categories, learned from a few images with the same parts."""
+        """Learn new categories from a few images each, keeping the fitted parts fixed.
+
+        Args:
+            data: Labelled images of the new categories.
+
+        Returns:
+            A new run that knows both the old and the new categories. This run is unchanged.
+        """
         run = dataclasses.replace(self)
         mirror = self._results.task.recipe["mirror"]
         new = reader_of(self).in_words_of(self.corpus_, self._open(data, True), mirror)
@@ -190,10 +244,21 @@ class SharedParts(Conventions):
         return run
 
     def predict(self, data: Data, *, abstain: float = 0) -> NDArray[Any]:
-        """The most likely category of each image, or None if it has no evidence for any.
+        """Predict the most probable category of each image.
 
-        With `abstain`, the least familiar images get None: about that share of those that do show
-        a known category, and usually far more of the others.
+        Args:
+            data: Photos, a table of points or a corpus. Any labels are ignored.
+            abstain: The approximate fraction of images of known categories to leave unlabelled. The
+                images that look least like any category are the ones left out, so a far larger
+                fraction of the images of unknown categories is usually rejected.
+
+        Returns:
+            One label per image. The label is None if the photo cannot be used, if it gives no
+            evidence for any category, or if the run abstains.
+
+        Example::
+
+            labels = run.predict("photos/new", abstain=0.05)
         """
         check_tells_categories_apart(self._results)
         limit, source = limit_for(self._results, abstain), self._open(data, labelled=False)
@@ -209,10 +274,16 @@ class SharedParts(Conventions):
     def predict_proba(
         self, data: Data, *, calibrated: bool = True, as_frame: bool = False
     ) -> Scores | pd.DataFrame:
-        """p(category | image), image × category. `as_frame` labels the rows and columns.
+        """Compute p(category | image), with all categories equally probable a priori.
 
-        The raw probabilities are nearly all 0 or 1. Calibration tempers them, by a factor that is
-        fitted on the training images.
+        Args:
+            data: Photos, a table of points or a corpus. Any labels are ignored.
+            calibrated: Whether to apply temperature scaling, with a temperature that is fitted on
+                the training images. The raw probabilities are nearly all 0 or 1.
+            as_frame: Whether to return a DataFrame with named rows and columns.
+
+        Returns:
+            The probabilities, with one row per image and one column per category in `classes_`.
         """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
@@ -235,16 +306,18 @@ class SharedParts(Conventions):
     def log_likelihood(
         self, data: Data, *, method: Method = "integral", return_error: bool = False
     ) -> Scores | tuple[Scores, Scores]:
-        """log p(image | category) by eq. (13).
+        """Compute log p(image | category) for every image and category, by eq. (13).
 
         Args:
-            data: Photos or a corpus. Their labels, if any, are not used.
-            method: "integral", over the image's own sites, or the paper's "plug-in".
-            return_error: Whether to return the scores' Monte Carlo standard errors too. They are
-                zero where no random numbers are used.
+            data: Photos, a table of points or a corpus. Any labels are ignored.
+            method: "integral" integrates over the image's own latent sites, such as its reference
+                position. "plug-in" uses the paper's point estimate of them.
+            return_error: Whether to return the Monte Carlo standard errors too. They are zero where
+                the calculation uses no random numbers.
 
         Returns:
-            The scores, image × category, or a pair of such arrays: the scores and their errors.
+            An array with one row per image and one column per category. With `return_error`, a pair
+            of such arrays, holding the log likelihoods and their standard errors.
         """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
@@ -260,7 +333,17 @@ class SharedParts(Conventions):
         y: Iterable[Hashable] | None = None,
         sample_weight: Scores | None = None,
     ) -> float:
-        """The share of right labels. For a run without labels, the mean of `score_samples`."""
+        """Measure how well the run predicts the given images. Higher is better.
+
+        Args:
+            data: Photos, a table of points or a corpus.
+            y: One label per image, which replaces any labels in the data.
+            sample_weight: One weight per image. None weights them equally.
+
+        Returns:
+            The fraction of images that are labelled correctly. For a run that was fitted without
+            labels, the mean of `score_samples`.
+        """
         if self.corpus_.categories == (UNLABELLED,):
             values = self.score_samples(data)
         else:
@@ -278,16 +361,32 @@ class SharedParts(Conventions):
         return float(np.ma.average(np.ma.masked_invalid(values), weights=sample_weight))
 
     def score_samples(self, data: Data) -> Scores:
-        """Each image's log likelihood a feature, with all categories equally likely."""
+        """Compute each image's log likelihood per feature, averaging over the categories.
+
+        All categories are taken to be equally probable a priori.
+
+        Args:
+            data: Photos, a table of points or a corpus. Any labels are ignored.
+
+        Returns:
+            One value per image, in nats per feature.
+        """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
         totals = logsumexp(category_scores(self._results, corpus), 1, 1 / len(self.classes_))
         return _rows(source, corpus, totals / np.maximum(corpus.lengths, 1))
 
     def transform(self, data: Data) -> Any:
-        """Each image's shares of the parts, by `explain`'s parts, without clutter: image × part.
+        """Describe each image by the fraction of its features that belong to each part.
 
-        If each category has its own parts, their columns follow one another.
+        Features are assigned to parts as in `explain`, and those assigned to clutter are left out.
+
+        Args:
+            data: Photos, a table of points or a corpus. Any labels are ignored.
+
+        Returns:
+            The fractions, with one row per image and one column per part. If each category has its
+            own parts, the columns are grouped by category.
         """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
@@ -299,51 +398,68 @@ class SharedParts(Conventions):
         return shares
 
     def get_feature_names_out(self, input_features: object = None) -> NDArray[Any]:
-        """The names of `transform`'s columns, for `set_output`. `input_features` is not used."""
+        """Name the columns of `transform`, as scikit-learn's `set_output` requires.
+
+        Args:
+            input_features: Ignored. It is accepted for compatibility with scikit-learn.
+
+        Returns:
+            One name per column, such as "part 0".
+        """
         owners = [f"{x} " for x in self.classes_] if self._results.structure.unshared else [""]
         return np.array([f"{x}part {n}" for x in owners for n in range(self.num_parts_)], object)
 
     def explain(
         self, data: Data, *, chain: int | None = None, between: Sequence[Hashable] | None = None
     ) -> pd.DataFrame:
-        """Why each image gets its label, with a row for each of its features.
+        """Show how much each feature of an image contributes to the image's label.
+
+        An image's margin is its log likelihood under one label minus that under another. This
+        method divides the margin among the features.
 
         Args:
-            data: Photos, a table of points or a corpus.
-            chain: The chain whose parts are used. None takes the best.
-            between: Two labels, to weigh the evidence for the first against the second. None takes
-                the predicted label and the runner-up, or with only one category, that category and
-                the average training image.
+            data: Photos, a table of points or a corpus. Any labels are ignored.
+            chain: The chain whose parts are used. None takes the best-fitting chain.
+            between: Two labels, to weigh the evidence for the first against the second. None
+                compares the predicted label with the runner-up. If there is only one category, None
+                compares it with a one-part model of all the training features.
 
         Returns:
-            A table with one row per feature. `x` and `y` are in the upright photo's pixels. A table
-            of points has its own axes, and each point's type as `word`. `evidence` is in nats.
-            `part` is the feature's most probable part under the first label, numbered as in the
-            plots, with −1 for clutter. With `between`, `rival_part` is that under the second.
+            A table with one row per feature. `x` and `y` are in the pixels of the upright photo.
+            For a table of points the positions keep their own axes, and `word` is each point's
+            type. `evidence` is the feature's contribution to the margin, in nats. `part` is its
+            most probable part under the first label, numbered as in the plots, with −1 for clutter.
+            With `between`, `rival_part` is its most probable part under the second label.
 
-            `attrs` holds `chain`, and a dict by image for each of `label`, `runner_up`, `margin`
-            and `rest`. An image's evidence and its `rest`, which is due to its own sites, add up
-            to its margin.
+            The table's `attrs` holds `chain`, and the dicts `label`, `runner_up`, `margin` and
+            `rest`, each keyed by image. `rest` is the contribution of the image's own latent sites,
+            so an image's evidence and its `rest` add up to its margin.
+
+        Example::
+
+            table = run.explain(["photo.jpg"])
+            print(table.groupby("part")["evidence"].sum())
         """
         corpus = self._corpus(self._open(data, labelled=False))
         why = explained(self._results, corpus, chain, between)
         return explanation_frame(why, corpus, self.corpus_.categories)
 
     def impute(self, data: Data, mark: str, *, feature_weight: float = 1) -> pd.DataFrame:
-        """Predict a mark of every feature, given everything else about its image except the label.
+        """Predict a mark, which is an extra variable observed per feature, from the other data.
 
+        The prediction is conditional on everything else about the feature's image except its label.
         A feature that has the mark is predicted as if its own value were missing.
 
         Args:
             data: A table of points, photos or a corpus. It need not have the mark at all.
             mark: The name of a mark that the model observes.
-            feature_weight: How much each feature counts in learning its image's own sites. Below 1
-                this tempers the model, which suits dense features that repeat each other.
+            feature_weight: The weight of each feature in inferring its image's own latent sites. A
+                value below 1 tempers the likelihood, which suits dense features that overlap.
 
         Returns:
-            One row per feature, in the corpus's order. For a table of points, the index holds each
-            point's row in that table. A categorical mark has a column of probabilities for each
-            level, and any other has the column "mean".
+            A table with one row per feature, in the corpus's order. For a table of points, the
+            index holds each point's row in that table. A categorical mark has one column of
+            probabilities per level, and any other mark has the single column "mean".
         """
         return imputation_frame(self._results, reader_of(self), data, mark, feature_weight)
 
@@ -355,8 +471,8 @@ class SharedParts(Conventions):
             feature_weight: As in `impute`. None takes a value below 1 that suits dense features.
 
         Returns:
-            One array per photo, height × width, that holds the training masks' indices. A photo
-            that cannot be used gets None.
+            One height × width array per photo, in which objects have the same indices as in the
+            training masks. A photo that cannot be used gets None.
         """
         check_segments(self._results)
         corpus = self._corpus(source := self._open(photos, labelled=False))
@@ -365,7 +481,16 @@ class SharedParts(Conventions):
         return [*masks] if len(corpus) == len(source) else [*map(found.get, names_of(source))]
 
     def reference_positions(self, data: Data) -> Scores:
-        """Each image's most probable r, image × 2: its shift from the average training image."""
+        """Estimate each image's reference position r, which locates the object in it.
+
+        The estimate is the most probable r under the first chain and the most probable category.
+
+        Args:
+            data: Photos, a table of points or a corpus. Any labels are ignored.
+
+        Returns:
+            One row per image, holding its shift from the average training image along each axis.
+        """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
         return _rows(source, corpus, best_references(self._results, corpus))
@@ -377,14 +502,23 @@ class SharedParts(Conventions):
         scales: tuple[float, float] | None = None,
         threshold: float | None = None,
     ) -> pd.DataFrame:
-        """Boxes around the objects in cluttered photos: image, label, score, x, y, width, height.
+        """Find objects of the run's categories in cluttered photos.
 
         Args:
-            photos: A photo or folder, or a list of them.
-            scales: The smallest and largest size to look for. 1 is the training size in pixels.
-                None takes the sizes that training boxes had, and for crops 1.
-            threshold: The lowest score to report. None takes one for each category from the
+            photos: A photo, a folder, or a list of them.
+            scales: The smallest and largest object size to search for, where 1 is the training size
+                in pixels. None takes the range of the training boxes, or 1 after a fit to cropped
+                photos.
+            threshold: The lowest score to report. None derives one threshold per category from the
                 training data, and `-inf` lists every candidate.
+
+        Returns:
+            A table with one row per box, best first within each photo. Its columns are `image`,
+            `label`, `score`, and `x`, `y`, `width` and `height` in the pixels of the upright photo.
+
+        Example::
+
+            boxes = run.detect("street.jpg", scales=(0.5, 2))
         """
         from sharedparts.detection.detector import detect
 
@@ -399,7 +533,22 @@ class SharedParts(Conventions):
         prior_predictive: bool = False,
         log_prior: bool = False,
     ) -> xr.DataTree:
-        """`posterior_` with further groups, as in `sharedparts.inference.to_arviz`."""
+        """Export the posterior for ArviZ, optionally with further groups.
+
+        See also `sharedparts.inference.to_arviz`.
+
+        Args:
+            relabel: Whether the parts are renumbered to match across draws and chains. False keeps
+                the sampler's own numbering.
+            log_likelihood: Whether to add the log likelihood of the training data.
+            posterior_predictive: Whether to add draws from the posterior predictive distribution.
+            prior_predictive: Whether to add draws from the prior predictive distribution.
+            log_prior: Whether to add the log prior density of the draws. It is not available after
+                `add_categories`.
+
+        Returns:
+            A copy of `posterior_` with the requested groups.
+        """
         wanted, results = (log_likelihood, posterior_predictive, prior_predictive), self._results
         tree, structure = self.posterior_.copy(), results.structure
         if log_prior and results.history is None:
@@ -417,19 +566,24 @@ class SharedParts(Conventions):
         return tree
 
     def save(self, path: PathName) -> None:
-        """Write the run to one NetCDF file, which `load` and ArviZ both open."""
+        """Write the run to one NetCDF file, which both `load` and ArviZ can open.
+
+        Args:
+            path: The file to write.
+        """
         check_writable(path, is_run=True)
         results = self._results
         try:
             if results.task.model and results.task.recipe["model"] not in NAMED_MODELS:
                 sampling.background_of(results)
-            # These need the model's function, which a loaded run may lack, and are slow to compile.
+            # Compute these now, because they need the model function, which a loaded run may lack.
+            # Skip them for models whose scoring is slow to compile.
             is_quick = results.structure.scoring in ("stock", "lda")
             if results.task.model and (is_quick or results.task.model is descriptor_parts):
                 temperature_of(results)
                 known_familiarities(results)
                 agreement_of(results)
-        finally:  # They can be found again, and the draws cannot.
+        finally:  # Save even if that failed: those values can be recomputed, and the draws cannot.
             write_run(results, path)
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -447,27 +601,27 @@ class SharedParts(Conventions):
 
     @property
     def vocabulary_(self) -> Vocabulary | None:
-        """What turned the photos into words, or None if the corpus was made by hand."""
+        """The vocabulary that turned the photos into words, or None if there were no photos."""
         return self.corpus_.vocabulary
 
     @property
     def num_parts_(self) -> int:
-        """The number of parts, without any of clutter."""
+        """The number of parts, not counting any clutter component."""
         return self._results.structure.num_parts or self._results.task.num_parts
 
     @property
     def inference_(self) -> str:
-        """The algorithm that ran."""
+        """The name of the inference algorithm that was used."""
         return self._results.task.recipe["inference"]
 
     @property
     def priors_(self) -> Priors:
-        """The priors that were used, with nothing left unstated."""
+        """The priors that were used, with every default filled in."""
         return self._results.task.priors
 
     @property
     def posterior_(self) -> xr.DataTree:
-        """The draws for ArviZ, with parts relabelled and the origin fixed."""
+        """The draws as an ArviZ tree, with the parts relabelled and the origin of positions fixed."""
         return self._results.posterior
 
     @property
@@ -477,17 +631,24 @@ class SharedParts(Conventions):
 
     @property
     def estimates_(self) -> Draw:
-        """Θ̂ by site, with a leading axis of states. The first states go with `assignments_`."""
+        """The point estimates Θ̂ that score new images, as a dict of arrays by site name.
+
+        The leading axis runs over stored sampler states. It starts with each chain's last state, in
+        the order of `assignments_`.
+        """
         return self._results.estimates
 
     @property
     def background_(self) -> Background | None:
-        """The background model's `corpus` and `estimates`. It is fitted when first asked for."""
+        """The background model's `corpus` and `estimates`, or None if there is no background.
+
+        The background model is fitted on first use.
+        """
         return sampling.background_of(self._results)
 
     @property
     def diagnosis_(self) -> Diagnosis:
-        """The verdict on the draws, and on how far predictions depend on the chain."""
+        """The convergence diagnostics, and how much the predictions differ between chains."""
         return diagnosis_of(self._results)
 
     @property
@@ -504,12 +665,12 @@ class SharedParts(Conventions):
 
 
 def results_of(run: SharedParts) -> Results:
-    """What the run has learned, for the package's other modules."""
+    """Return the run's fitted state, for use by the package's other modules."""
     return run._results
 
 
 def reader_of(run: SharedParts) -> Reader:
-    """How the run opens data, likewise."""
+    """Return the reader with which the run opens data, for use by the package's other modules."""
     own = None if isinstance(run.features, str) or run._fitted else run.features
     return Reader(run.strict, run.progress, own, run.columns, run.corpus_ if run._fitted else None)
 
@@ -517,7 +678,23 @@ def reader_of(run: SharedParts) -> Reader:
 def load(
     path: PathName, *, model: Model | None = None, features: FeatureType | None = None
 ) -> SharedParts:
-    """Read a saved run. A file holds no code, so pass your own `model` or `features` again."""
+    """Read a run that `SharedParts.save` wrote.
+
+    A run file holds no code, so your own model or feature function must be passed again.
+
+    Args:
+        path: The run file.
+        model: Your own NumPyro model, if the run was fitted with one.
+        features: Your own feature function, if the run was fitted with one.
+
+    Returns:
+        The fitted estimator.
+
+    Example::
+
+        run = sharedparts.load("run.nc")
+        labels = run.predict("photos/new")
+    """
     results = read_run(path, model, features)
     task = results.task
     run = SharedParts(**task.recipe, num_words=task.corpus.num_words or SharedParts.num_words)

@@ -33,21 +33,28 @@ _NUM_BINS = 10
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The figures of `evaluate`. `str` gives them as text.
+    """The results of `evaluate`. Print it for a summary.
+
+    Negatives are test images that show no object.
 
     Attributes:
-        balanced_accuracy: The mean of the recalls of the categories that have test images.
-        accuracy: The share of all images that are labelled rightly.
-        calibration_error: The expected gap between confidence and accuracy, in ten equal bins.
-        confusion: Counts, with a row for each true category and a column for each prediction.
+        balanced_accuracy: The mean recall over the categories that have test images.
+        accuracy: The fraction of all images that are labelled correctly.
+        calibration_error: The expected calibration error, which is the mean gap between confidence
+            and accuracy over ten bins of equal width.
+        confusion: The confusion matrix, with one row per true category and one column per
+            prediction.
         detection_auc: For each category, the area under its ROC curve against the negatives.
-        roc: For each category, its false and true positive rates.
-        num_images: How many images were scored.
-        num_skipped: How many photos, negatives included, could not be used.
-        abstained: With `abstain`, the share of the images that `predict` would leave unlabelled.
-        negatives_caught: The same for the negatives.
-        average_precision: On annotations, that of `detect` for each category, at an IoU of 0.5.
-        precision_recall: Likewise, the recall and the precision after each box, best first.
+        roc: For each category, the false and true positive rates of that curve.
+        num_images: The number of images that were scored.
+        num_skipped: The number of photos, including negatives, that could not be used.
+        abstained: With `abstain`, the fraction of the images that `predict` would leave unlabelled.
+        negatives_caught: With `abstain`, the fraction of the negatives that it would leave
+            unlabelled.
+        average_precision: For annotated photos, the average precision of `detect` per category, at
+            an intersection over union of 0.5.
+        precision_recall: For annotated photos, each category's recall and precision after each
+            detected box, in order of decreasing score.
     """
 
     balanced_accuracy: float
@@ -106,10 +113,24 @@ def evaluate(
     abstain: float = 0,
     images: PathName | None = None,
 ) -> Evaluation:
-    """Score labelled images. With `negatives`, which show no object, also test detection.
+    """Measure a run's accuracy, calibration and detection on labelled test images.
 
-    Of annotations, each box is labelled, and each whole photo is searched. `images` is as in `fit`.
-    `abstain` is as in `predict`, and the other figures still count every image.
+    Args:
+        run: A fitted estimator.
+        data: Labelled photos, a table of points or a corpus. For annotations, each box is
+            classified, and each whole photo is also searched with `detect`.
+        negatives: Images that show no object. If given, each category is also tested against them.
+        abstain: As in `SharedParts.predict`. It affects only `abstained` and `negatives_caught`,
+            and the other results still count every image.
+        images: The folder of the photos, for annotations whose own paths do not lead to them.
+
+    Returns:
+        The results, as an `Evaluation`.
+
+    Example::
+
+        result = sharedparts.evaluate(run, "photos/test", negatives="photos/empty")
+        print(result)
     """
     return evaluated(run, data, negatives, images, abstain)[0]
 
@@ -121,7 +142,7 @@ def evaluated(
     images: PathName | None,
     abstain: float = 0,
 ) -> tuple[Evaluation, Mislabelled]:
-    """The figures, and the images that were labelled wrongly."""
+    """Return the results of `evaluate`, together with the images that were labelled wrongly."""
     results, reader, categories = results_of(run), reader_of(run), run.corpus_.categories
     check_tells_categories_apart(results)
     limit = limit_for(results, abstain)

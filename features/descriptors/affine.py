@@ -17,17 +17,20 @@ MAX_ELONGATION = 6  # A thinner region is an edge, with no definite position alo
 
 @dataclass(frozen=True)
 class AffineSift:
-    """Square-rooted SIFT on maximally stable extremal regions (MSER): `"affine-sift"`.
+    """SIFT descriptors that tolerate a change of viewpoint. Its name as a setting is
+    `"affine-sift"`.
 
-    Each region's ellipse is warped to a circle, keeping the vertical direction, and then described.
+    The features are maximally stable extremal regions (MSER). Each region's ellipse is warped to a
+    circle, keeping the vertical direction, and is then described by square-rooted SIFT.
 
     Attributes:
-        delta: A region must be stable over so many grey levels. Fewer gives more regions.
-        min_pixels: The smallest region.
-        max_pixels: The largest region.
+        delta: The number of grey levels over which a region must be stable. A smaller value gives
+            more regions.
+        min_pixels: The area of the smallest region, in pixels.
+        max_pixels: The area of the largest region, in pixels.
         magnification: The descriptor covers the ellipse enlarged by this factor.
-        area: Photos are resized to so many pixels,
-        max_enlargement: but their sides grow by at most this factor.
+        area: The number of pixels to which a photo is resized before it is described.
+        max_enlargement: The largest factor by which that resizing may lengthen a photo's sides.
     """
 
     delta: int = 2
@@ -44,6 +47,14 @@ class AffineSift:
         check_settings(1, area=self.area, max_enlargement=self.max_enlargement)
 
     def __call__(self, image: Pixels) -> Described:
+        """Extract the features of one image.
+
+        Args:
+            image: A uint8 RGB or grey array. It is not resized.
+
+        Returns:
+            The points (n × 2, x and y in pixels) and their descriptors (one row per point).
+        """
         pixels = grey(image)
         points, descriptors = [np.empty((0, 2))], [np.empty((0, 128), np.float32)]
         blurred = _blurred_by_octave(pixels)

@@ -27,17 +27,26 @@ CELLS = 4  # Along each side of a descriptor.
 
 @dataclass(frozen=True)
 class DenseSift:
-    """Square-rooted upright SIFT at every grid point that is not flat: `"dense-sift"`.
+    """SIFT descriptors on a regular grid. Its name as a setting is `"dense-sift"`.
+
+    The descriptors are upright (not rotated to a dominant orientation) and square-rooted
+    (RootSIFT). Grid points whose patch is flat are left out.
 
     Attributes:
         step: The grid's spacing in pixels.
-        sizes: Keypoint sizes as OpenCV counts them: a descriptor is six sizes wide. Each grid
-            point gives one feature a size.
-        blur: The Gaussian smoothing before gradients are taken, as a share of the size.
-        min_contrast: A patch is flat if its mean gradient is at most so many grey levels a pixel.
-        border: The grid keeps so many pixels from the edge.
-        area: Photos are resized to so many pixels,
-        max_enlargement: but their sides grow by at most this factor.
+        sizes: The keypoint sizes, in OpenCV's convention, where a descriptor is six times as wide
+            as its size. Each grid point gives one feature per size.
+        blur: The standard deviation of the Gaussian smoothing before gradients are taken, as a
+            fraction of the size.
+        min_contrast: A patch is flat if its mean gradient is at most this many grey levels per
+            pixel.
+        border: The distance in pixels between the grid and the image's edge.
+        area: The number of pixels to which a photo is resized before it is described.
+        max_enlargement: The largest factor by which that resizing may lengthen a photo's sides.
+
+    Example::
+
+        run = SharedParts(features=DenseSift(step=4, sizes=(4, 6)))
     """
 
     step: int = 6
@@ -57,11 +66,22 @@ class DenseSift:
 
     @property
     def tiling(self) -> Tiling:
-        """Whole steps, and margins beyond any pixel's influence, so that tiles leave no seams."""
+        """The tile size and margin with which a large image is processed without seams.
+
+        Both are whole numbers of grid steps, and the margin exceeds the reach of a descriptor.
+        """
         reach = max(max(self.sizes) * (3.75 + 4 * self.blur) + 3, self.border + 1)
         return Tiling(*(self.step * math.ceil(side / self.step) for side in (480, reach)))
 
     def __call__(self, image: Pixels) -> Described:
+        """Extract the features of one image.
+
+        Args:
+            image: A uint8 RGB or grey array. It is not resized.
+
+        Returns:
+            The points (n × 2, x and y in pixels) and their descriptors (one row per point).
+        """
         pixels = grey(image).astype(np.float32)
         ys, xs = (range(self.border, side - self.border, self.step) for side in pixels.shape)
         if not (ys and xs):

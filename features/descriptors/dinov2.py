@@ -36,15 +36,19 @@ _loading = threading.Lock()  # Photos are described in threads, and one copy ser
 
 @dataclass(frozen=True)
 class Dinov2:
-    """One unit-length descriptor for each 14 × 14 patch: `"dinov2"`. Needs `sharedparts[dinov2]`.
+    """Descriptors from the pretrained DINOv2 network. Its name as a setting is `"dinov2"`.
+
+    Each patch of 14 × 14 pixels gives one descriptor of unit length. This feature type needs the
+    optional extra `sharedparts[dinov2]`.
 
     Attributes:
-        source: A model's name on the Hugging Face hub, or a folder that holds its `config.json`
-            and `model.safetensors`.
-        context: The weight of the whole image's class token in each descriptor. It makes words
-            far more telling when photos are few, and less local. With 0, a patch stands alone.
-        area: Photos are resized to so many pixels,
-        max_enlargement: but their sides grow by at most this factor.
+        source: A model's name on the Hugging Face hub, or a folder that holds its `config.json` and
+            `model.safetensors`.
+        context: The weight with which the whole image's class token is added to each patch token.
+            It makes words far more informative when there are few photos, but less local. With 0,
+            only the patch token is used.
+        area: The number of pixels to which a photo is resized before it is described.
+        max_enlargement: The largest factor by which that resizing may lengthen a photo's sides.
     """
 
     source: str = "facebook/dinov2-small"
@@ -59,10 +63,22 @@ class Dinov2:
 
     @property
     def tiling(self) -> Tiling:
-        """Attention is quadratic in the tokens, so a scene is seen in views of a photo's size."""
+        """The tile size and margin with which a large image is processed.
+
+        The cost of attention is quadratic in the number of patches, so each tile is about the size
+        of one training photo.
+        """
         return Tiling(core=16 * PATCH, margin=3 * PATCH)
 
     def __call__(self, image: Pixels) -> Described:
+        """Extract the features of one image.
+
+        Args:
+            image: A uint8 RGB or grey array. It is not resized.
+
+        Returns:
+            The points (n × 2, x and y in pixels) and their descriptors (one row per point).
+        """
         with _loading:
             network = _load(self.source)
         # Whole patches only, from the middle of the image.

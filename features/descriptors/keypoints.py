@@ -10,12 +10,15 @@ from sharedparts.features.arrays import Described, Pixels, check_settings, grey,
 
 @dataclass(frozen=True)
 class KeypointSift:
-    """Square-rooted upright SIFT at difference-of-Gaussian extrema: `"keypoint-sift"`.
+    """SIFT descriptors at interest points. Its name as a setting is `"keypoint-sift"`.
+
+    The points are difference-of-Gaussian extrema. The descriptors are upright (not rotated to a
+    dominant orientation) and square-rooted (RootSIFT).
 
     Attributes:
-        min_contrast: OpenCV's `contrastThreshold`. A lower one finds more points.
-        area: Photos are resized to so many pixels,
-        max_enlargement: but their sides grow by at most this factor.
+        min_contrast: OpenCV's `contrastThreshold`. A lower value finds more points.
+        area: The number of pixels to which a photo is resized before it is described.
+        max_enlargement: The largest factor by which that resizing may lengthen a photo's sides.
     """
 
     min_contrast: float = 0.02
@@ -27,6 +30,14 @@ class KeypointSift:
         check_settings(1, area=self.area, max_enlargement=self.max_enlargement)
 
     def __call__(self, image: Pixels) -> Described:
+        """Extract the features of one image.
+
+        Args:
+            image: A uint8 RGB or grey array. It is not resized.
+
+        Returns:
+            The points (n × 2, x and y in pixels) and their descriptors (one row per point).
+        """
         pixels = grey(image)
         sift = cv2.SIFT.create(contrastThreshold=self.min_contrast)
         # The detector repeats a point for each dominant orientation; upright, those are one.

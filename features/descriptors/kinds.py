@@ -23,20 +23,36 @@ BUILT_IN: dict[str, type[DenseSift | KeypointSift | AffineSift | Colour | Dinov2
 
 
 class FeatureType(Protocol):
-    """A function or object that describes an image as it is, without resizing it.
+    """The interface of a feature extractor, which you can implement as a function or an object.
 
-    It may have the attributes `area` and `max_enlargement`, which say how photos are resized for
-    it. Without them it gets about 200 × 200 pixels, enlarged at most twofold.
+    It receives an image that has already been resized, and must not resize it again. The optional
+    attributes `area` and `max_enlargement` control that resizing. Without them, a photo is resized
+    to about the area of 200 × 200 pixels, and its sides are at most doubled.
+
+    Example::
+
+        def pixel_colours(image):
+            y, x = np.mgrid[0 : image.shape[0] : 8, 0 : image.shape[1] : 8].reshape(2, -1)
+            return np.column_stack([x, y]), image[y, x]
+
+        vocabulary = Vocabulary(num_words=50, features=pixel_colours)
     """
 
     def __call__(self, image: Pixels, /) -> Described:
-        """Points (n × 2, x and y in pixels) and descriptors (n × d) of a uint8 RGB array."""
+        """Extract the features of one image.
+
+        Args:
+            image: A uint8 RGB array, height × width × 3.
+
+        Returns:
+            The points (n × 2, x and y in pixels) and their descriptors (n × d).
+        """
         ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Custom:
-    """A user's feature type, with checks on its output. Files hold all of it but `function`."""
+    """Wraps a user's feature type and checks its output. Every field but `function` is saved."""
 
     name: str
     area: float
@@ -92,7 +108,7 @@ def feature_type(features: str | FeatureType) -> Describer:
 
 
 def to_settings(features: Describer) -> dict[str, Any]:
-    """What `feature_type` returned, in JSON's own types."""
+    """Convert a feature type to a dict of JSON types, for saving."""
     kind = next((name for name, cls in BUILT_IN.items() if type(features) is cls), "custom")
     fields = {name: value for name, value in vars(features).items() if name != "function"}
     return json.loads(json.dumps({"type": kind, **fields}, default=np.generic.item))
@@ -115,5 +131,5 @@ def from_settings(settings: dict[str, Any], given: str | FeatureType | None) -> 
 
 
 def identity(features: Describer) -> dict[str, object]:
-    """The settings that decide what a word means. Where a network's files lie is not one."""
+    """Return the settings that determine what a word means, which excludes a network's location."""
     return {name: value for name, value in to_settings(features).items() if name != "source"}

@@ -32,7 +32,7 @@ def demo(
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")] = Path("demo"),
     seed: options.Seed = 0,
 ) -> None:
-    """Draw a data set, fit it, evaluate it, and write pictures and a report."""
+    """Draw a toy data set, fit and evaluate the model, and write plots and a report."""
     from sharedparts.cli.demo import run_demo
 
     run_demo(output, seed)
@@ -56,7 +56,7 @@ def extract(
     images: options.Images = None,
     column: options.Column = None,
 ) -> None:
-    """Turn photos, or a table of points, into a corpus file, to fit many times."""
+    """Turn photos or a table of points into a corpus file, which many fits can reuse."""
     from sharedparts.data import Reader
     from sharedparts.features import Vocabulary
     from sharedparts.features.annotations.annotated import annotated_photos
@@ -119,7 +119,7 @@ def fit(
         bool, Option("--share-parts", help="Let the objects of scene-parts share their parts.")
     ] = False,
 ) -> None:
-    """Fit the model, save the run, and say whether it converged. Labels are optional."""
+    """Fit the model, save the run, and report whether it converged. Labels are optional."""
     options.check_output(output, data, background, is_run=True)
     checkpoint = check_writable(f"{output}.checkpoint")
     run = options.estimator(
@@ -151,7 +151,7 @@ def refine(
     time_budget: Annotated[float, Option(help="Roughly the most seconds to take.")] = 600,
     quiet: options.Quiet = False,
 ) -> None:
-    """Restart every chain from the best one, and sample that mode until they converge."""
+    """Restart every chain from the best one, and sample its mode until the chains converge."""
     options.check_output(output, run, is_run=True)
     fitted = sharedparts.load(run)
     fitted.progress = not quiet
@@ -178,7 +178,7 @@ def predict(
     quiet: options.Quiet = False,
     strict: options.Strict = False,
 ) -> None:
-    """Label each photo."""
+    """Predict the category of each photo."""
     from sharedparts.cli import labelling
     from sharedparts.data import Reader
     from sharedparts.storage.runfile import read_run
@@ -216,7 +216,7 @@ def evaluate(
     strict: options.Strict = False,
     images: options.Images = None,
 ) -> None:
-    """Measure accuracy and calibration, and with negatives or annotations, detection."""
+    """Measure accuracy and calibration. With negatives or annotations, also measure detection."""
     fitted = options.loaded(run, strict)
     source = options.opened(fitted, data, images, labelled=True)
     result = sharedparts.evaluate(fitted, source, negatives, abstain=abstain)
@@ -263,7 +263,7 @@ def compare(
     images: options.Images = None,
     column: options.Column = None,
 ) -> None:
-    """Run inference algorithms side by side."""
+    """Compare inference algorithms by their speed and their results on held-out data."""
     from dataclasses import replace
 
     if plot is not None:
@@ -369,7 +369,7 @@ def report(
     negatives: options.Negatives = None,
     images: options.Images = None,
 ) -> None:
-    """Write one self-contained page about a run."""
+    """Write a report on a run, as one self-contained HTML page."""
     options.check_output(output, run, test, negatives)
     sharedparts.write_report(
         sharedparts.load(run), output, test=test, negatives=negatives, images=images
@@ -378,7 +378,10 @@ def report(
 
 
 def _keep_compiled_code() -> None:
-    """Most of a short command is compiling. JAX reads these on import, and the user's own win."""
+    """Turn on JAX's compilation cache, since a short command spends most of its time compiling.
+
+    JAX reads these environment variables on import. Any that the user has set take precedence.
+    """
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         with suppress(OSError):  # The home folder may be read-only.
             folder = platformdirs.user_cache_path("sharedparts") / "compiled"
@@ -397,7 +400,8 @@ def main() -> None:
     with suppress(AttributeError):  # File names need not be valid in the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _keep_compiled_code()
-    # Imports and tracing make millions of lasting objects, and looking them over takes seconds.
+    # Imports and tracing create millions of long-lived objects, which the garbage collector would
+    # take seconds to scan.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     with warnings.catch_warnings():
@@ -419,7 +423,7 @@ def main() -> None:
 
 
 def _interrupt(*_: object) -> None:
-    """An interrupted compilation goes on in its thread, and crashes if Python then tidies up."""
+    """Exit without Python's clean-up, which would crash a compilation still running in a thread."""
     atexit.register(os._exit, 130)
     atexit.register(sys.stdout.flush)
     raise KeyboardInterrupt

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 Data = Annotated[
     Path,
-    Argument(help="A folder with one subfolder a category, a CSV, annotations, or a corpus."),
+    Argument(help="A folder with one subfolder per category, a CSV, annotations, or a corpus."),
 ]
 Run = Annotated[Path, Argument(help="A run file, from fit.")]
 Paths = Annotated[
@@ -62,7 +62,7 @@ Chains = Annotated[
 ]
 Warmup = Annotated[int | None, Option(help="Iterations before the first draw.", show_default="100")]
 Draws = Annotated[int | None, Option(help="Draws from each chain.", show_default="100")]
-Seed = Annotated[int, Option(help="One seed gives one result.")]
+Seed = Annotated[int, Option(help="The random seed.")]
 Mirror = Annotated[bool, Option("--mirror", help="Add each photo's left-right reflection.")]
 Strict = Annotated[bool, Option("--strict", help="Stop at a photo that cannot be used.")]
 Abstain = Annotated[

@@ -1,4 +1,4 @@
-"""`compare`, and its table."""
+"""The `compare` function, which tabulates several estimators' results on held-out images."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any, get_args
@@ -28,19 +28,27 @@ def compare(
     folds: int | None = None,
     num_runs: int = 6,
 ) -> pd.DataFrame:
-    """Fit a copy of each estimator, and return a table with a row for each.
-
-    docs/comparing.md explains the columns. `plots.held_out_against_time` draws the table.
+    """Compare algorithms, priors or models by fitting each and scoring the same held-out images.
 
     Args:
-        estimators: Estimators by name. They may differ in anything but their vocabulary.
+        estimators: The estimators by name. They may differ in anything except their vocabulary.
+            Copies are fitted, so the estimators themselves are unchanged.
         train: Labelled photos or a corpus.
-        test: Held-out data. None holds out a quarter of `train`, unless there are `folds`.
-        time_budget: The most seconds that each may sample for, in each fold. Longer runs are
-            `cut_short`.
-        folds: Cross-validate, so that each image of `train` is held out once.
-        num_runs: A fit with fewer chains than this is repeated with other seeds while the time
-            budget allows, to measure how much runs vary.
+        test: Held-out data. None holds out a quarter of `train`, unless `folds` is given.
+        time_budget: The limit on sampling time, in seconds per estimator and fold. A fit that
+            reaches it is marked `cut_short`.
+        folds: The number of cross-validation folds. Each image of `train` is held out once.
+        num_runs: The number of chains wanted for measuring the variation between runs. A fit with
+            fewer chains is repeated with other seeds while the time budget allows.
+
+    Returns:
+        A table with one row per estimator. docs/comparing.md explains its columns, and
+        `plots.held_out_against_time` draws it.
+
+    Example::
+
+        estimators = {parts: SharedParts(num_parts=parts) for parts in (8, 32)}
+        table = sharedparts.compare(estimators, "photos/train", "photos/test")
     """
     if not isinstance(estimators, Mapping) or not estimators:
         raise ValueError("compare needs a dict of estimators, such as {'a': SharedParts()}.")

@@ -1,6 +1,7 @@
-"""Pictures of what a run has learned. Each takes Matplotlib axes, or makes them, and returns them.
+"""Plots of what a run has learned, and of how well it fits.
 
-None changes Matplotlib's settings or backend. See docs/plots.md.
+Each function draws on the Matplotlib axes that you pass, or makes its own, and returns them. No
+function changes Matplotlib's settings or backend. See docs/plots.md.
 """
 
 from sharedparts.plots.chain_traces import traces

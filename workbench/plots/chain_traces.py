@@ -1,4 +1,4 @@
-"""How the chains moved, from their first iteration."""
+"""Trace plots of the chains, from their first iteration."""
 
 from __future__ import annotations
 
@@ -27,10 +27,18 @@ _SECOND = {"occupied_parts": "Occupied parts", "n_steps": "Leapfrog steps"}
 
 
 def traces(run: SharedParts | xr.DataTree, *, axes: GivenAxes = None) -> AxesArray:
-    """The fit from the start (warm-up is shaded), the fit after warm-up, and the occupied parts.
+    """Draw trace plots of the chains, to judge whether the warm-up was long enough.
 
-    `run` may also be a tree from `to_arviz`. NUTS shows leapfrog steps in the third panel, and
-    an algorithm that reports neither has two panels.
+    The first panel shows the sampler's measure of fit, such as the log joint density, with the
+    warm-up shaded. The second shows the same after warm-up. The third shows the number of occupied
+    parts, or of leapfrog steps for NUTS, and is left out if the algorithm reports neither.
+
+    Args:
+        run: A fitted estimator, or a tree from `to_arviz`.
+        axes: One Matplotlib axes per panel. None makes a new figure.
+
+    Returns:
+        A flat array of the axes that were drawn on, one per panel.
     """
     tree = tree_of(run)
     reported = tree["sample_stats"].data_vars if "sample_stats" in tree.children else {}

@@ -1,4 +1,4 @@
-"""Posterior predictive checks: the training data against data that the fitted model makes up."""
+"""Posterior predictive checks, which compare the training data with data replicated by the model."""
 
 from __future__ import annotations
 
@@ -36,10 +36,21 @@ _MADE_UP = "tab:orange"
 def word_check(
     run: SharedParts, categories: Any = None, *, chain: int | None = None, axes: Any = None
 ) -> AxesArray:
-    """Each category's word counts (dots), and the 90% band of counts in replicated data.
+    """Check whether the model reproduces each category's word frequencies.
 
-    Words are sorted by their replicated frequency. If far fewer than 90% of the dots are inside,
-    the parts cannot reproduce that category's words. The arguments are as in `category_parts`.
+    This is a posterior predictive check. Dots show the observed word counts, and the band covers
+    90% of the counts in replicated data. Words are sorted by their replicated frequency. If far
+    fewer than 90% of the dots are inside the band, the parts cannot reproduce that category's
+    words.
+
+    Args:
+        run: A fitted estimator whose model observes words.
+        categories: One label or several. None takes the first 24 categories.
+        chain: The chain whose draws are used. None takes the best-fitting chain.
+        axes: One Matplotlib axes per category. None makes a new figure.
+
+    Returns:
+        A flat array of the axes that were drawn on, one per panel.
     """
     if results_of(run).structure.appearance != "word":
         raise NothingToDrawError("This run's model observes descriptors, so it has no words.")
@@ -86,10 +97,23 @@ def position_check(
     axes: Any = None,
     ax: Axes | None = None,
 ) -> AxesArray:
-    """Each category's offsets x − r (dots), and the regions with 50% and 90% of replicated ones.
+    """Check whether the model reproduces the positions of each category's features.
 
-    A table of points shows x itself. This pools the images: `group_check` tests how they differ.
-    The arguments are as in `category_parts`.
+    This is a posterior predictive check. Dots show the observed offsets x − r from the reference
+    position, and shaded regions hold 50% and 90% of the replicated offsets. For a table of points,
+    the positions x themselves are shown. The check pools a category's images, so use `group_check`
+    to test how they differ.
+
+    Args:
+        run: A fitted estimator whose model has positions.
+        categories: One label or several. None takes the first 24 categories.
+        chain: The chain whose draws are used. None takes the best-fitting chain.
+        dims: The two position axes to draw, by name or number, if there are more than two.
+        axes: One Matplotlib axes per category. None makes a new figure.
+        ax: An alternative to `axes` for a single category.
+
+    Returns:
+        A flat array of the axes that were drawn on, one per panel.
     """
     require_positions(run)
     results, plane = results_of(run), Plane(run.corpus_, dims)

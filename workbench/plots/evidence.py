@@ -1,4 +1,4 @@
-"""Which parts spoke for an image's label, and the training patches that they resemble."""
+"""Plots of the parts that support an image's label, and of the training patches they resemble."""
 
 from __future__ import annotations
 
@@ -35,11 +35,14 @@ _MOST_WITNESSES = 5
 
 
 class Witness(NamedTuple):
-    """A part that spoke for a label.
+    """A part that gives evidence for a label.
 
     Attributes:
-        feature: Its strongest feature in the image.
-        alike: The training features of that part and label that are nearest to it, a photo each.
+        part: The part's number.
+        nats: The total evidence of the part's features, in nats.
+        feature: The part's feature with the most evidence in the image.
+        alike: The most similar training features of that part and label, each from a different
+            photo.
     """
 
     part: int
@@ -57,18 +60,22 @@ def explanation(
     dims: Dims = None,
     axes: GivenAxes = None,
 ) -> AxesArray:
-    """`run.explain` over the photo, beside the parts that spoke most for its label.
+    """Draw the evidence from `SharedParts.explain` over a photo, beside the parts that give most.
 
-    A dot's area is its feature's evidence, and a cross is evidence against. Each row shows the
-    part's strongest patch in this photo, and then the nearest among the label's training photos.
+    In the first panel, a dot's area is its feature's evidence for the label, and a cross marks
+    evidence against. In the second, each row shows one part's strongest patch in this photo,
+    followed by the most similar patches in the label's training photos.
 
     Args:
-        run: A fitted run.
+        run: A fitted estimator.
         image: A photo's path, or a corpus of one image.
-        chain: The chain whose parts are shown. None takes the best.
-        between: Two labels to compare, as in `run.explain`.
-        dims: The two axes to draw, by name or number, if positions have more.
-        axes: Two axes.
+        chain: The chain whose parts are shown. None takes the best-fitting chain.
+        between: Two labels to compare, as in `SharedParts.explain`.
+        dims: The two position axes to draw, by name or number, if there are more than two.
+        axes: Two Matplotlib axes. None makes a new figure.
+
+    Returns:
+        A flat array of the axes that were drawn on, one per panel.
     """
     state, one = ChainView(run, chain), one_new_image(run, image)
     return _drawn(state, one, explained(state.results, one, chain, between), axes, dims)
@@ -85,7 +92,7 @@ def save_explanations(run: SharedParts, corpus: Corpus, folder: PathName) -> lis
 
 
 def witnesses(state: ChainView, image: Corpus, why: Explanation) -> list[Witness]:
-    """For one image, the strongest first. Clutter is no part, so it is not among them."""
+    """List the parts that give most evidence in one image, strongest first, leaving out clutter."""
     train, found = state.corpus, []
     nats = np.bincount(why.parts + 1, why.evidence, state.structure.num_parts + 1)[1:]
     of_label = train.category_index[train.image_index] == why.rivals[0, 0]
@@ -104,7 +111,7 @@ def witnesses(state: ChainView, image: Corpus, why: Explanation) -> list[Witness
 
 
 def dot_areas(evidence: Floats) -> Floats:
-    """From 0 to 1."""
+    """Scale the absolute evidence to lie between 0 and 1."""
     return np.abs(evidence) / (np.abs(evidence).max(initial=0) or 1)
 
 

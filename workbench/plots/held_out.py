@@ -20,9 +20,17 @@ _MOST_ANNOTATED = 30  # Categories. Beyond this, cells are too small for their c
 
 
 def roc_curves(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
-    """Each category against the negatives, worst first in the legend, with its AUC.
+    """Draw each category's ROC curve against the negatives, which are images with no object.
 
-    Of more than 20 categories, the worst 20 are named and the rest are grey.
+    The legend gives the area under each curve, worst first. If there are more than 20 categories,
+    the worst 20 are named and the rest are grey.
+
+    Args:
+        evaluation: The result of `sharedparts.evaluate`, called with `negatives`.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     if not evaluation.roc:
         raise NothingToDrawError(
@@ -36,7 +44,17 @@ def roc_curves(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
 
 
 def precision_recall_curves(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
-    """`detect` against annotations, worst first in the legend, with the average precision."""
+    """Draw each category's precision-recall curve for `SharedParts.detect`.
+
+    The legend gives each category's average precision, worst first.
+
+    Args:
+        evaluation: The result of `sharedparts.evaluate` on annotated photos.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
+    """
     if not evaluation.precision_recall:
         raise NothingToDrawError("Precision and recall need an evaluation on annotated photos.")
     ax = _ranked_curves(ax, evaluation.precision_recall, evaluation.average_precision, "AP")
@@ -72,7 +90,15 @@ def _ranked_curves(
 
 
 def confusion_matrix(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
-    """Counts of true against predicted category, shaded by their share of the row."""
+    """Draw the counts of true against predicted categories, shaded by their fraction of the row.
+
+    Args:
+        evaluation: The result of `sharedparts.evaluate`.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
+    """
     table = evaluation.confusion
     counts = table.to_numpy()
     side = min(2.8 + 0.28 * max(counts.shape), 15)
@@ -94,7 +120,15 @@ def confusion_matrix(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
 
 
 def held_out_against_time(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """One curve for each row of a table from `sharedparts.compare`."""
+    """Draw the held-out log likelihood per feature against sampling time, for each estimator.
+
+    Args:
+        table: A table that `sharedparts.compare` returned. Each row gives one curve.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
+    """
     columns = ["name", "seconds", "held_out_log_likelihood"]
     curves = pd.DataFrame(table.attrs.get("curves", []), columns=columns)
     curves = curves[curves["name"].isin(table.index)]

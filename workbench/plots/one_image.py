@@ -33,19 +33,23 @@ def photo_parts(
     dims: Dims = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """An image's features in the colours of their most probable parts, and a cross at its r.
+    """Draw one image's features, coloured by their most probable parts.
 
-    Clutter is grey, and so are any parts beyond the 21 that have the most features.
+    A cross marks the image's reference position r. Clutter is grey, and so are any parts beyond the
+    21 that have the most features.
 
     Args:
-        run: A fitted run.
-        image: The number of a training image, or a new photo: its path, or a corpus of one image.
-            A new photo is drawn as the category that it is predicted to be.
-        chain: The chain whose last point estimate is used. None takes the best.
-        photos: Whether to draw over the photo, in its pixels. Otherwise, and for a corpus that
-            was not made from photos, the axes are in the corpus's units.
-        dims: The two axes to draw, by name or number, if positions have more.
-        ax: Where to draw.
+        run: A fitted estimator.
+        image: The number of a training image, the path of a new photo, or a corpus of one image. A
+            new image is drawn under its predicted category.
+        chain: The chain whose last point estimate is drawn. None takes the best-fitting chain.
+        photos: Whether to draw over the photo, in its pixels. Otherwise, and for a corpus that was
+            not made from photos, the axes are in the corpus's units.
+        dims: The two position axes to draw, by name or number, if there are more than two.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     state = ChainView(run, chain)
     plane = Plane(state.corpus, dims)

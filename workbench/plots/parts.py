@@ -32,21 +32,34 @@ def category_parts(
     axes: Any = None,
     ax: Axes | None = None,
 ) -> AxesArray:
-    """Each category's parts as ellipses at two standard deviations, bolder as θ is larger.
+    """Draw the position distributions of each category's parts, with one panel per category.
 
-    Positions are offsets x − r from the reference position, so a shared part has the same place
-    and number in every panel. A dashed part does not recur in every chain. A table of points is
-    drawn in its own coordinates instead, with each category's parts moved by its mean r.
+    Each part is an ellipse at two standard deviations, which is bolder the larger its weight θ in
+    the category. A dashed ellipse marks a part that was not found by every chain.
+
+    Positions are offsets x − r from the reference position, so a shared part has the same position
+    and number in every panel. A table of points is drawn in its own coordinates instead, with each
+    category's parts shifted by the category's mean r.
 
     Args:
-        run: A fitted run whose model has positions.
-        categories: One label or several, a panel each. None takes the first 24.
-        chain: The chain whose last point estimate is drawn. None takes the best.
-        most_parts: The heaviest parts are drawn, up to this many or to 95% of θ.
-        photos: Whether to put the category's first training photo behind, moved by its r.
-        dims: The two axes to draw, by name or number, if positions have more.
-        axes: One axes per category. For a table they may already show something, such as a map.
-        ax: The same, for a single category.
+        run: A fitted estimator whose model has positions.
+        categories: One label or several. None takes the first 24 categories.
+        chain: The chain whose last point estimate is drawn. None takes the best-fitting chain.
+        most_parts: The largest number of parts per panel. Parts are drawn in order of weight, until
+            there are this many or they cover 95% of θ.
+        photos: Whether to show the category's first training photo behind, shifted by its r.
+        dims: The two position axes to draw, by name or number, if there are more than two.
+        axes: One Matplotlib axes per category. None makes a new figure. For a table of points they
+            may already show something, such as a map.
+        ax: An alternative to `axes` for a single category.
+
+    Returns:
+        A flat array of the axes that were drawn on, one per panel.
+
+    Example::
+
+        panels = plots.category_parts(run, ["car", "ferry"])
+        panels[0].figure.savefig("parts.png")
     """
     require_positions(run)
     if most_parts < 1:

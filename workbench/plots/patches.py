@@ -39,21 +39,31 @@ def part_patches(
     dims: Dims = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A row for each part: the patches where it fits best, each from a different photo.
+    """Show the appearance of each part, as a row of the training patches that it fits best.
 
-    Categories contribute in proportion to their weight on the part, and the heaviest are named.
-    On the right is the part's overlap between chains, as in `part_stability`. A table of points has
-    no patches, so there each part gets a panel with its commonest types and its points.
+    Each patch in a row comes from a different photo. Categories contribute patches in proportion to
+    their weight on the part, and those with the largest weights are named. The number on the right
+    is the part's overlap between chains, as in `part_stability`. A table of points has no patches,
+    so each part instead gets a panel with its commonest types and its points.
 
     Args:
-        run: A run that was fitted to a table of points, or to photos which are still in place.
-        parts: The parts' numbers. None takes 16: each category's heaviest, in turns.
-        category: Use only this category's photos and weights. The unshared model needs one.
-        num_patches: The most patches in a row.
-        patch_size: A patch's side, as a share of the square root of its photo's area.
-        chain: The chain whose last point estimate is used. None takes the best.
-        dims: For a table, the two axes to draw, if positions have more.
-        ax: Where to draw.
+        run: A run that was fitted to a table of points, or to photos that have not been moved.
+        parts: The numbers of the parts to show. None takes 16, by letting the categories take turns
+            to choose their most heavily weighted part.
+        category: A label, to use only that category's photos and weights. The unshared model needs
+            one.
+        num_patches: The largest number of patches per row.
+        patch_size: The side of a patch, as a fraction of the square root of its photo's area.
+        chain: The chain whose last point estimate is drawn. None takes the best-fitting chain.
+        dims: The two position axes to draw, by name or number, if there are more than two.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
+
+    Example::
+
+        plots.part_patches(run, [0, 3, 7]).figure.savefig("patches.png")
     """
     state = ChainView(run, chain)
     if not state.corpus.columns:

@@ -26,17 +26,26 @@ def prior_check(
     dims: Dims = None,
     axes: Any = None,
 ) -> AxesArray:
-    """The observed points, and beside them data sets drawn from the prior, coloured by word.
+    """Draw the observed points beside data sets simulated from the prior, coloured by word.
 
-    A dashed box marks where the observed points lie. A sound prior makes data sets that could pass
-    for real ones, or wider ones, but does not rule out what you expect to see.
+    This is a prior predictive check. A dashed box marks where the observed points lie. A reasonable
+    prior gives data sets that look like real ones or are more spread out, and does not rule out
+    what you expect to see.
 
     Args:
-        run: An estimator. It need not have been fitted.
-        data: What it will be fitted to. None takes a fitted run's training corpus.
-        num_draws: How many data sets to draw.
-        dims: The two axes to draw, by name or number, if positions have more.
-        axes: One axes for the observed points, and one per draw.
+        run: An estimator, which need not have been fitted.
+        data: The data that it will be fitted to. None takes a fitted run's training corpus.
+        num_draws: The number of data sets to simulate.
+        dims: The two position axes to draw, by name or number, if there are more than two.
+        axes: One Matplotlib axes for the observed points, and one per simulated data set. None
+            makes a new figure.
+
+    Returns:
+        A flat array of the axes that were drawn on, one per panel.
+
+    Example::
+
+        plots.prior_check(SharedParts(num_parts=8), "photos/train")
     """
     if data is None:
         task = results_of(run).task

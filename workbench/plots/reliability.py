@@ -15,10 +15,19 @@ _MOST_NUMBERED = 48
 
 
 def part_stability(run: HasPosterior | xr.DataTree, *, ax: Axes | None = None) -> Axes:
-    """Each part's least overlap between two chains, best first. From 0.9 it is said to recur.
+    """Show which parts are found by every chain, as bars of their overlap between chains.
 
-    Parts with too few features to be matched are left out. A refined run shows the independent
-    chains from which it came. `run` may be a tree from `to_arviz`.
+    Each bar is a part's smallest overlap between any two chains, and the most stable parts come
+    first. A part is said to recur if its overlap is at least 0.9. Parts with too few features to be
+    matched are left out. For a refined run, the plot shows the independent chains from before the
+    refinement.
+
+    Args:
+        run: A fitted estimator with at least two chains, or a tree from `to_arviz`.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     alignment = alignment_of(tree_of(run)).stack(bar=[...]).sortby("agreement", ascending=False)
     shown = alignment.isel(bar=~alignment["minor"].values)
@@ -45,9 +54,16 @@ def part_stability(run: HasPosterior | xr.DataTree, *, ax: Axes | None = None) -
 def parts_in_use(
     run: HasPosterior | xr.DataTree, *, min_share: float | None = None, ax: Axes | None = None
 ) -> Axes:
-    """The distribution of the number of parts within each chain.
+    """Draw the distribution of the number of parts in use, separately for each chain.
 
-    See `sharedparts.inference.parts_in_use`, which gives the numbers.
+    Args:
+        run: A fitted estimator, or a tree from `to_arviz`.
+        min_share: The threshold at which a part counts as in use. See
+            `sharedparts.inference.parts_in_use`, which returns the numbers that are drawn here.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     counts, limit = counts_in_use(tree_of(run), min_share)
     ax, width = single_axes(ax, 5.5, 2.8), 0.8 / len(counts)

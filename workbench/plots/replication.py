@@ -1,4 +1,4 @@
-"""Data that the model makes up, for the predictive checks."""
+"""Simulating replicated data from the model, for the predictive checks."""
 
 import dataclasses
 
@@ -21,7 +21,7 @@ _FEATURES_PER_CATEGORY = 4000
 
 
 def spaced_draws(results: Results, chain: int, count: int) -> Draw:
-    """So many of a chain's draws, evenly spaced, with repeats if it has fewer."""
+    """Return `count` evenly spaced draws of a chain, with repeats if it has fewer."""
     spaced = np.linspace(0, results.posterior["posterior"].sizes["draw"] - 1, count)
     draws = sites_in(results.posterior, results.structure)
     return take(
@@ -32,7 +32,7 @@ def spaced_draws(results: Results, chain: int, count: int) -> Draw:
 def replicated(
     results: Results, categories: list[int], draws: Draw, *sites: str
 ) -> tuple[Corpus, Draw]:
-    """A sample of the training features, and these sites of `observe` for them at each draw."""
+    """Subsample the training features, and simulate the named observed sites for them at each draw."""
     if results.task.model is None:
         raise NothingToDrawError("Replicated data needs your own model: load(path, model=...).")
     call, scope = results.task.call(), results.structure.scope
@@ -50,7 +50,7 @@ def replicated(
 def simulated(
     call: ModelCall, corpus: Corpus, draws: Draw, sites: list[str], count: int | None = None
 ) -> Draw:
-    """The sites for a corpus's images. Whatever the `draws` lack is drawn from its prior."""
+    """Simulate the named sites for a corpus. Any site missing from `draws` is drawn from its prior."""
     scales = {x: getattr(call.corpus, x) for x in ("spread", "axis_spreads", "descriptor_scale")}
     blank = dataclasses.replace(corpus.without_observations(), **scales)
 

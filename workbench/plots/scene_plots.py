@@ -29,12 +29,15 @@ _BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fonts
 
 
 def segmentation(run: SharedParts, image: PathName | Corpus, *, ax: Axes | None = None) -> Axes:
-    """A photo under the colours of `run.segment`'s labels.
+    """Draw a photo, overlaid with the object labels from `SharedParts.segment`.
 
     Args:
         run: A run that was fitted to photos with masks.
         image: A photo's path, or a corpus of one photo.
-        ax: Where to draw.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     check_segments(results := results_of(run))
     (mask,) = segmented(results, one := one_new_image(run, image), None)
@@ -58,18 +61,23 @@ def scene_layout(
     dims: Dims = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Where each object's centre is expected, at two standard deviations.
+    """Draw where a scene model expects each object's centre, as ellipses at two standard
+    deviations.
 
-    A dashed ellipse is the expectation by itself, and a filled one is that given other objects.
+    A dashed ellipse shows the marginal distribution of an object's centre. A filled ellipse shows
+    its conditional distribution given the centres of other objects.
 
     Args:
         run: A run of `scene_parts`, with reference positions.
-        given: The centres of some objects, by name, in the corpus's units. With None, each object
-            is shown given that all the others are at their usual places.
+        given: The centres to condition on, by object name, in the corpus's units. With None, each
+            object is conditioned on all the others being at their mean positions.
         category: The kind of scene. None takes the first.
-        chain: The chain whose last point estimate is drawn. None takes the best.
-        dims: The two axes to draw, by name or number, if positions have more.
-        ax: Where to draw.
+        chain: The chain whose last point estimate is drawn. None takes the best-fitting chain.
+        dims: The two position axes to draw, by name or number, if there are more than two.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes that were drawn on.
     """
     results, corpus, plane = results_of(run), run.corpus_, Plane(run.corpus_, dims)
     chain, kind = results.chain_or_best(chain), category_numbers(corpus.categories, category)[0]
@@ -100,7 +108,7 @@ def scene_layout(
 
 
 def object_centres(results: Results, chain: int, category: int) -> tuple[Floats, Floats]:
-    """The objects' mean centres, object × axis, and the covariance of all those numbers."""
+    """Return the objects' mean centres (object × axis), and the joint covariance of the centres."""
     sites = take(results.estimates, chain)
     if not {"object_weights", "reference_cov"} <= sites.keys():
         raise NothingToDrawError("A layout needs the model scene_parts, with reference positions.")

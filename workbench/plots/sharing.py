@@ -16,10 +16,19 @@ _MOST_NUMBERED = 40
 
 
 def sharing_matrix(run: SharedParts, *, chain: int | None = None, ax: Axes | None = None) -> Axes:
-    """θ as a category × part matrix, beside a dendrogram of the categories.
+    """Show which categories share which parts, by drawing the weights θ as a category × part
+    matrix.
 
-    The dendrogram joins categories by average Hellinger distance between their θ. Parts are
-    sorted by the categories that use them. The dendrogram and colour bar are `ax.child_axes`.
+    A dendrogram beside the matrix clusters the categories by average linkage on the Hellinger
+    distance between their weights. Parts are sorted by the categories that use them.
+
+    Args:
+        run: A fitted estimator whose categories share their parts.
+        chain: The chain whose last point estimate is drawn. None takes the best-fitting chain.
+        ax: The Matplotlib axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes of the matrix. The dendrogram and the colour bar are in its `child_axes`.
     """
     state = ChainView(run, chain)
     if state.structure.unshared:

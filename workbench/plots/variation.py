@@ -23,18 +23,25 @@ _FALSE_ALARMS = 0.01  # For the whole plot.
 def group_check(
     run: SharedParts, categories: Any = None, *, chain: int | None = None, axes: Any = None
 ) -> AxesArray:
-    """How much a category's images differ (dots), beside the 90% range in replicated data (bars).
+    """Check whether the model reproduces the variation between the images of a category.
 
-    There is a panel for the standard deviation of the images' mean position along each axis, and
-    one for their words: the chi-squared statistic of images × words, per degree of freedom. Each
-    replicate draws the images' own sites afresh, so a model cannot pass by having fitted them. A
-    red cross marks a misfit that is well beyond chance, given the number of comparisons.
+    This is a posterior predictive check. Dots show the observed statistics, and bars show their 90%
+    range in replicated data. One panel per position axis shows the standard deviation of the
+    images' mean positions. Another shows the chi-squared statistic of the image × word counts, per
+    degree of freedom.
+
+    Each replicate draws the images' own latent sites afresh, so a model cannot pass merely by
+    having fitted them. A red cross marks a misfit that is well beyond chance, allowing for the
+    number of comparisons.
 
     Args:
-        run: A fitted run.
-        categories: One label or several. None takes the first 24.
-        chain: The chain whose draws are used. None takes the best.
-        axes: One axes per panel.
+        run: A fitted estimator.
+        categories: One label or several. None takes the first 24 categories.
+        chain: The chain whose draws are used. None takes the best-fitting chain.
+        axes: One Matplotlib axes per panel. None makes a new figure.
+
+    Returns:
+        A flat array of the axes that were drawn on, one per panel.
     """
     results = results_of(run)
     chain, chosen = (

@@ -1,4 +1,4 @@
-"""A corpus and its vocabulary as NetCDF groups."""
+"""Saving and loading a corpus and its vocabulary, as groups of a NetCDF file."""
 
 import dataclasses
 import json
@@ -22,12 +22,29 @@ _COVARIATE, _MARK = "covariate.", "mark."
 
 
 def save_corpus(corpus: Corpus, path: PathName) -> None:
-    """Write a corpus, with its vocabulary, to a NetCDF file."""
+    """Write a corpus and its vocabulary to a NetCDF file, to avoid extracting features again.
+
+    Args:
+        corpus: The corpus to save.
+        path: The file to write.
+
+    Example::
+
+        sharedparts.save_corpus(Vocabulary().fit_transform("photos/train"), "train.nc")
+    """
     write_groups(path, "corpus", corpus_groups(corpus, path))
 
 
 def load_corpus(path: PathName, *, features: FeatureType | None = None) -> Corpus:
-    """Read a corpus file, or a run's training corpus. `features` is your own feature function."""
+    """Read a corpus file, or the training corpus of a run file.
+
+    Args:
+        path: A file that `save_corpus` or `SharedParts.save` wrote.
+        features: Your own feature function, if the corpus was made with one. A file holds no code.
+
+    Returns:
+        The corpus, with its vocabulary if it has one.
+    """
     with opened(path, "corpus", "run", only=("corpus", "vocabulary")) as tree:
         return read_corpus(tree["corpus"], read_vocabulary(tree, features), path)
 

@@ -31,23 +31,29 @@ def draw_toys(
     seed: int = 0,
     plain: bool = False,
 ) -> pd.DataFrame:
-    """Write pictures of six kinds of toy, each at a random place, and of clutter alone.
+    """Draw a small synthetic data set, for trying the library without a download.
 
-    They go to `train/<category>`, `test/<category>`, `background/train` and `background/test`
-    under `folder`. Files of the same names are replaced, and no others are touched.
+    The pictures show six kinds of toy, each at a random position, or clutter alone. They are
+    written to `train/<category>`, `test/<category>`, `background/train` and `background/test` under
+    `folder`. Files of the same names are replaced, and no others are touched.
 
     Args:
-        folder: Where to write.
-        num_train: Training pictures a category. The background gets twice as many.
-        num_test: Test pictures, likewise.
-        clutter: How many scraps to scatter behind each toy, which makes the task harder.
-        seed: One seed gives one set of pictures.
-        plain: Whether a pale, featureless body keeps each top and base apart. The toys then have
-            exactly six parts, where otherwise they can be cut up in many ways.
+        folder: The folder to write to.
+        num_train: The number of training pictures per category. The background gets twice as many.
+        num_test: The number of test pictures per category. The background gets twice as many.
+        clutter: The number of scraps to scatter behind each toy, which makes the task harder.
+        seed: The random seed. The same seed gives the same pictures.
+        plain: Whether a pale, featureless body separates each toy's top from its base. The toys
+            then have exactly six parts. Otherwise they can be divided into parts in many ways.
 
     Returns:
-        One row a picture of a toy: `path`, `split`, `label`, the centre `x`, `y` of the toy's
-        body, and its box `left`, `top`, `width`, `height`, all in pixels.
+        A table with one row per picture of a toy. Its columns are `path`, `split`, `label`, the
+        centre `x`, `y` of the toy's body, and its box `left`, `top`, `width`, `height`, in pixels.
+
+    Example::
+
+        sharedparts.draw_toys("toys")
+        run = SharedParts().fit("toys/train")
     """
     rows: list[tuple[str | int, ...]] = []
     for split_number, (split, count) in enumerate({"train": num_train, "test": num_test}.items()):
