@@ -1,4 +1,4 @@
-"""What parts look like: a table of words, or distributions over descriptors."""
+"""The parts' appearance distributions: a table of word probabilities, or descriptor densities."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.places import AnyFamily, Density, is_normal, unexpanded
 from sharedparts.model.rows import OWNERS, Owner, Rows, row_of
 
-# From a word or descriptor, its image and its category to the log density under each part.
+# A function of (word or descriptor, image, category) that returns the log density under each part.
 LogDensities = Callable[[Array, Array, Array], Float[Array, " part"]]
 
 
@@ -42,7 +42,10 @@ class WordTable:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Diagonal:
-    """Normals whose entries are independent. A `scale` that the parts share has one row of them."""
+    """Normal distributions over descriptors, with diagonal covariance.
+
+    If all parts share their `scale`, its part axis has length one.
+    """
 
     loc: Rows[Float[Array, "row part entry"]]
     scale: Rows[Float[Array, "row #part entry"]]
@@ -56,8 +59,12 @@ class Diagonal:
         return max(self.loc.owner, self.scale.owner, key=OWNERS.index)
 
     def density(self) -> Density:
-        """The square is multiplied out, so that long vectors cost a product with a matrix."""
-        centre = self.loc.values.mean(axis=(0, 1))  # Far from zero, the terms would cancel.
+        """Return the log density function.
+
+        The squared distance is expanded, so that a long descriptor costs one matrix product.
+        """
+        # Centre the descriptors first, because far from zero the expanded terms would cancel.
+        centre = self.loc.values.mean(axis=(0, 1))
 
         def products(loc: Array, scale: Array) -> tuple[Array, Array]:
             pull = (loc - centre) / scale**2
@@ -94,7 +101,7 @@ Look = Diagonal | AnyFamily
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Looks:
-    """Families of distributions over descriptors, which together cover the parts, in order."""
+    """The distributions over descriptors. Each family covers a consecutive range of parts."""
 
     site: ClassVar[str] = "descriptor"
     families: tuple[Look, ...]
@@ -114,7 +121,7 @@ Appearance = WordTable | Looks
 
 
 def look_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> Look:
-    """The quickest form of a distribution over descriptors with the batch shape (row, part)."""
+    """Convert a distribution over descriptors, with batch shape (row, part), to its fastest form."""
     base, (size,) = unexpanded(distribution), distribution.event_shape
     if not (is_normal(base) and isinstance(base, dist.Independent)):
         return AnyFamily.of(base, owner, num_parts)

@@ -28,12 +28,17 @@ NAMED_MODELS: dict[str, Model] = {
 
 @dataclass(frozen=True, eq=False)
 class ModelCall:
-    """What a user runs. Compiled code never sees this, but only its `program`.
+    """A model function and the arguments with which the user called it.
+
+    Compiled code never receives this object, only its `program`.
 
     Attributes:
+        model: The model function.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
         float64: Whether JAX had float64 turned on when the user made this call.
-        cache: What has been worked out from this call. A new call starts afresh, and so notices a
-            global that has changed.
+        cache: Results derived from this call. Each new call starts with an empty cache, so it picks
+            up any global variable that has changed.
     """
 
     model: Model
@@ -63,7 +68,7 @@ class ModelCall:
         return self.cache[key]
 
     def reading(self) -> AbstractContextManager[None]:
-        """The precision in which the model is read, which is the one that Gibbs sampling uses."""
+        """Return a context that sets the precision for reading the model and for Gibbs sampling."""
         return precision(self.float64 or self.corpus.needs_float64())
 
     def run_on(self, corpus: Corpus) -> object:

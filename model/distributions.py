@@ -1,4 +1,4 @@
-"""Two standard distributions in forms that stay cheap over a million features."""
+"""Faster versions of two standard distributions, for corpora with a million features."""
 
 from typing import Any, ClassVar
 

@@ -1,4 +1,4 @@
-"""The terms of a log density, in the forms from which conjugate conditionals follow.
+"""The standard forms of terms in a log density, from which conjugate conditionals follow.
 
 A site's prior and a piece of the likelihood are often of one form. For example, a normal prior is a
 Gaussian term with one observation, and the positions in one part of one image are a Gaussian term
@@ -24,7 +24,7 @@ from sharedparts.model.places import is_normal, unexpanded
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Counts:
-    """Σ counts · log probs: categorical observations, summarised by how often each value occurs."""
+    """Categorical observations summarised by their counts, with log density Σ counts · log probs."""
 
     probs: Array
     counts: Array
@@ -52,7 +52,7 @@ class Gaussians:
         return self.mean - self.loc
 
     def terms(self) -> tuple[Float[Array, "*batch"], Float[Array, "*batch"]]:
-        """The sum of the observations' squared Mahalanobis distances, and count · log |cov|."""
+        """Return the sum of the squared Mahalanobis distances, and count · log det(cov)."""
         if (size := self.cov.shape[-1]) > matrices.LARGEST_UNROLLED:
             root = matrices.cholesky(self.cov)
             squares = jnp.sum(matrices.solve_lower(root, self.residual[..., None]) ** 2, (-2, -1))
@@ -71,7 +71,7 @@ class Gaussians:
         return jnp.where(self.count > 0, found, 0)
 
     def as_vectors(self) -> tuple[Float[Array, "*#batch size"], Float[Array, "*#batch size size"]]:
-        """The mean and covariance of a vector, even one that is stated entry by entry."""
+        """Return a mean vector and a covariance matrix, even if the entries are independent."""
         if self.mean.shape[-1] > 1:
             return self.loc, self.cov
         loc, cov = jnp.broadcast_arrays(self.loc[..., 0], self.cov[..., 0, 0], self.mean[..., 0])[
@@ -110,7 +110,10 @@ Form = Counts | Gaussians | Dirichlet | InverseWishart
 
 
 def form_of(distribution: dist.Distribution, value: Array) -> Form | None:
-    """The form of a site's density, or None. A log-normal's is that of the site's logarithm."""
+    """Return the standard form of a site's density, or None if it has none.
+
+    A log-normal site is described by the Gaussian form of its logarithm.
+    """
 
     def real(array: Any) -> Array:
         return jnp.asarray(array, float)
@@ -141,13 +144,14 @@ def form_of(distribution: dist.Distribution, value: Array) -> Form | None:
 
 
 def log_prob(distribution: dist.Distribution, value: Array) -> Array:
-    """The distribution's own `log_prob`, but without LAPACK for a small covariance matrix."""
+    """Evaluate the distribution's log density, avoiding LAPACK for small covariance matrices."""
     form, base = form_of(distribution, value), unexpanded(distribution)
     size = 0 if isinstance(base, dist.Independent) else (0, *base.event_shape)[-1]
     if isinstance(form, Gaussians | InverseWishart) and 0 < size <= matrices.LARGEST_UNROLLED:
         return form.log_density() if isinstance(form, Gaussians) else form.log_prob(value)
     found = distribution.log_prob(value)
-    # A bound may follow other sites. An entry that is masked out may lie anywhere.
+    # A bound can depend on other sites, so a value can leave the support. Masked entries are
+    # exempt, because they may take any value.
     if hasattr(support := base.support, "lower_bound") and not isinstance(
         base, dist.MaskedDistribution
     ):

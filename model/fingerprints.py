@@ -1,7 +1,8 @@
-"""Numbers that stand for everything that a mixture says about each image and component.
+"""Fingerprints, which test whether two mixtures are the same without evaluating any feature.
 
-Each is a combination of the parameters with weights that `Expression` treats as unknowns. If two
-fingerprints are identical there, so are the densities of every possible feature.
+A fingerprint is one number per image and component. It is a linear combination of that component's
+parameters, with coefficients that `Expression` treats as unknowns. If `Expression` finds two
+fingerprints identical, the two mixtures give the same density to every possible feature.
 """
 
 import math
@@ -22,6 +23,7 @@ LOOKS, PLACES, MARKS = "<looks {}>", "<places {}>", "<marks {} {}>"
 
 
 def is_likelihood(term: str) -> bool:
+    """Whether this term of the log density belongs to the likelihood rather than to a site."""
     of_families = "<looks ", "<places ", "<marks "
     return term in (WEIGHTS, WEIGHTS_TOTAL, WORDS) or term.startswith(of_families)
 
@@ -67,7 +69,7 @@ def families_of(mixture: Mixture) -> list[tuple[str, Place | Look, slice]]:
 
 
 def mark_families(mark: Mark) -> list[tuple[str, Place, slice]]:
-    """The same for a mark. A categorical one has none, and only its `table_term`."""
+    """Like `families_of`, for a mark. A categorical mark has no families, only a `table_term`."""
     name = mark.name + " (log)" * mark.is_log
     return [(MARKS.format(name, number), *x) for number, x in enumerate(spans(mark.families))]
 

@@ -18,7 +18,7 @@ ColumnNames = Hashable | Sequence[Hashable]
 
 
 class Columns(NamedTuple):
-    """Which of a table's columns holds what. The fields are the keywords of `from_frame`."""
+    """The names of the columns that a corpus is read from, as given to `Corpus.from_frame`."""
 
     image: Any = "image"
     word: Any = "word"
@@ -29,7 +29,7 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, stated: Mapping[str, Any]) -> Columns:
-        """From keywords that each name a column or a list of columns. None takes the default."""
+        """Build from keywords that each name one or more columns. None selects the default."""
         if unknown := [key for key in stated if key not in cls._fields]:
             raise ValueError(
                 f"No column can be the {unknown[0]!r}. Choose from {', '.join(cls._fields)}."
@@ -52,7 +52,7 @@ class Columns(NamedTuple):
 
 
 def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
-    """Every column must be there once, and any other is named in a warning."""
+    """Check that each column used is present exactly once, and warn about unused columns."""
     header = list(frame.columns)
     if missing := [name for name in columns.used if name not in header]:
         raise ValueError(
@@ -78,7 +78,7 @@ def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
 
 
 def numbers_in(frame: pd.DataFrame, name: Hashable) -> NDArray[Any]:
-    """A column that must hold a finite number in every row. Whole numbers stay whole."""
+    """Return a column as an array, checking that it holds finite numbers. Integers stay integers."""
     import pandas as pd
 
     column = frame[name]
@@ -96,7 +96,7 @@ def numbers_in(frame: pd.DataFrame, name: Hashable) -> NDArray[Any]:
 def one_per_group(
     values: NDArray[Any], groups: NDArray[np.intp], names: Sequence[Any], what: str
 ) -> NDArray[Any]:
-    """Each group's value of a column that must not vary within a group."""
+    """Return each group's value of a column, checking that it is constant within the group."""
     import pandas as pd
 
     codes, firsts = pd.factorize(values)[0], np.unique(groups, return_index=True)[1]
@@ -108,9 +108,10 @@ def one_per_group(
 
 
 def coded(column: Any, what: str) -> tuple[NDArray[np.intp], tuple[Any, ...]]:
-    """Each value's place among the distinct ones, or −1 if it is missing, and those values.
+    """Encode a column as integer codes, with −1 for a missing value, and return its levels too.
 
-    They are sorted, so that the order of the rows does not matter. A Categorical has its own order.
+    The levels are sorted, so that the order of the rows does not matter. A pandas Categorical keeps
+    its own order.
     """
     import pandas as pd
 
@@ -126,7 +127,7 @@ def coded(column: Any, what: str) -> tuple[NDArray[np.intp], tuple[Any, ...]]:
 
 
 def coded_mark(name: str, values: Any) -> tuple[NDArray[np.float64], tuple[Any, ...] | None]:
-    """A mark as numbers, with NaN where it is missing. Text is coded, and has levels."""
+    """Return a mark as floats, with NaN where it is missing, and its levels if it is text."""
     import pandas as pd
 
     column = pd.Series(values).infer_objects()
@@ -144,7 +145,7 @@ def coded_mark(name: str, values: Any) -> tuple[NDArray[np.float64], tuple[Any, 
 
 
 def joined_by_index(rows: Any, names: Sequence[str], what: str) -> Any:
-    """A pandas object in the order of the images' names. Anything else is left as it is."""
+    """Reorder a pandas object so that its index follows `names`. Return anything else unchanged."""
     if not hasattr(rows, "iloc"):
         return rows
     places = {str(label): place for place, label in enumerate(rows.index)}

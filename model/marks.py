@@ -1,4 +1,8 @@
-"""Marks: further observations per feature, which are independent of the rest given the part."""
+"""Marks: extra observations per feature, which are independent of the others given the part.
+
+A mark multiplies the likelihood of eq. (2) by p(mark | part). A missing value multiplies it by 1,
+which assumes that values are missing at random.
+"""
 
 from __future__ import annotations
 
@@ -24,13 +28,16 @@ Piece = tuple[dist.Distribution, Owner, int]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mark:
-    """One mark's distribution under each part. Its values are floats, and NaN if they are missing.
+    """One mark's distribution under each part. Values are floats, with NaN for a missing one.
 
     Attributes:
-        is_log: Whether the `families` describe its logarithm, which makes a log-normal Gaussian.
-        table: The probability of each level, if the mark is categorical.
-        families: Otherwise distributions that together cover the parts, in order.
-        stand_in: A valid value. It replaces a missing one, so that gradients stay finite.
+        name: The mark's name in the corpus.
+        is_log: Whether `families` describe the mark's logarithm. This lets a log-normal mark be
+            treated as Gaussian.
+        table: The probability of each level if the mark is categorical, and otherwise None.
+        families: The distributions of a mark that is not categorical. Each covers a consecutive
+            range of parts.
+        stand_in: A valid value that replaces missing ones, so that gradients stay finite.
     """
 
     name: str = field(metadata={"static": True})
@@ -65,12 +72,12 @@ class Mark:
         return self.table.values.shape[1] if self.table else sum(x.num_parts for x in self.families)
 
     def point(self, value: Array) -> Array:
-        """The value as the `table` or the `families` describe it."""
+        """Transform a value to the scale of `table` or `families`, filling it in if it is missing."""
         value = jnp.where(jnp.isnan(value), self.stand_in, value)
         return jnp.log(jnp.where(value > 0, value, 1)) if self.is_log else value
 
     def log_jacobian(self, value: Array) -> Array:
-        """What the density of the `point` lacks, which is −∞ for a value that no part can have."""
+        """Return the log Jacobian of `point`, or −∞ for a value that no part can generate."""
         point, is_valid = self.point(value), (value > 0) | (not self.is_log)
         if self.table:
             is_valid = (point >= 0) & (point < self.table.values.shape[-1]) & (point % 1 == 0)
@@ -111,7 +118,7 @@ class Mark:
         return means, joined([*map(flat, variances)], categories)
 
     def expectations(self, categories: Int[Array, " image"]) -> Float[Array, "#image part entry"]:
-        """Each part's probabilities of the levels, or its mean as a single entry."""
+        """Return each part's level probabilities, or for a numeric mark its mean as one entry."""
         if self.table:
             return self.table.by_image(categories)
         mean, variance = (rows.by_image(categories) for rows in self.moments(categories))

@@ -1,4 +1,4 @@
-"""Putting new data into the codes of the training corpus, by the names of types and levels."""
+"""Recoding new data so that its types, axes and marks match those of the training corpus."""
 
 import dataclasses
 import warnings
@@ -12,7 +12,11 @@ from sharedparts.model.corpus import Corpus
 
 
 def matched(new: Corpus, train: Corpus) -> Corpus:
-    """`new` with the training corpus's types, axes and marks. A mark that it lacks is missing."""
+    """Recode `new` to use the training corpus's types, axes and marks, matching them by name.
+
+    A mark that `new` lacks is treated as missing. Points of a type that was not seen in training
+    are dropped, with a warning.
+    """
     new = _with_marks_of(_with_axes_of(new, train), train)
     if not (new.word_names or train.word_names):
         return new
@@ -76,6 +80,10 @@ def _with_marks_of(new: Corpus, train: Corpus) -> Corpus:
 
 
 def _places(names: Sequence[Any], among: Sequence[Any]) -> NDArray[np.int32]:
-    """By their text, since a table that lacks some names may have had the rest read as numbers."""
+    """Return the index of each name in `among`, or −1 if it is absent.
+
+    Names are compared as text, because a table that happens to lack the non-numeric names may have
+    had the rest parsed as numbers.
+    """
     places = {str(name): place for place, name in enumerate(among)}
     return np.array([places.get(str(name), -1) for name in names], np.int32)

@@ -1,4 +1,4 @@
-"""Eq. (2) for each image of a corpus, with every site given a value."""
+"""`Mixture`: the likelihood of eq. (2) for every image, at given values of the model's sites."""
 
 from __future__ import annotations
 
@@ -19,22 +19,26 @@ from sharedparts.model.places import Place, has_statistics
 from sharedparts.model.rows import Owner, Rows
 
 PerPart = Float[Array, " part"]
-# What is seen (words or descriptors), the positions followed by any marks, and the images.
+# The features' words or descriptors, their positions followed by any marks, and their images.
 Features = tuple[Array, Array, Array]
 Family = TypeVar("Family", bound=Place | Look | Mark)
 
-_TILE_ENTRIES = 2**17  # Features × parts that stay in the processor's cache.
+# The number of (feature, part) pairs that fit in the processor's cache.
+_TILE_ENTRIES = 2**17
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mixture:
-    """What `observe` was told, in one form. Every use of the likelihood starts from this.
+    """The arguments of `observe` in a standard form. Every use of the likelihood starts here.
 
     Attributes:
-        weights: Of the parts. They count in proportion to their sum.
-        places: Families that together cover the parts, in order. None if positions are left out.
-        marks: The distribution of each further observation.
+        categories: The category of each image.
+        weights: The parts' weights, which need not be normalised.
+        appearance: The parts' distributions over words or descriptors.
+        places: The position distributions, each covering a consecutive range of parts. It is empty
+            if the model ignores positions.
+        marks: The distribution of each mark.
     """
 
     categories: Int[Array, " image"]
@@ -49,7 +53,7 @@ class Mixture:
 
     @property
     def looks(self) -> tuple[Look, ...]:
-        """The families over descriptors, of which a model of words has none."""
+        """The distributions over descriptors. A model of words has none."""
         return self.appearance.families if isinstance(self.appearance, Looks) else ()
 
     @property
@@ -59,7 +63,7 @@ class Mixture:
 
     @property
     def width(self) -> int:
-        """Roughly the work that one feature takes, counted in parts, for sizing tiles."""
+        """The approximate cost of one feature, in units of parts, which sets the size of batches."""
         size = self.looks[0].loc.values.shape[-1] if self.looks else 0
         return self.num_parts * (1 + size // 8)
 
@@ -71,21 +75,26 @@ class Mixture:
         )
 
     def features(self, corpus: Corpus) -> Features:
+        """Extract the arrays that this mixture observes from a corpus."""
         points = measurements(corpus, [mark.name for mark in self.marks])
         return seen_at(corpus, self.appearance.site), points, corpus.image_index
 
     def owners(self) -> set[Owner]:
-        """Whose rows its arrays have."""
+        """Return the owners of its parameters: any of "all", "category" and "image"."""
         within = [rows for x in (*self.families, *self.marks) for rows in (x, *vars(x).values())]
         return {x.owner for x in (self.weights, self.appearance, *within) if hasattr(x, "owner")}
 
     def shares(self) -> Rows[Float[Array, "row part"]]:
-        """A negative weight makes its row undefined, since logarithms would also sum to one."""
+        """Return the normalised weights.
+
+        A row with a negative weight becomes NaN. Otherwise log weights that were passed by mistake
+        would normalise to valid probabilities.
+        """
         weights = jnp.where(self.weights.values < 0, jnp.nan, self.weights.values)
         return Rows(weights / weights.sum(axis=-1, keepdims=True), self.weights.owner)
 
     def locations(self) -> Float[Array, "image part axis"]:
-        """Where each part lies in each image."""
+        """Return the centre of each part in each image."""
         pieces = [place.loc.by_image(self.categories) for place in self.places]
         count = len(self.categories)
         return jnp.concatenate([jnp.broadcast_to(p, (count, *p.shape[1:])) for p in pieces], axis=1)
@@ -101,7 +110,7 @@ class Mixture:
         return log_joints
 
     def log_joints(self) -> Callable[[Array, Array, Array], PerPart]:
-        """A function from one of the `features` to log p(z, w, x), times that of any marks."""
+        """Return a function from one feature to log p(z, w, x, marks), for every part z."""
         of_seen, densities = self.appearance_log_joints(), [x.density() for x in self.places]
         of_marks = self.mark_log_densities()
 
@@ -115,7 +124,10 @@ class Mixture:
         return log_joints
 
     def mark_log_densities(self) -> Callable[[Array, Array], list[PerPart]]:
-        """A function from a point that ends in its marks, and its image, to each one's density."""
+        """Return a function that gives each mark's log density under each part.
+
+        Its arguments are a feature's position followed by its marks, and the feature's image.
+        """
         densities = list(enumerate((mark.density() for mark in self.marks), -len(self.marks)))
         return lambda point, image: [
             density(point[column], image, read(self.categories, image))
@@ -123,7 +135,7 @@ class Mixture:
         ]
 
     def log_likelihoods(self, seen: Array, positions: Array, images: Array) -> Array:
-        """log p(w, x) of each feature, a few at a time, to keep no features × parts array."""
+        """Return log p(w, x) per feature, working in batches to avoid a features × parts array."""
         log_joints = self.log_joints()
 
         @jax.checkpoint
@@ -135,7 +147,7 @@ class Mixture:
 
 
 def spans(families: Sequence[Family]) -> Iterator[tuple[Family, slice]]:
-    """Each family, with the parts that it covers."""
+    """Yield each family together with the slice of parts that it covers."""
     first = 0
     for family in families:
         yield family, slice(first, first := first + family.num_parts)

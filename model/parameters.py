@@ -1,4 +1,9 @@
-"""The paper's parameters in one form, whichever model and sites they came from."""
+"""`Parameters`: the paper's parameters in one layout, whichever model they came from.
+
+A *role* is the name of one of the paper's parameters, such as "part_cov". An edited model may give
+that role to a site with any name. A *bank* is one complete set of parts: a model with shared parts
+has one bank, and an unshared model has one per category.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ from sharedparts.model.mixture import Mixture
 from sharedparts.model.places import Elliptical
 from sharedparts.model.rows import Rows
 
-# The axes of each parameter. The parts come in banks: one for all, or one for each category.
+# The axes of each parameter. A "group" is a category, or an image in LDA.
 AXES = {
     "part_weights": ("group", "part"),
     "word_probs": ("bank", "part", "word"),
@@ -33,10 +38,11 @@ AXES = {
 class Parameters(NamedTuple):
     """θ, φ, μ, Λ, ζ, Φ, r and any learned α and β, with None for those that a model lacks.
 
-    They are NumPy's or JAX's arrays with the `AXES`, after any axes of states or draws. The groups
-    of θ are the categories, or in LDA the images. A model of descriptors has their mean and
-    standard deviation in place of φ. `mark_profile` only serves to tell parts apart by their marks:
-    it holds their means in standard deviations, and scaled roots of their levels' probabilities.
+    Each is a NumPy or JAX array with the axes in `AXES`, after any leading axes of states or draws.
+    θ has one row per category, or one per image in LDA. A model of descriptors has their mean and
+    standard deviation in place of φ. `mark_profile` is used only to match parts by their marks. It
+    holds each numeric mark's mean in units of its standard deviation, and the scaled square roots
+    of each categorical mark's probabilities.
     """
 
     part_weights: Any = None
@@ -54,7 +60,7 @@ class Parameters(NamedTuple):
 
     @classmethod
     def of(cls, by_role: Mapping[str, Any], unshared: bool) -> Parameters:
-        """From arrays shaped as the sites are, which have no axis of banks if parts are shared."""
+        """Build from arrays shaped like the sites, adding the bank axis if the parts are shared."""
 
         def banked(role: str, value: Any) -> Any:
             if unshared or "bank" not in AXES[role]:
@@ -65,7 +71,7 @@ class Parameters(NamedTuple):
 
     @classmethod
     def of_stock_sites(cls, sites: Mapping[str, ArrayLike]) -> Parameters:
-        """For functions that can be called without a model: the sites must be a built-in one's."""
+        """Build from the sites of a built-in model, for functions that are called without a model."""
         found = sites.keys() - {"assignments", "alpha", "beta", "reference"}
         if found not in [set(list(AXES)[:count]) for count in (2, 4, 6)]:
             raise ValueError(
@@ -74,7 +80,7 @@ class Parameters(NamedTuple):
         return cls.of(sites, jnp.ndim(sites["word_probs"]) > jnp.ndim(sites["part_weights"]))
 
     def by_role(self, unshared: bool) -> dict[str, Any]:
-        """The inverse of `of`. Shared parts that vary with the category are averaged."""
+        """Invert `of`. If shared parts vary with the category, they are averaged over categories."""
 
         def unbanked(role: str, value: Any) -> Any:
             if unshared or "bank" not in AXES[role]:
@@ -85,7 +91,7 @@ class Parameters(NamedTuple):
         return {role: unbanked(role, x) for role, x in self._asdict().items() if x is not None}
 
     def of_category(self, category: Any) -> Parameters:
-        """One state's parameters for one category, without their axis of banks or categories."""
+        """Select one category's parameters from one state, dropping the bank or category axis."""
         rows = {
             role: x[0 if len(x) == 1 else category]
             for role, x in self._asdict().items()
@@ -94,7 +100,7 @@ class Parameters(NamedTuple):
         return self._replace(**rows)
 
     def mixture(self, categories: Int[Array, " image"], weights_by_image: bool) -> Mixture:
-        """Eq. (2) for the images that r, and in LDA θ, belong to."""
+        """Build the likelihood of eq. (2) for the images that r (and θ in LDA) belongs to."""
 
         def rows(array: Array) -> Rows[Array]:
             return Rows.of(array, "category", array.shape[1:])
@@ -110,6 +116,6 @@ class Parameters(NamedTuple):
 
 
 def site_dims(role: str, unshared: bool, weights_by_image: bool) -> tuple[str, ...]:
-    """The axes of the site that plays this role."""
+    """Return the names of the axes of the site that has this role."""
     names = {"group": "image" if weights_by_image else "category", "bank": "category"}
     return tuple(names.get(axis, axis) for axis in AXES[role] if unshared or axis != "bank")

@@ -1,4 +1,9 @@
-"""Where parts put their features: NumPyro's distributions, in forms that suit many features."""
+"""The parts' position distributions, in forms that are fast to evaluate for many features.
+
+`place_of` converts a NumPyro distribution that was given to `observe`. Gaussian and Student-t
+distributions become `Elliptical`, whose density is written out. Any other becomes `AnyFamily`,
+which traces the distribution's own methods. See `rows.py` for the terms row, owner and cell.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +30,15 @@ from sharedparts.model.numerics.precision import log1p
 from sharedparts.model.rows import Owner, Rows, row_of
 from sharedparts.model.tabulation import Tabulated, is_arithmetic, tabulated
 
-# From a position, its image and its category to the density under each part, or under one.
+# A function of (position, image, category, part) that returns the log density under that part, or
+# under every part if the part is None.
 Density = Callable[[Array, Array, Array, Array | None], Array]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Elliptical:
-    """Gaussian places, or Student-t ones if they have `dof`."""
+    """Gaussian position distributions, or Student-t ones if `dof` is given."""
 
     loc: Rows[Float[Array, "row part axis"]]
     cov: Rows[Float[Array, "row part axis axis"]]
@@ -79,14 +85,17 @@ class Elliptical:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AnyFamily:
-    """Any other family, held as traced functions rather than as the user's object.
+    """A distribution of any other family, stored as traced functions of its parameters.
 
     Attributes:
-        loc: The mean, where it is known. This and `variance` are rough, and serve summaries.
-        of_all_parts: The log densities of a point, given the row of the batch.
-        of_one_part: Its log density, given the row and the part.
-        draw: A point, given a key, the row and the part. None if the family cannot be sampled.
-        num_rows: How many rows its batch has.
+        loc: The mean, where it is known. It is used only for rough summaries.
+        variance: The variance, or 1 where it is unknown. It too is used only for rough summaries.
+        of_all_parts: A function of (point, row) that returns the log density under every part.
+        of_one_part: A function of (point, row, part) that returns the log density under that part.
+        draw: A function of (key, row, part) that samples a point, or None if the family cannot be
+            sampled.
+        owner: What the rows of the batch belong to.
+        num_rows: The number of rows in the batch.
     """
 
     loc: Rows[Array]
@@ -114,7 +123,7 @@ class AnyFamily:
             return Rows.of(value, owner, (num_parts, *distribution.event_shape))
 
         def in_cell(function: Callable[..., Array], rank: int, row: Array, part: Any) -> Array:
-            """Cut the distribution down to one cell if possible, and otherwise cut the result."""
+            """Apply the function to one cell's distribution, or failing that, index its result."""
             try:
                 return function(_cell_of(distribution, row, part))
             except _CannotIndexError:
@@ -155,7 +164,7 @@ class AnyFamily:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether all that its density does with a point is arithmetic on single numbers."""
+        """Whether the density applies only scalar arithmetic to a point, and so can be tabulated."""
         return is_arithmetic(self.of_one_part)
 
     def density(self) -> Density:
@@ -184,7 +193,7 @@ Place = Elliptical | AnyFamily
 
 
 def place_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> Place:
-    """The quickest form of a distribution over vectors with the batch shape (row, part)."""
+    """Convert a distribution over vectors, with batch shape (row, part), to its fastest form."""
     found = _normal_parameters(distribution)
     base = unexpanded(distribution)
     if type(base) is dist.MultivariateStudentT:
@@ -199,12 +208,12 @@ def place_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> P
 
 
 def has_statistics(place: object) -> bool:
-    """Whether the family sees its points only through their count, mean and scatter."""
+    """Whether the count, mean and scatter of the points are sufficient statistics for this family."""
     return isinstance(place, Elliptical) and place.dof is None
 
 
 def is_normal(distribution: dist.Distribution) -> bool:
-    """Whether it is a normal distribution, over numbers or arrays of any shape."""
+    """Whether the distribution is normal, over scalars or over arrays of any shape."""
     base = unexpanded(distribution)
     if isinstance(base, dist.Independent):
         return is_normal(base.base_dist)
@@ -222,13 +231,17 @@ def _normal_parameters(distribution: dist.Distribution) -> tuple[Array, Array] |
 
 
 def unexpanded(distribution: dist.Distribution) -> dist.Distribution:
+    """Return the distribution without any wrappers that `expand` or a plate has added."""
     while isinstance(distribution, dist.ExpandedDistribution):
         distribution = distribution.base_dist
     return distribution
 
 
 def _log_density(point: Array, is_one_part: bool, distribution: dist.Distribution) -> Array:
-    """A few independent axes are taken one at a time, so that XLA vectorises over the parts."""
+    """Return the log density of a point, which is −∞ outside the support.
+
+    A few independent axes are evaluated one at a time, so that XLA vectorises over the parts.
+    """
     is_short = point.ndim == 1 and len(point) <= matrices.LARGEST_UNROLLED
     has_axes = type(distribution) is dist.Independent and not distribution.base_dist.event_shape
     if is_one_part and is_short and has_axes and not distribution.batch_shape:
@@ -236,7 +249,7 @@ def _log_density(point: Array, is_one_part: bool, distribution: dist.Distributio
         return sum(
             (_log_density(x, True, one) for x, one in zip(point, axes, strict=True)), jnp.zeros(())
         )
-    # Without validation, NumPyro's densities go on outside their support.
+    # Without validation, NumPyro's `log_prob` can be finite outside the support.
     return jnp.where(distribution.support(point), distribution.log_prob(point), -jnp.inf)
 
 
@@ -257,9 +270,10 @@ class _CannotIndexError(Exception):
 def _cell_of(
     distribution: dist.Distribution, row: Array | int, part: Any, inner: int = 0
 ) -> dist.Distribution:
-    """Build the distribution again from one cell of each argument.
+    """Rebuild the distribution for a single cell, by indexing each of its arguments.
 
-    `inner` of its batch axes belong to a distribution around it, such as `Independent`.
+    The last `inner` batch axes are left whole, because they belong to an enclosing distribution
+    such as `Independent`.
     """
     rank = len(distribution.batch_shape)
     if isinstance(distribution, dist.ExpandedDistribution):

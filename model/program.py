@@ -1,7 +1,8 @@
-"""A model as a traced program. Everything that is known about a model is read from this.
+"""`Program`: a model traced into a JAX graph, from which everything about the model is read.
 
-The model function runs under JAX's tracing, and never inside compiled code. The program's numbers
-are arguments, so compiled code is shared by all models that differ only in their numbers.
+The model function runs only while JAX traces it, and never inside compiled code. The graph takes
+the model's numerical constants as arguments, so models that differ only in those constants share
+their compiled code.
 """
 
 from __future__ import annotations
@@ -27,7 +28,8 @@ from sharedparts.model.tracing import Draw, Recording, SiteRecord, prior_values,
 
 __all__ = ["CATEGORY", "OTHER_DATA", "Draw", "Program", "at_each_draw", "mixture_at"]
 
-# The corpus's fields, as sources of dependence. Its spread is a constant of the fit.
+# The names by which `Program.sources` reports a dependence on the corpus. The corpus's spread is
+# not reported, because it is a constant of the fit.
 CATEGORY, OTHER_DATA = "<category>", "<data>"
 _OTHER_FIELDS = (
     *("words", "descriptors", "positions", "mark_values"),
@@ -39,9 +41,10 @@ _BATCH = 8
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Program:
-    """A function from the sites' values to a `Recording`, together with its corpus.
+    """A traced function from the sites' values to a `Recording`, together with its corpus.
 
-    `sites` and `mixture` hold nodes of the graph, which have shapes. `at` gives their values.
+    The properties `sites` and `mixture` hold symbolic nodes of the graph, which have shapes but no
+    values. Use `at` to evaluate them.
     """
 
     traced: Traced
@@ -49,6 +52,7 @@ class Program:
 
     @classmethod
     def of(cls, model: Callable[[Corpus], object], corpus: Corpus) -> Program:
+        """Trace a model on a corpus."""
         # Names and the vocabulary are static, so a change in them would force a compilation.
         names = tuple(map(str, range(len(corpus))))
         corpus = dataclasses.replace(corpus, names=names, vocabulary=None, folder="")
@@ -96,17 +100,17 @@ class Program:
 
     @property
     def priors(self) -> dict[str, SiteRecord]:
-        """The sites that have a density and are not `observe`'s, whether latent or observed."""
+        """The latent and observed sites that have a density, except those that `observe` records."""
         return self.of_kind("continuous", "discrete", "observed")
 
     @property
     def image_sites(self) -> dict[str, int]:
-        """Those of the `priors` that are in the plate "image", each with that plate's axis."""
+        """The `priors` that are in the plate "image", each with the index of that plate's axis."""
         plates = {name: site.facts.plates for name, site in self.priors.items()}
         return {name: each.index("image") for name, each in plates.items() if "image" in each}
 
     def sources(self, nodes: Any) -> set[str]:
-        """The sites that some nodes are computed from, with `CATEGORY` and `OTHER_DATA`."""
+        """Return the sites that the nodes depend on, and `CATEGORY` or `OTHER_DATA` for the data."""
         (corpus, values, _), found = self.traced.graph.inputs, sources_of(nodes)
         data = {
             CATEGORY: corpus.category_index,
@@ -121,7 +125,7 @@ class Program:
         )
 
     def lookups(self) -> list[tuple[Node, list[int]]]:
-        """The indices that come from covariates alone, each with its largest valid values."""
+        """Find array indices computed from covariates alone, with their largest valid values."""
         found = []
         for primitive, params, inputs, _ in self.traced.graph.equations:
             if primitive.name == "gather" and params["mode"].name != "CLIP":
@@ -137,7 +141,7 @@ class Program:
         ]
 
     def check_lookups(self) -> None:
-        """JAX would take the nearest row in place of one that does not exist."""
+        """Raise a ValueError if a covariate indexes out of bounds, which JAX would silently clip."""
         for node, largest in self.lookups():
             if (
                 outside := (index := np.asarray(self.at()(node)))[(index < 0) | (index > largest)]
@@ -152,17 +156,18 @@ class Program:
     def at(
         self, values: Mapping[str, Any] = {}, free: Mapping[str, Any] = {}, key: Array | None = None
     ) -> Callable[[Any], Any]:
-        """Set the sites, in order to evaluate parts of the program.
+        """Give the sites values, so that parts of the program can be evaluated.
 
         Args:
             values: The values of some sites.
-            free: The unconstrained coordinates of some continuous sites. These come first.
-            key: If given, other sites that have a `prior_draw` take that. Otherwise a site that
-                is not named takes its `default`.
+            free: The unconstrained coordinates of some continuous sites. These take precedence over
+                `values`.
+            key: A random key. If it is given, any remaining site that has a `prior_draw` is sampled
+                from its prior. All other sites take their `default`.
 
         Returns:
-            A function from any pytree of nodes, such as `mixture`, to its values. It computes only
-            what those need. Use it at the level of `jit` or of a loop at which it was made.
+            A function that evaluates any pytree of nodes, such as `mixture`, computing only what
+            those nodes need. Call it within the same `jit` or loop body in which it was made.
         """
         corpus, inputs, key_node = self.traced.graph.inputs
         names, known = {node: name for name, node in inputs.items()}, self.traced.constants()
@@ -196,17 +201,17 @@ class Program:
         return draw | self.values(draw, {}, "deterministic")
 
     def coordinates(self, draw: Draw) -> Draw:
-        """The unconstrained coordinates of each continuous site."""
+        """Transform each continuous site to unconstrained coordinates."""
         found, values_of = {}, self.at(draw)
         for name, site in self.of_kind("continuous").items():
             inverse, value = values_of(site.transform).inv, values_of(site.value)
-            # Traced, its Cholesky factorisation does without LAPACK.
+            # Tracing the transform replaces its Cholesky factorisation with one that avoids LAPACK.
             is_matrix = site.facts.support == "positive definite"
             found[name] = (Traced.of(inverse, value) if is_matrix else inverse)(value)
         return found
 
     def log_jacobians(self, values_of: Callable[[Any], Any], free: Draw) -> Draw:
-        """What each free site's log density gains in unconstrained coordinates, per batch entry."""
+        """Return the log Jacobian of each unconstrained site's transform, per batch entry."""
         sites = {name: self.recording.sites[name] for name in free}
         return {
             name: values_of(site.transform)
@@ -219,14 +224,15 @@ class Program:
 
 @run_rarely
 def mixture_at(program: Program, draw: Draw) -> Mixture:
-    """What the model tells `observe` at this draw."""
+    """Evaluate the mixture that the model passes to `observe`, at this draw."""
     return program.at(draw)(program.mixture)
 
 
 def at_each_draw(function: Callable[..., Any], draws: Draw, rank: int, *shared: Any) -> Any:
     """Apply `function(*shared, draw)` along the first `rank` axes of the draws.
 
-    They go in batches of one size, so that every number of draws uses the same compiled code.
+    The draws are processed in batches of a fixed size, so that any number of draws uses the same
+    compiled code.
     """
     leading, shared = np.shape(next(iter(draws.values())))[:rank], jax.device_put(shared)
     count, draws = math.prod(leading), jax.device_get(draws)

@@ -1,4 +1,4 @@
-"""The one description of a model that every other module is handed."""
+"""`Structure`: the description of a model that samplers, scorers and summaries work from."""
 
 from __future__ import annotations
 
@@ -18,9 +18,15 @@ class Site(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """The sites μ, ζ and r that trade off: a shift added to the first is taken from the others.
+    """The sites μ, ζ and r, which are identified only up to a shift of the origin.
 
-    `free` says that this changes neither the likelihood nor the density of any image's sites.
+    A shift that is added to μ can be subtracted from ζ and r.
+
+    Attributes:
+        parts: The site that holds the parts' means μ.
+        categories: The site that holds the categories' mean reference positions ζ, if any.
+        images: The site that holds the images' reference positions r, if any.
+        free: Whether a shift changes neither the likelihood nor the density of any image's sites.
     """
 
     parts: str
@@ -30,7 +36,13 @@ class Origin(NamedTuple):
 
 
 class Mirror(NamedTuple):
-    """Toggling the site `flip` of every image, and reflecting these sites in x, changes nothing."""
+    """A reflection symmetry: toggling each image's flip and mirroring the parts changes nothing.
+
+    Attributes:
+        flip: The binary site that says whether each image is reflected.
+        points: The vector sites to reflect in x.
+        matrices: The matrix sites to reflect in x.
+    """
 
     flip: str
     points: tuple[str, ...]
@@ -42,18 +54,20 @@ class Mirror(NamedTuple):
 
 
 class Step(NamedTuple):
-    """How a Gibbs sweep updates some sites, given the assignments.
+    """One update in a Gibbs sweep, which is conditional on the features' assignments to parts.
 
     Attributes:
-        kind: The update. The first five are draws from a closed-form conditional, and "none" says
-            that no update is known.
-        terms: The terms of the log density that change with the sites.
-        block: How many consecutive entries of a normal site are drawn jointly. For a shift of the
-            origin, zero says that its conditional is not normal.
+        kind: The type of update. The first five are draws from a closed-form conditional, and
+            "none" means that no update is known.
+        sites: The sites that it updates.
+        terms: The terms of the log density that depend on those sites.
+        block: The number of consecutive entries of a normal site that are drawn jointly. For a
+            shift of the origin, zero means that the conditional is not normal.
         plate: The plate, if any, whose rows are independent given the other sites.
-        integrated: The closed-form steps of sites that are integrated out for this one.
-        ridge: Whether the sites feed one parameter of the likelihood, and so may trade off.
-        powers: How each site grows with the first, in a joint rescaling.
+        integrated: The closed-form steps of the sites that are integrated out during this update.
+        ridge: Whether the sites enter the same parameter of the likelihood, so that the posterior
+            may have a ridge.
+        powers: For a joint rescaling, the power of the common factor that multiplies each site.
     """
 
     kind: Literal[
@@ -82,7 +96,7 @@ class Step(NamedTuple):
 
     @property
     def integrated_phrase(self) -> str:
-        """The end of the move's name."""
+        """The suffix of the move's name that lists the sites which are integrated out."""
         names = " and ".join(step.sites[0] for step in self.integrated)
         return names and f", with {names} integrated out"
 
@@ -90,28 +104,36 @@ class Step(NamedTuple):
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Structure:
-    """What a model is, apart from its numbers. `inference.reading` makes one from the function.
+    """The form of a model, without its numerical values. `read_structure` builds it.
 
     Attributes:
+        sites: The kind and axes of each site that is not observed.
         num_parts: The size of the plate "part".
-        clutter: How many further parts stand before and after those.
+        clutter: The numbers of extra mixture components before and after those parts.
+        has_positions: Whether the model observes positions.
         unshared: Whether each category has parts of its own.
-        weights_by_image: Whether θ belongs to the image, as in LDA.
-        observes: Whether the model calls `observe`, so that its likelihood can be read from it.
-        appearance: Which of the corpus's words and descriptors it observes, as the site's name.
-        marks: The corpus's marks that it observes, in order.
-        scope: What `handlers.scope` puts before that name and `position`.
-        has_mixture: Whether its likelihood is a known mixture, so that features can be assigned.
-        tempered: Whether `handlers.scale` weighs the features. That changes the fit, so that no
-            Gibbs sampler is right for it, but not the density of a new image.
-        roles: The site that plays each of the paper's parameters, such as "part_cov". Empty for an
-            edit around `observe`. A role whose site is not in `sites` is held fixed.
-        edit: Where the model first departs from the paper's conjugate form. None if it does not.
-        scoring: How a new image is scored: by eq. (14), by the training images of LDA, by
-            integrating the model's own image sites out, or not at all, for the reason `obstacle`.
-        uses_category: Whether that score depends on the category.
+        weights_by_image: Whether each image has its own weights θ, as in LDA.
+        observes: Whether the model calls `observe`, from which its likelihood can be read.
+        appearance: The name of the observed appearance site, "word" or "descriptor".
+        marks: The names of the marks that the model observes, in order.
+        scope: The prefix that `handlers.scope` adds to the names of the observed sites.
+        has_mixture: Whether the likelihood is a known mixture, so that features can be assigned to
+            parts.
+        tempered: Whether `handlers.scale` reweights the features. This changes the posterior, so no
+            Gibbs sampler is valid. It does not change the density of a new image.
+        roles: The site that stands for each of the paper's parameters, such as "part_cov". It is
+            empty for an edited model that calls `observe`. A site that is named here but not in
+            `sites` is held fixed.
+        edit: The first way in which the model departs from the paper's conjugate form, or None.
+        scoring: How a new image is scored. "stock" uses eq. (14), "lda" uses the weights of the
+            training images, and "model" integrates out the image's own sites. "none" means that new
+            images cannot be scored.
+        obstacle: The reason why new images cannot be scored, or None.
+        uses_category: Whether a new image's score depends on the category.
         images_move: Whether an image's own sites move its parts, as r does.
-        relabels: Whether renumbering the parts leaves the density as it is.
+        relabels: Whether the density is invariant to renumbering the parts.
+        origin: The sites that change with a shift of the origin, if they were identified.
+        mirror: The model's reflection symmetry, if it has one.
         steps: The updates that follow the assignments in a sweep, in order.
     """
 
@@ -140,6 +162,7 @@ class Structure:
 
     @property
     def conjugate(self) -> bool:
+        """Whether the model has the paper's conjugate form."""
         return self.edit is None
 
     @property
@@ -149,7 +172,7 @@ class Structure:
 
     @property
     def has_estimates(self) -> bool:
-        """Whether the sites' conditionals given z are known, from which Θ̂ is made."""
+        """Whether the conditionals given the assignments are known, as the estimates Θ̂ require."""
         return self.conjugate or (self.observes and self.has_mixture and not self.tempered)
 
     @property
@@ -166,21 +189,21 @@ class Structure:
 
     @property
     def part_span(self) -> slice:
-        """The parts that are not clutter, among all that `observe` was given."""
+        """The slice of the mixture's components that are parts rather than clutter."""
         return slice(self.clutter[0], self.clutter[0] + self.num_parts)
 
     @property
     def frame_sites(self) -> set[str]:
-        """Those that change when the origin and the reflection are fixed."""
+        """The sites whose values change when the origin and the reflection are fixed."""
         moved = *(self.origin or ())[:3], *(self.mirror.sites if self.mirror else ())
         return {name for name in moved if isinstance(name, str)}
 
     def samples(self, role: str) -> bool:
-        """Whether the model has this one of the paper's parameters, and does not hold it fixed."""
+        """Whether the model has a site for this role and does not hold it fixed."""
         return self.roles.get(role) in self.sites
 
     def to_json(self) -> str:
-        """Without the steps, which are the sampler's business."""
+        """Serialise everything except `steps`, which only the sampler needs."""
         return json.dumps({name: x for name, x in vars(self).items() if name != "steps"})
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Densities in which everything that does not involve the point has been worked out beforehand.
+"""Faster densities, made by precomputing everything that does not depend on the point.
 
 A Student-t density, for example, has two gamma functions and a logarithm in its normaliser. They
 are computed once per image and part, and not once per feature and part.
@@ -28,13 +28,13 @@ _ARITHMETIC = {
 
 @dataclass(frozen=True)
 class Tabulated:
-    """A log density as tables with an entry per row and part, and arithmetic on those entries.
+    """A log density split into precomputed tables and the arithmetic that involves the point.
 
     Attributes:
-        tables: What does not depend on the point.
-        of_entries: The log density of a point, given one cell's `entries`.
-        num_parts: How many parts the tables cover.
-        constants: Numbers that all cells share. They follow the tables' entries.
+        tables: The quantities that do not depend on the point, with one entry per row and part.
+        of_entries: A function of a point and one cell's `entries` that returns the log density.
+        num_parts: The number of parts that the tables cover.
+        constants: Quantities that all cells share. They come last in the list of `entries`.
     """
 
     tables: list[Rows]
@@ -62,7 +62,7 @@ def is_arithmetic(density: Traced) -> bool:
 
 
 def tabulated(density: Traced, owner: Owner, num_rows: int, num_parts: int) -> Tabulated:
-    """Split a function of (point, row, part) where it first uses the point."""
+    """Split a function of (point, row, part) into tables and the steps that use the point."""
     graph, steps, known = density.graph, _steps_with_the_point(density), density.constants()
     point_node, row_node, part_node = graph.inputs
     used = dict.fromkeys([*(node for step in steps for node in step.inputs), graph.outputs])
@@ -70,7 +70,8 @@ def tabulated(density: Traced, owner: Owner, num_rows: int, num_parts: int) -> T
     by_row = [node for node in early if row_node in node.sources]
     by_part = [node for node in early if node.sources == {part_node}]
     common = [node for node in early if not node.sources]
-    # What only ever divides is stored as its reciprocal, since a product is many times quicker.
+    # A value that is used only as a divisor is stored as its reciprocal, because multiplication is
+    # many times faster than division.
     others = {x for step in steps for x in step.inputs[: 1 if _is_division(step) else None]}
     divisors = {*early} - others - {graph.outputs}
 

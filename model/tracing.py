@@ -1,4 +1,4 @@
-"""Running a model function under NumPyro's handlers, and recording what each site says."""
+"""Running a model function under NumPyro's handlers to record a description of each site."""
 
 from __future__ import annotations
 
@@ -38,10 +38,22 @@ _LOCATION_SCALE = (
 
 
 class UnsupportedModelError(ValueError):
-    """The chosen algorithm cannot sample this model exactly. The message says what can."""
+    """Raised when the chosen algorithm cannot sample a model exactly.
+
+    The message gives the reason, and says what to change or which algorithms to use instead.
+    """
 
     @classmethod
     def at(cls, site: str, cause: str) -> UnsupportedModelError:
+        """Make the error for a site that the Gibbs kernels cannot sample.
+
+        Args:
+            site: The name of the site.
+            cause: The reason, as a phrase that follows the site's name in the message.
+
+        Returns:
+            The error, for the caller to raise.
+        """
         return cls(
             f"The Gibbs kernels cannot sample this model: site {site!r} {cause}. "
             "NUTS and SVI can run it."
@@ -49,14 +61,16 @@ class UnsupportedModelError(ValueError):
 
 
 class Facts(NamedTuple):
-    """What is known of a site without any number.
+    """The properties of a site that do not depend on any numerical value.
 
     Attributes:
-        kind: A "feature" site is one that `observe` recorded, and an "altered" one has been
-            masked, repeated or left unobserved since. The first two kinds are latent.
-        plates: The plate of each axis of the site's batch, or None, without any `handlers.scope`.
-        declared: The names of its last axes, as given by `infer={"dims": ...}`.
-        support: "real", "positive", "positive definite" or "simplex", if it is one of those.
+        kind: "continuous" and "discrete" sites are latent. A "feature" site was recorded by
+            `observe`. An "altered" site was too, but has since been masked, repeated or left
+            unobserved.
+        plates: The name of the plate on each batch axis, or None for an axis without one. Any
+            prefix from `handlers.scope` is removed.
+        declared: The names of the site's last axes, as given by `infer={"dims": ...}`.
+        support: "real", "positive", "positive definite" or "simplex", or None for any other.
     """
 
     kind: Literal["continuous", "discrete", "observed", "deterministic", "feature", "altered"]
@@ -68,17 +82,20 @@ class Facts(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SiteRecord:
-    """One site. A field that does not apply to it is None.
+    """The record of one site. A field that does not apply to the site is None.
 
     Attributes:
-        log_prob: The log density, per entry of the batch, whatever weight it has in the fit.
-        scale: That weight, if `handlers.scale` gives one.
-        form: The density in conjugate form, if it has one.
+        facts: The site's static properties.
+        value: The site's value.
+        log_prob: The log density per batch entry, before any weighting by `scale`.
+        scale: The weight that `handlers.scale` gives to the log density.
+        form: The density in one of the standard forms of `factors.py`, if it has one.
         default: The observed value, or for a latent site the centre of its support.
         transform: The bijection from unconstrained coordinates to a continuous site's support.
-        location_scale: The parameters that place and scale those coordinates, if the prior has any.
-        options: The values of a discrete site, if there are finitely many.
-        prior_draw: A draw from the prior, for a continuous site of an image.
+        location_scale: The prior's location and scale in those coordinates, if it is a
+            location-scale family.
+        options: The possible values of a discrete site, if there are finitely many.
+        prior_draw: A draw from the prior, for a continuous site of a single new image.
     """
 
     facts: Facts = field(metadata={"static": True})
@@ -96,14 +113,16 @@ class SiteRecord:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Recording:
-    """One run of a model.
+    """The record of one run of a model.
 
     Attributes:
-        order: The sites' names in the order in which the model reached them.
-        mixture: What the model told `observe`, or None if it never calls that.
-        observes_corpus: For each of `observe`'s sites, whether its data are the corpus's own.
-        scope: What `handlers.scope` puts before the names of `observe`'s sites.
-        params: The names of any `numpyro.param`. They keep their first values, as under `MCMC`.
+        sites: The record of each site, by name.
+        mixture: The mixture that the model passed to `observe`, or None if it never called it.
+        observes_corpus: For each site of `observe`, checks that its data equal the corpus's.
+        order: The sites' names, in the order in which the model reached them.
+        scope: The prefix that `handlers.scope` adds to the names of the sites of `observe`.
+        params: The names of any `numpyro.param` sites. They keep their initial values, as they do
+            under `MCMC`.
     """
 
     sites: dict[str, SiteRecord]
@@ -115,7 +134,7 @@ class Recording:
 
 
 class _Placeholders(Messenger):
-    """Keeps each site's observation before it is substituted, or zeros if it has none."""
+    """A handler that saves each site's observation before substitution, or zeros if it has none."""
 
     def process_message(self, msg: Message) -> None:
         if msg["type"] == "plate" and msg["args"][1] not in (None, msg["args"][0]):
@@ -135,7 +154,7 @@ class _Placeholders(Messenger):
 def run_model(
     model: Callable[[Corpus], object], corpus: Corpus, values: Draw
 ) -> dict[str, Message]:
-    """NumPyro's trace, without its plates, at these values."""
+    """Run the model at these values, and return NumPyro's trace without the plates."""
     substituted = handlers.substitute(_Placeholders(model), values)
     messages = handlers.trace(handlers.seed(substituted, 0)).get_trace(corpus)
     return {name: x for name, x in messages.items() if x["type"] != "plate"}
@@ -180,7 +199,7 @@ def record(
 
 def _site_record(message: Message, corpus: Corpus, scope: str, key: Array) -> SiteRecord:
     def plates(rank: int) -> tuple[str | None, ...]:
-        """A plate named "image" or "category" that has another size means something else."""
+        """Name each batch axis. An "image" or "category" plate of the wrong size is renamed."""
         named, sizes = {}, {"image": corpus.num_images, "category": corpus.num_categories}
         for frame in message["cond_indep_stack"]:
             name = re.split(r"[/.:]", frame.name.replace(scope, ""))[-1]
@@ -194,7 +213,8 @@ def _site_record(message: Message, corpus: Corpus, scope: str, key: Array) -> Si
                 "only arrays. Record each of its entries as a site of its own."
             )
         value = jnp.asarray(message["value"])
-        # Its plates say how many leading axes are a batch, if their sizes bear that out.
+        # The enclosing plates give the number of batch axes, provided that their sizes match the
+        # value.
         frames = message["cond_indep_stack"]
         rank = max((-frame.dim for frame in frames), default=0)
         fits = rank <= value.ndim and all(value.shape[rank + x.dim] == x.size for x in frames)
@@ -232,7 +252,8 @@ def _site_record(message: Message, corpus: Corpus, scope: str, key: Array) -> Si
             base = base.base_dist
         if isinstance(base, _LOCATION_SCALE):
             found["location_scale"] = jnp.asarray(base.loc, float), jnp.asarray(base.scale, float)
-        if ("image", 1) in zip(facts.plates, value.shape, strict=False):  # It is a new image's.
+        # An image plate of size one means that a new image is being scored.
+        if ("image", 1) in zip(facts.plates, value.shape, strict=False):
             with suppress(NotImplementedError):
                 found["prior_draw"] = fn.sample(key, message["kwargs"]["sample_shape"])
     return SiteRecord(facts, value, densities, scale, **found)

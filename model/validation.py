@@ -1,4 +1,4 @@
-"""Checks on what goes into a corpus. Each error names the image and the cause."""
+"""Validation of the inputs to a corpus. Each error names the image and the cause."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -16,7 +16,10 @@ def checked_images(
     positions: Sequence[ArrayLike],
     num_words: int | None,
 ) -> list[Image]:
-    """Each image's words and positions as arrays. The first with features sets the axes."""
+    """Validate each image's words and positions, and return them as arrays.
+
+    The first image that has features sets the number of axes.
+    """
     images = [
         _checked_image(*each, num_words) for each in zip(names, words, positions, strict=True)
     ]
@@ -33,7 +36,7 @@ def checked_images(
 def checked_covariates(
     names: Sequence[str], covariates: Mapping[str, ArrayLike]
 ) -> dict[str, NDArray[np.number]]:
-    """Whole numbers stay whole, so that a model can index by them."""
+    """Validate the covariates. Integers keep their type, so that a model can use them as indices."""
     arrays = {key: np.asarray(rows) for key, rows in covariates.items()}
     for key, rows in arrays.items():
         if not isinstance(key, str) or rows.dtype.kind not in "biuf":
@@ -51,7 +54,10 @@ def checked_covariates(
 def checked_descriptors(
     names: Sequence[str], lengths: Sequence[int], descriptors: Iterable[ArrayLike] | None
 ) -> NDArray[np.float32] | None:
-    """One flat array. The first image with features sets the descriptors' length."""
+    """Validate the descriptors and concatenate them into one array.
+
+    The first image that has features sets the length of a descriptor.
+    """
     if descriptors is None:
         return None
     arrays = [np.asarray(each) for each in descriptors]
@@ -126,7 +132,7 @@ def distinct_labels(
 def label_indices(
     names: Sequence[str], labels: Sequence[Hashable], categories: Sequence[Hashable]
 ) -> NDArray[np.int32]:
-    """Each label's place among the categories."""
+    """Return the index of each label in `categories`."""
     place = {category: index for index, category in enumerate(categories)}
     for name, label in zip(names, labels, strict=True):
         if label not in place:
@@ -138,5 +144,5 @@ def label_indices(
 
 
 def plain(label: Any) -> Any:
-    """NumPy's and JAX's scalars as Python's, which hash, print and save predictably."""
+    """Convert a NumPy or JAX scalar to a Python one, which hashes, prints and saves predictably."""
     return label.item() if getattr(label, "shape", None) == () else label

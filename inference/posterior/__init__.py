@@ -1,1 +1,1 @@
-"""Relabelling, output for ArviZ, and the diagnosis."""
+"""Working with posterior draws: relabelling, ArviZ output, diagnostics and prediction."""

@@ -1,6 +1,8 @@
-"""Undoing the model's symmetries: the numbering of the parts, the origin and any reflection.
+"""Aligning draws that differ by a symmetry of the model, so that they can be compared.
 
-Draws here are NumPy arrays whose leading axes are chain and draw.
+The symmetries are the numbering of the parts (label switching), the origin, and any reflection.
+Parts are matched by solving a linear assignment problem on their Bhattacharyya coefficients. All
+draws in this module are NumPy arrays whose leading axes are chain and draw.
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ Floats = NDArray[np.floating]
 def with_origin_fixed(draws: Draw, structure: Structure, corpus: Corpus) -> Draw:
     """Move the origin so that r averages zero over the images (of each category, if unshared).
 
-    If r is not centred it is no site, and ζ is made to average zero instead.
+    In a non-centred model r is not a site, so ζ is made to average zero instead.
     """
     if (origin := structure.origin) is None or not origin.free:
         return draws
@@ -40,7 +42,11 @@ def with_origin_fixed(draws: Draw, structure: Structure, corpus: Corpus) -> Draw
 
 
 def with_frame_fixed(draws: Draw, structure: Structure, corpus: Corpus, pivot: int) -> Draw:
-    """Fix the origin, and reflect draws to face as their chain's `pivot` does, and chain 0's."""
+    """Fix the origin and the reflection of every draw.
+
+    Each draw is reflected to agree with draw number `pivot` of its chain, and each chain to agree
+    with chain 0.
+    """
     if (mirror := structure.mirror) is not None:
         flips = draws[mirror.flip]
         within = np.mean(flips != flips[:, pivot, None], axis=-1) > 0.5
@@ -56,7 +62,7 @@ def renumbered(draws: Draw, orders: NDArray[np.intp], structure: Structure) -> D
 
 
 class Profiles(NamedTuple):
-    """What identifies a part. The part is the last batch axis of each array."""
+    """The quantities by which parts are matched. The part is the last batch axis of each array."""
 
     users: Floats  # Its weight in each category.
     words: Floats
@@ -83,14 +89,17 @@ class Profiles(NamedTuple):
         )  # A chain may have broken down.
 
     def match(self, other: Profiles) -> NDArray[np.intp]:
-        """For each of these parts, its partner among the others."""
+        """Return, for each of these parts, the index of its best one-to-one match in `other`."""
         return scipy.optimize.linear_sum_assignment(self.overlaps(other), maximize=True)[1]
 
 
 def match_parts(draws: Parameters, unshared: bool) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """The order that aligns each draw's parts, and each part's least overlap between two chains.
+    """Match the parts across all draws and chains.
 
-    The orders are chain × draw × part, with an axis of categories before the parts if unshared.
+    Returns:
+        The permutations that align the draws, and each part's smallest overlap between two chains.
+        The permutations have the axes (chain, draw, part), or (chain, draw, category, part) if the
+        parts are unshared.
     """
     sites = draws.by_role(unshared)
     weights, words = sites["part_weights"], sites.get("word_probs")
@@ -113,7 +122,10 @@ def match_parts(draws: Parameters, unshared: bool) -> tuple[NDArray[np.intp], ND
 
 
 def _match_bank(profiles: Profiles) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-    """First the draws within each chain, and then whole chains, so no chain's parts are torn up."""
+    """Align one set of parts, first within each chain and then between chains.
+
+    Permuting whole chains in the second stage keeps each chain's own parts intact.
+    """
     orders, pivots = zip(
         *(_match_chain(take(profiles, chain)) for chain in range(len(profiles.words))), strict=True
     )
@@ -126,7 +138,11 @@ def _match_bank(profiles: Profiles) -> tuple[NDArray[np.intp], NDArray[np.float6
 
 
 def _match_chain(draws: Profiles) -> tuple[NDArray[np.intp], Profiles]:
-    """Match draws to a pivot: the last draw, then the mean of a few matched ones, then of all."""
+    """Match one chain's draws to a pivot, and return the permutations and the final pivot.
+
+    The pivot starts as the last draw. It is replaced by the mean of a few matched draws, and then
+    by the mean of all of them.
+    """
     pivot, count = take(draws, -1), len(draws.words)
     for chosen in (np.arange(0, count, count // 20 + 1), np.arange(count)):
         orders = np.array([pivot.match(take(draws, index)) for index in chosen])

@@ -14,19 +14,25 @@ from sharedparts.model.structure import Structure
 
 _FITS = "log_joint", "lp", "feature_log_likelihood"
 _PARTS, _PLATES = {"part", "component"}, {"part", "component", "clutter", "category", "image"}
-_MOST_EXAMINED = 40  # Entries of one site, by each of three rough measures.
+# The number of a site's entries that each of three cheap screening statistics selects.
+_MOST_EXAMINED = 40
 
 Columns = Float[np.ndarray, "chain draw entry"]
 
 
 class Mixing(NamedTuple):
-    """The worst figures among the entries of one site or summary.
+    """The worst convergence statistics among the entries of one site or summary.
 
     Attributes:
+        name: The name of the site or summary.
         of_parts: Whether it depends on how the parts are numbered.
-        in_plate: Whether it has an entry for each part, category or image.
-        is_site: Whether it is one of the model's sites, or a variable that the user has added.
-        stuck: Whether it stands still in some chain although it should move, or is not finite.
+        in_plate: Whether it has one entry per part, category or image.
+        is_site: Whether it is a site of the model or a variable that the user added, rather than a
+            summary.
+        stuck: Whether it is not finite, or is constant in some chain although it should vary.
+        r_hat: The largest R-hat.
+        ess_bulk: The smallest bulk effective sample size.
+        ess_tail: The smallest tail effective sample size.
     """
 
     name: str
@@ -40,7 +46,10 @@ class Mixing(NamedTuple):
 
 
 def mixing_of(tree: xr.DataTree, structure: Structure) -> list[Mixing]:
-    """Parts with too few features to be matched are left out."""
+    """Compute the convergence statistics of every site and summary.
+
+    Parts that have too few features to be matched between chains are left out.
+    """
     found = []
     for name, dims, values in _quantities(tree, structure):
         columns = _columns(values, dims, tree, structure, name)
@@ -70,7 +79,7 @@ def _quantities(
 
 
 def _clutter_sorted(values: np.ndarray, dims: tuple[str, ...], structure: Structure) -> np.ndarray:
-    """Clutter is not relabelled, so its entries are compared in order of size."""
+    """Sort the entries of clutter components, which are not relabelled, to make them comparable."""
     values, span = values.copy() if any(structure.clutter) else values, structure.part_span
     for axis, dim in enumerate(dims, start=2):
         pieces = {
@@ -83,7 +92,10 @@ def _clutter_sorted(values: np.ndarray, dims: tuple[str, ...], structure: Struct
 
 
 def _must_move(name: str, values: np.ndarray, structure: Structure) -> bool:
-    """Fixing the origin can pin a site, and the only weight of a mixture is always 1."""
+    """Whether a working sampler must change this site.
+
+    Sites that fixing the origin can pin are exempt, and so is the weight of a single component.
+    """
     continuous = name in structure.sites and structure.sites[name].kind == "continuous"
     lone_weight = values.shape[2:][-1:] == (1,) and np.all(values == 1)
     return continuous and not lone_weight and name not in (structure.origin or ())
@@ -94,7 +106,9 @@ def _columns(
 ) -> Columns:
     is_site = name in structure.sites
     array = xr.DataArray(values, dims=["chain", "draw", *dims])
-    if "word" in dims and is_site:  # Rare words bring thousands of entries that nobody reads.
+    # Summarise each distribution over words by its sum of squares, because rare words would add
+    # thousands of entries of no interest.
+    if "word" in dims and is_site:
         array = (array * array).sum("word", skipna=False, dtype=float)
     kept = xr.DataArray(True)
     if "alignment" in tree.children and (axes := sorted(_PARTS & {*dims})):
@@ -107,7 +121,7 @@ def _columns(
 
 
 def _figures(columns: Columns) -> tuple[float, ...]:
-    """ArviZ's R-hat, bulk ESS and tail ESS. Entries that vary only by rounding have none."""
+    """Return the worst R-hat, bulk ESS and tail ESS, ignoring entries that vary only by rounding."""
     from arviz_stats.base import array_stats  # Slow to import, and predictions do without it.
 
     columns = columns[..., np.isfinite(columns).all(axis=(0, 1))]
@@ -126,7 +140,10 @@ def _figures(columns: Columns) -> tuple[float, ...]:
 
 
 def _most_suspect(columns: Columns) -> Columns:
-    """The entries whose half-chains differ most, and those that take the shortest steps."""
+    """Select the entries likeliest to mix badly, so that a large site is cheap to check.
+
+    These are the entries whose half-chains differ most, and those that take the shortest steps.
+    """
     if columns.shape[-1] <= 3 * _MOST_EXAMINED:
         return columns
     scaled = (columns - columns.mean(axis=(0, 1))) / columns.std(axis=(0, 1))

@@ -21,11 +21,12 @@ from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.program import at_each_draw
 from sharedparts.model.structure import Structure
 
-# Two chains agree on a part if their versions of it overlap this much.
+# Two chains agree on a part if the Bhattacharyya coefficient of their versions is at least this.
 AGREEMENT = 0.9
 # A part with less than this fraction of an equal share has too few features to be matched.
 MINOR_SHARE = 0.1
-# The fit is measured on this many features × parts, but on no fewer features than the second.
+# The fit is measured on a subsample. The first number is its budget of (feature, part) pairs, and
+# the second is its minimum number of features.
 _PROBED_ENTRIES, _FEWEST_PROBED = 1_200_000, 4000
 _OF_DESCRIPTORS = "descriptor_mean", "descriptor_sd"
 
@@ -50,7 +51,10 @@ def posterior_tree(
     relabel: bool = True,
     fix_origin: bool = True,
 ) -> xr.DataTree:
-    """`posterior`, `sample_stats`, `alignment` and `parts`. Thinned draws have `numbers`."""
+    """Align the draws, and build the groups `posterior`, `sample_stats`, `alignment` and `parts`.
+
+    If the draws were thinned, `numbers` gives their original draw numbers.
+    """
     corpus, groups = jax.device_get(call.corpus), {"sample_stats": sample_stats(fields)}
     kept = [name for name in structure.sites if name in draws]
     if dropped := [name for name in structure.latent if name not in draws]:
@@ -87,9 +91,10 @@ def posterior_tree(
 def _with_stand_ins(
     call: ModelCall, structure: Structure, draws: Draw, dropped: list[str]
 ) -> tuple[Draw, Structure]:
-    """Sites that `extra_fields` dropped get neutral values, so that the rest can be matched.
+    """Fill in neutral values for sites that the run dropped, so that the rest can be aligned.
 
-    Deterministic sites could not be made anew, so with any of those the draws stay as sampled.
+    Deterministic sites cannot be recomputed without the dropped sites. If the run has any, its
+    draws are therefore left unaligned.
     """
     centre, batch = call.program.values(), next(iter(draws.values())).shape[:2]
     draws = draws | {x: np.broadcast_to(centre[x], batch + centre[x].shape) for x in dropped}
@@ -104,7 +109,7 @@ def _with_stand_ins(
 
 
 def _derived(by_role: Draw, draws: Draw, structure: Structure) -> Draw:
-    """What an edited model's parts are like, where no site of that name says so already."""
+    """Select the summaries of an edited model's parts that do not merely repeat a site."""
     of_parts = (
         {}
         if structure.roles
@@ -121,12 +126,12 @@ def sites_in(tree: xr.DataTree, structure: Structure) -> Draw:
 
 
 def draw_numbers(tree: xr.DataTree) -> NDArray[np.integer]:
-    """Of the posterior's draws, which may have been thinned."""
+    """Return the draw numbers of the posterior, which have gaps if it was thinned."""
     return tree["posterior"].to_dataset()["draw"].values
 
 
 def parameters_in(tree: xr.DataTree, structure: Structure) -> Parameters:
-    """The paper's parameters at each draw, as far as the tree has them. Held ones it has not."""
+    """Return the paper's parameters at each draw. Those that were held fixed are not in the tree."""
     sites = sites_in(tree, structure)
     by_role = {role: sites[name] for role, name in structure.roles.items() if name in sites}
     if structure.observes and not structure.roles:
@@ -138,7 +143,7 @@ def parameters_in(tree: xr.DataTree, structure: Structure) -> Parameters:
 
 
 def sample_stats(fields: Draw) -> xr.Dataset:
-    """The per-draw numbers among a sampler's fields, under ArviZ's names."""
+    """Collect the sampler's fields that have one scalar per draw, under ArviZ's names."""
     stats = {
         _ARVIZ_NAMES.get(name, name): -values if name == "potential_energy" else values
         for name, values in fields.items()
@@ -150,7 +155,7 @@ def sample_stats(fields: Draw) -> xr.Dataset:
 
 
 def disputed_parts(tree: xr.DataTree) -> xr.DataArray:
-    """Which parts matter and yet differ between chains."""
+    """Return a mask of the parts that differ between chains, ignoring parts of very small weight."""
     if "alignment" not in tree.children:
         return xr.DataArray(False)
     alignment = tree["alignment"].to_dataset()
@@ -176,7 +181,10 @@ def named_dataset(
     corpus: Corpus,
     numbers: NDArray[np.integer] | None = None,
 ) -> xr.Dataset:
-    """Arrays whose first axes are chain and draw. Draws have these `numbers`, or count from 0."""
+    """Build a dataset with named dimensions from arrays whose first axes are chain and draw.
+
+    The draws are numbered by `numbers`, or from 0 if that is None.
+    """
     keys = variable_names(dims)
     dataset = xr.Dataset(
         {keys[name]: (["chain", "draw", *map(_text, dims[name])], x) for name, x in values.items()}
@@ -192,7 +200,7 @@ def named_dataset(
 
 
 def variable_names(dims: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Each site's name in a DataTree. Underscores set it apart from any axis or other site."""
+    """Return each site's name in a DataTree, with underscores appended to avoid any clash."""
     taken = {"", ".", "chain", "draw", *(_text(x) for each in dims.values() for x in each)}
     keys: dict[str, str] = {}
     for name in sorted(dims):
@@ -204,7 +212,7 @@ def variable_names(dims: Mapping[str, Sequence[str]]) -> dict[str, str]:
 
 
 def _text(name: str, slash: str = ".") -> str:
-    """A name that NetCDF can hold. A DataTree reads the slash of `handlers.scope` as a path."""
+    """Make a name safe for NetCDF, and replace slashes, which a DataTree would read as a path."""
     return name.replace("/", slash).replace("\0", "\\0").encode(errors="backslashreplace").decode()
 
 
@@ -216,7 +224,10 @@ def _numbered(dataset: xr.Dataset) -> xr.Dataset:
 
 
 def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
-    """The mean log likelihood of a fixed sample of features. Part numbers do not affect it."""
+    """Return each draw's mean log likelihood per feature, on a fixed subsample of the features.
+
+    This measure of fit does not depend on how the parts are numbered.
+    """
     count = max(_PROBED_ENTRIES // (problem.num_parts + corpus.num_entries), _FEWEST_PROBED)
     most = None if corpus.num_features <= count else count // len(corpus) + 1
     sample = corpus.subsample(features_per_image=most)

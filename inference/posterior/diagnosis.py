@@ -310,5 +310,5 @@ def _printed(r_hat: float) -> str:
 
 
 def _percent(share: float) -> str:
-    """Format a percentage, rounding down so that a value below a limit never prints as the limit."""
+    """Format a percentage, rounding down so that a value below a limit never prints as it."""
     return f"{int(100 * share + 1e-9)}%"

@@ -1,8 +1,10 @@
-"""Predicting a mark of new images, given everything else about them.
+"""Predicting a mark for the features of new images, given everything else about them.
 
-The sites that images share are held at a fitted state. An image's own sites are averaged over by
-the blocked sampler, and its category by its scores. A feature that has the mark is predicted as if
-it had not: each draw is weighted by the inverse of the density that it gave to that value.
+The sites that images share are held at a fitted state. The blocked Gibbs sampler averages over each
+image's own sites, and the categories are weighted by the image's likelihood under each.
+
+If a feature's mark is observed, it is predicted as though it were missing. This uses leave-one-out
+importance sampling: each draw is weighted by the inverse of its density for the observed value.
 """
 
 import dataclasses
@@ -32,7 +34,8 @@ from sharedparts.model.scoring.replicates import log_mean_exp
 from sharedparts.model.structure import Step, Structure
 
 _NUM_WARMUP, _NUM_DRAWS = 10, 20
-_LOWEST_LOG = -1e4  # What is impossible gets this, so that weights never divide zero by zero.
+# The floor on log densities, so that an impossible value cannot make the weights 0 / 0.
+_LOWEST_LOG = -1e4
 
 # For each feature, the log of a total weight, and the weighted mean of its predictions.
 Average = tuple[Float[Array, " feature"], Float[Array, "feature entry"]]
@@ -41,14 +44,17 @@ Average = tuple[Float[Array, " feature"], Float[Array, "feature entry"]]
 def imputed(
     scorer: Scorer, structure: Structure, corpus: Corpus, mark: str, feature_weight: float
 ) -> Float[np.ndarray, "feature entry"]:
-    """Each feature's probabilities of the mark's levels, or its mean. States count equally.
+    """Predict one mark for every feature, giving equal weight to each fitted state.
 
     Args:
         scorer: The fitted states.
-        structure: The model's structure, as it was read from its function.
-        corpus: The new images, in the codes of the training corpus.
-        mark: One of the marks that the model observes.
-        feature_weight: How much each feature counts in the updates of its image's own sites.
+        structure: The model's structure, as read from its function.
+        corpus: The new images, recoded to match the training corpus.
+        mark: The name of a mark that the model observes.
+        feature_weight: The weight of each feature in the updates of its image's own sites.
+
+    Returns:
+        One row per feature, with the probabilities of the mark's levels or the mark's mean.
     """
     call, train = scorer.call(), scorer.train
     check_new_images(call, corpus)
@@ -155,7 +161,11 @@ def _averaged(
 
 
 def _predictions(mixture: Mixture, features: Features, number: int) -> Average:
-    """The parts' expectations, mixed by p(z | all but the mark), and the inverse of its density."""
+    """Predict the mark at one draw, and return the log importance weights and the predictions.
+
+    A prediction mixes the parts' expectations by p(z | everything but the mark). Its weight is the
+    inverse of the predictive density of the observed value.
+    """
     log_joints, of_marks = mixture.log_joints(), mixture.mark_log_densities()
     expectations = mixture.marks[number].expectations(mixture.categories)
 
@@ -171,7 +181,7 @@ def _predictions(mixture: Mixture, features: Features, number: int) -> Average:
 
 
 def _joined(first: Average, second: Average) -> Average:
-    """Two weighted means as one. A part of the second that is undefined counts for nothing."""
+    """Combine two weighted means. An entry of the second whose weight is NaN is ignored."""
     log_weights = jnp.where(jnp.isnan(second[0]), -jnp.inf, second[0])
     total = jnp.logaddexp(first[0], log_weights)
     share = jnp.exp(log_weights - total)[:, None]

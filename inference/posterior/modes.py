@@ -1,7 +1,9 @@
-"""Which chain fits best, and what independent chains have shown of the posterior's modes.
+"""Ranking the chains by their fit, and detecting chains that are in different modes.
 
-Chains are ranked by their log likelihood with the assignments summed out. The log joint would
-favour a mode with clear-cut assignments, although that holds no more posterior mass for it.
+Chains are ranked by their log likelihood with the assignments summed out. The log joint density
+would favour a mode whose assignments are nearly certain, although such a mode need not hold more
+posterior mass. A *refined* run is one whose chains were all restarted from the best chain of an
+earlier run of independent chains.
 """
 
 import numpy as np
@@ -20,10 +22,10 @@ _FIT = "feature_log_likelihood"
 
 
 def nats_behind(tree: xr.DataTree) -> Float[np.ndarray, " chain"]:
-    """How far each chain's mean fit lies below the best, over the later half of its draws.
+    """Return the number of nats by which each chain's mean log likelihood is below the best.
 
-    A run without the features' likelihood is ranked by its log density, and one with neither is
-    given NaN.
+    The mean is over the second half of the draws. If the run has no log likelihood, its log density
+    is used instead. If it has neither, the result is NaN.
     """
     stats = tree["sample_stats"].to_dataset()
     name = next((name for name in (_FIT, "log_joint", "lp") if name in stats), None)
@@ -36,12 +38,16 @@ def nats_behind(tree: xr.DataTree) -> Float[np.ndarray, " chain"]:
 
 
 def best_chain(tree: xr.DataTree) -> int:
-    """The position of the chain that fits best, or 0 if they cannot be ranked."""
+    """Return the index of the chain that fits best, or 0 if the chains cannot be ranked."""
     return int(np.argmin(nats_behind(tree))) if "posterior" in tree.children else 0
 
 
 def drift_and_gap(tree: xr.DataTree) -> tuple[float, float]:
-    """The largest change in fit per feature between a chain's halves, and between two chains."""
+    """Return two differences in mean log likelihood, in nats per feature.
+
+    The drift is the largest difference between the two halves of a chain. The gap is the largest
+    difference between two chains.
+    """
     if _FIT not in (stats := tree["sample_stats"].to_dataset()):
         return np.nan, np.nan
     fit = stats[_FIT].dropna("draw", how="all").values
@@ -61,11 +67,12 @@ def is_refined(tree: xr.DataTree) -> bool:
 
 
 def independent_chains(tree: xr.DataTree) -> xr.Dataset:
-    """What the independent chains found: the run's own, or those from which it was refined.
+    """Summarise the independent chains: the run's own, or those from which it was refined.
 
     Returns:
-        `nats_behind` for each chain, and `other_modes`, which says whether they were in different
-        modes. If their parts were matched, also `agreement`, `agreed` and `minor` for each part.
+        A dataset with `nats_behind` for each chain, and `other_modes`, which says whether the
+        chains were in different modes. If their parts were matched, it also has `agreement`,
+        `agreed` and `minor` for each part.
     """
     if is_refined(tree):
         return tree[INDEPENDENT].to_dataset()

@@ -1,4 +1,4 @@
-"""Scoring new images under some states of a fit, in whichever way the model's structure allows."""
+"""Scoring new images under a fitted model, by the method that suits the model's structure."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,7 +31,15 @@ from sharedparts.model.structure import Structure
 
 @dataclass(frozen=True)
 class Scorer:
-    """`states` and their `parameters` have a leading axis. `call` is only made if needed."""
+    """Computes the likelihoods of new images under several states of a fit.
+
+    Attributes:
+        structure: The model's structure.
+        train: The training corpus.
+        states: The values of the model's sites, with a leading axis of states.
+        parameters: The same states in the form of the paper's parameters.
+        call: A function that builds the model call. It is called only if the model is needed.
+    """
 
     structure: Structure
     train: Corpus
@@ -62,7 +70,7 @@ class Scorer:
         method: Method = "integral",
         thorough: bool = True,
     ) -> tuple[Float[np.ndarray, "image state choice replicate"], Draw]:
-        """Replicates of `by_state`, and the best values of the images' own sites."""
+        """Return Monte Carlo replicates of `by_state`, and the best values of each image's sites."""
         if self.structure.scoring == "stock":
             scores, references = score_states(corpus, self.parameters, categories, method)
             return scores[..., None], {"reference": references}
@@ -75,7 +83,7 @@ class Scorer:
     def replicates(
         self, corpus: Corpus, method: Method = "integral"
     ) -> Float[np.ndarray, "image category replicate"]:
-        """Eq. (13)."""
+        """Return replicates of the log likelihood per image and category, averaged by eq. (13)."""
         categories = every_category(corpus, self.train.num_categories)
         return averaged(self.with_own_sites(corpus, categories, method)[0])
 
@@ -97,7 +105,7 @@ class Scorer:
     def placed(
         self, image: Corpus, category: int, state: int
     ) -> tuple[Mixture, Float[np.ndarray, " axis"]]:
-        """The `mixture` with the image's own sites at their best, and how far they move it."""
+        """Return the `mixture` at the image's best own sites, and the mean shift of its parts."""
         own = take(
             self.with_own_sites(image, np.array([[category]]), thorough=False)[1], (0, state, 0)
         )
@@ -113,7 +121,10 @@ class Scorer:
         return self.call()
 
     def _by_nearest_images(self, corpus: Corpus) -> Float[np.ndarray, "image state category"]:
-        """LDA knows no categories, so a new image takes the θ of one of a category's own images."""
+        """Score images under LDA, which has no parameters per category.
+
+        The likelihood under a category is averaged over the weights θ of its training images.
+        """
         shape = len(corpus), corpus.num_words
         counts = coo_array(
             (np.ones(corpus.num_features), (corpus.image_index, corpus.words)), shape

@@ -8,7 +8,10 @@ from sharedparts.model.structure import Site, Structure
 
 
 def sites_of(program: Program) -> dict[str, Site]:
-    """With axes named by their plates or by `infer={"dims": ...}`, and otherwise numbered."""
+    """Describe each unobserved site, naming its axes by its plates or `infer={"dims": ...}`.
+
+    Any other axis is numbered.
+    """
     found = {}
     for name, site in program.of_kind("continuous", "discrete", "deterministic").items():
         kind: Any = site.facts.kind
@@ -22,10 +25,10 @@ def sites_of(program: Program) -> dict[str, Site]:
 
 
 def with_named_axes(program: Program, structure: Structure) -> Structure:
-    """Name the remaining axes, for summaries only, where their size and their use leave one name.
+    """Name each remaining axis whose size and use allow only one name. Only summaries use these.
 
-    A latent site can have the axes of what it helps to make. A deterministic one can have those of
-    what it is made from.
+    A latent site may take the axes of the parameters that depend on it. A deterministic site may
+    take the axes of the sites that it is computed from.
     """
     corpus, mixture, sites = program.corpus, program.mixture, dict(structure.sites)
     sizes = {"axis": corpus.num_axes, "word": corpus.num_words, "entry": corpus.num_entries}
@@ -52,7 +55,9 @@ def with_named_axes(program: Program, structure: Structure) -> Structure:
             named[-2:], unnamed = ["axis", "other_axis"], unnamed[:-2]
         for axis in reversed(unnamed):
             fits = {dim for dim in allowed - {*named} if sizes.get(dim) == shape[axis]}
-            if len(fits) > 1:  # An axis usually keeps its place, and a latent one comes last.
+            # To break a tie, a deterministic site takes the name that a parent has in the same
+            # position. A latent site prefers the names of event axes.
+            if len(fits) > 1:
                 alike = {x[axis] for x in parents if len(x) == len(dims)}
                 fits &= alike if parents else {"axis", "word", "entry"}
             if len(fits) == 1:
@@ -71,7 +76,7 @@ def _ancestors(program: Program, nodes: Any) -> set[str]:
 
 
 def with_distinct_axes(program: Program, structure: Structure) -> Structure:
-    """Number an axis whose name is taken: by ArviZ, within its site, or for another size."""
+    """Number any axis whose name is already used by ArviZ, by the same site, or for another size."""
     sizes, sites = {"chain": -1, "draw": -1, "part": structure.num_parts or None}, {}
     for name, (kind, dims) in structure.sites.items():
         named: list[str] = []

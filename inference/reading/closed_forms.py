@@ -30,11 +30,14 @@ from sharedparts.model.structure import Step
 _LARGEST_BLOCK = 64
 _FIRST_FACTOR = 123_456_789  # Block j is multiplied by this plus j, which identifies it.
 
-# For each cell of some terms, the one block of a site that it depends on, or −1.
+# For each batch entry of some terms, the index of the one block of a site that it depends on, or −1
+# if it depends on none.
 Indices = dict[str, np.ndarray]
 
 
 class ClosedForms:
+    """Tests the sites of a model for Dirichlet, beta, normal and inverse-Wishart conditionals."""
+
     def __init__(self, problem: Problem, outline: Outline) -> None:
         def parameters(values: Draw) -> Draw:
             assignments = jax.ShapeDtypeStruct((problem.corpus.num_features,), jnp.int32)
@@ -52,7 +55,7 @@ class ClosedForms:
         self.expression = Expression(parameters, outline.like, outline.base)
 
     def step(self, name: str, terms: tuple[str, ...]) -> Step | None:
-        """The draw of one site, if it has one."""
+        """Return the step that draws a site from its closed-form conditional, or None."""
         form, value = self.sites[name].form, self.outline.base[name]
         others = [term for term in terms if term != name]
         if isinstance(form, Dirichlet):
@@ -72,11 +75,18 @@ class ClosedForms:
     def is_normal(
         self, path: Callable[[Residues], Draw], point: Residues, terms: Sequence[str], block: int
     ) -> bool:
-        """Whether a vector that sets some sites has a conditional of independent normal blocks."""
+        """Whether a vector's conditional is normal, with independent blocks of size `block`.
+
+        `path` maps the vector to the values of the sites that it determines.
+        """
         return self._linear_indices(path, point, terms, "residual", "cov", block) is not None
 
     def joint_step(self, mean: Step, cov: Step) -> Step | None:
-        """One draw of both, if each term in μ_j has the residual sμ_j + b and covariance cΛ_j."""
+        """Combine the steps of a mean and a covariance into one normal-inverse-Wishart draw.
+
+        This is valid if every term in μ_j has a residual sμ_j + b and a covariance cΛ_j, for
+        scalars s and c. Otherwise the result is None.
+        """
         (mean_name,), (cov_name,), terms = mean.sites, cov.sites, mean.terms
         means, covs = self.outline.base[mean_name], self.outline.base[cov_name]
         size = covs.shape[-1]
@@ -113,7 +123,8 @@ class ClosedForms:
         """Whether each probability is a constant times at most one entry of the site."""
         if WEIGHTS_TOTAL in terms or not self._have(terms, "probs"):
             return False
-        # A Dirichlet site's counts are read off the simplex, so the identity must hold there too.
+        # The sampler finds a Dirichlet site's counts by evaluating the model away from the simplex,
+        # so the identity must hold there too.
         old, new = (random_residues(self.outline.base[name].shape, seed) for seed in "ab")
         allowed = [1, *divide(new, old).ravel()]
         allowed += [*divide(1 - new, (1 - old) % PRIME).ravel()] if is_beta else []
@@ -124,7 +135,11 @@ class ClosedForms:
         )
 
     def _covariance_indices(self, name: str, terms: Sequence[str]) -> Indices | None:
-        """By Frobenius's theorem, a linear map that scales the determinant is Λ ↦ A Λ Aᵀ."""
+        """Find which matrix Λ of the site enters each term as A Λ Aᵀ, or return None if that fails.
+
+        By Frobenius's theorem, a linear map has this form if it scales the determinant by a
+        constant, so that is what is tested.
+        """
         old, new = self.outline.base[name], self.outline.random(name, "other")
         size = old.shape[-1]
         indices = self._linear_indices(lambda x: {name: x}, old, terms, "cov", "residual", size**2)
@@ -145,7 +160,12 @@ class ClosedForms:
         constant: str,
         block: int,
     ) -> Indices | None:
-        """None unless in every cell one parameter is linear in a block, and the other constant."""
+        """Find the block of the vector that each batch entry of the terms depends on.
+
+        In every entry, the parameter named by `varying` must be affine in at most one block, and
+        the
+        one named by `constant` must not change. Otherwise the result is None.
+        """
         if not self._have(terms, varying):
             return None
         count = point.size // block

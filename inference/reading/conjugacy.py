@@ -1,8 +1,8 @@
-"""Is a model the paper's conjugate one, under any names, and with any sites held fixed?
+"""Checking whether a model is the paper's conjugate model, even if sites are renamed or fixed.
 
-The collapsed samplers integrate the paper's parameters out, so they need to know which site plays
-each role. The program's dependencies suggest the roles. Every parameter of the likelihood and of
-the priors is then compared exactly with what the paper's model makes of those sites.
+The collapsed samplers integrate out the paper's parameters, so they need to know which site plays
+the role of each. The dependencies in the traced program suggest the roles. Every parameter of the
+likelihood and the priors is then compared exactly with its value in the paper's model.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ class EditError(Exception):
 
 
 def conjugate_structure(program: Program, plain: Structure) -> Structure:
-    """The structure with its roles, or an `EditError`."""
+    """Return the structure with its roles filled in, or raise an `EditError` if not conjugate."""
     if program.mixture.looks:
         raise EditError("site 'descriptor' holds vectors, where the paper has words")
     for mark in program.mixture.marks:
@@ -50,7 +50,7 @@ def conjugate_structure(program: Program, plain: Structure) -> Structure:
 
 
 def cast_in_roles(program: Program, plain: Structure, roles: dict[str, str]) -> Structure:
-    """The structure of a model whose likelihood is made of these sites, if their shapes suit."""
+    """Give these sites their roles in the structure, or raise an `EditError` if a shape is wrong."""
     corpus, shapes = program.corpus, {r: program.sites[x].value.shape for r, x in roles.items()}
     in_plates = program.sites[roles["part_weights"]].facts.plates
     by_image = "image" in in_plates or shapes["part_weights"][:1] != (corpus.num_categories,)
@@ -69,6 +69,7 @@ def cast_in_roles(program: Program, plain: Structure, roles: dict[str, str]) -> 
 
 
 def check_family(program: Program, role: str, name: str) -> None:
+    """Raise an `EditError` unless the site has the prior family that the paper gives this role."""
     site = program.sites[name]
     if site.facts.kind not in ("continuous", "observed") or site.scale is not None:
         raise EditError(f"site {name!r} is not a plain continuous sample site")

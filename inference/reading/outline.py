@@ -1,4 +1,8 @@
-"""A model's log density, term by term, as an expression that can be compared exactly."""
+"""A model's log density, term by term, in a form that can be compared exactly.
+
+The terms are evaluated at random points in modular arithmetic, as `identities.py` explains. This
+shows which terms depend on which sites, without any rounding error.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +22,11 @@ from sharedparts.model.program import Program
 
 
 class Outline:
-    """Answers which terms change when some sites do.
+    """Finds which terms of the log density change when some sites change.
 
     Attributes:
         terms: Each site's log density, and the `fingerprints` of the likelihood's terms.
-        base: The random point about which changes are made.
+        base: The random values of the sites against which changes are compared.
     """
 
     def __init__(self, problem: Problem) -> None:
@@ -32,7 +36,8 @@ class Outline:
             found = {name: term.values for name, term in problem.prior_terms(values).items()}
             values_of = problem.at(values)
             for name, site in self.program.sites.items():
-                if name in found and isinstance(site.form, Counts):  # This form hides no symmetry.
+                # Written as counts, the density shows its symmetries, which indexing would hide.
+                if name in found and isinstance(site.form, Counts):
                     found[name] = values_of(site.form).log_density().sum(axis=-1)
                 elif site.facts.kind in ("feature", "altered") and site.scale is not None:
                     found[name] = values_of(site.scale)
@@ -45,7 +50,7 @@ class Outline:
         self.terms = Expression(terms, self.like, self.base)
 
     def random(self, name: str, seed: str) -> Residues:
-        """A random value of a site, which sums to one or is symmetric if the site must."""
+        """Return a random value of a site, normalised or symmetric if its support requires that."""
         site = self.program.sites[name]
         value = identities.random_residues(site.value.shape, f"{name} {seed}")
         if site.facts.support == "simplex":
@@ -57,7 +62,7 @@ class Outline:
         )
 
     def changed(self, values: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The terms that differ at these values of some sites, each with a mask of where."""
+        """Return the terms that change when some sites take these values, each with a mask."""
         before, after = self.terms(), self.terms(values)
         masks = {name: before[name] != after[name] for name in before}
         return {name: mask for name, mask in masks.items() if mask.any()}
@@ -68,7 +73,7 @@ class Outline:
     def changed_by_rows(
         self, sites: Mapping[str, int], chosen: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """`changed`, when the chosen rows change along the given axis of each site."""
+        """Like `changed`, when only the chosen rows change along the given axis of each site."""
         values = {}
         for name, axis in sites.items():
             mask = chosen.reshape(-1, *[1] * (self.base[name].ndim - axis - 1))
@@ -89,7 +94,7 @@ class Outline:
 
 
 def likelihood_sources(program: Program) -> dict[str, set[str]]:
-    """The sites and data that feed each parameter of the likelihood."""
+    """Return the sites and data that each parameter of the likelihood depends on."""
     mixture = program.mixture
     parameters: dict[str, Any] = {
         "weights": mixture.weights,

@@ -20,19 +20,22 @@ from sharedparts.model.numerics.identities import Expression, random_residues
 from sharedparts.model.places import AnyFamily
 from sharedparts.model.structure import Step
 
-_LARGEST_HYPERPARAMETER = 3  # One direction per sweep is too slow for more entries.
+# Slice sampling moves along one direction per sweep, which is too slow for a larger site.
+_LARGEST_HYPERPARAMETER = 3
 # The collapsed samplers integrate out the first three kinds, so those must be redrawn first.
 _ORDER = "dirichlet", "beta", "normal-inverse-wishart", "inverse-wishart", "normal"
 
 
 class Planner:
+    """Plans a Gibbs sweep, by choosing the `Step` that updates each of a model's sites."""
+
     def __init__(self, problem: Problem, outline: Outline) -> None:
         self.problem, self.outline, self.sites = problem, outline, problem.program.sites
         self.closed_forms = ClosedForms(problem, outline)
         self.terms = {name: {name, *outline.changed_by(name)} for name in problem.program.latent}
 
     def steps(self, held: Collection[str] = ()) -> Iterator[Step]:
-        """The plan, in the order of a sweep. Sites that are `held` get no update."""
+        """Yield the steps in the order of a sweep. Sites that are in `held` are not updated."""
         program = self.problem.program
         discrete, continuous = (
             [name for name in program.of_kind(kind) if name not in held]
@@ -52,7 +55,8 @@ class Planner:
         origin = () if held else (self.problem.structure.origin or ())[:3]
         groups = self._groups(others, {*origin}.union(*rescalings))
         remaining = [self._general_step(sites, single) for sites in groups]
-        # A site that has been integrated out is stale, so it is drawn before anything else moves.
+        # After a site has been integrated out its value is stale, so redraw it before any other
+        # step.
         children = dict.fromkeys(step.integrated for step in remaining if step.integrated)
         for integrated in children:
             yield from (step for step in remaining if step.integrated == integrated)
@@ -72,7 +76,7 @@ class Planner:
         return tuple(sorted(set().union(*(self.terms[name] for name in sites))))
 
     def _joined(self, steps: list[Step]) -> list[Step]:
-        """The steps, with each normal-inverse-Wishart pair as one."""
+        """Merge each pair of normal and inverse-Wishart steps that can be drawn jointly."""
         for cov in [step for step in steps if step.kind == "inverse-wishart"]:
             for mean in [step for step in steps if step.kind == "normal"]:
                 if joint := self.closed_forms.joint_step(mean, cov):
@@ -81,11 +85,13 @@ class Planner:
         return steps
 
     def _groups(self, names: list[str], on_ridges: set[Any]) -> list[tuple[str, ...]]:
-        """Sites that feed one parameter of the likelihood trade off, so they move together.
+        """Group the sites that enter the same parameter of the likelihood, to update them jointly.
 
-        A joint update takes many more leapfrog steps than one that goes row by row. So the images'
-        sites stay apart if they are `on_ridges` along which other moves go. So does a single number
-        that feeds a family whose parameters cannot be told apart, such as its degrees of freedom.
+        Such sites trade off against each other. However, a joint update needs many more leapfrog
+        steps than one that goes row by row, so there are two exceptions. An image's site stays
+        separate if it is in `on_ridges`, because another move already follows that ridge. A scalar
+        stays separate if it enters a family whose parameters cannot be told apart, as degrees of
+        freedom might.
         """
         groups, program = [{name} for name in names], self.problem.program
         if program.recording.mixture is None:
@@ -100,7 +106,10 @@ class Planner:
         return [tuple(name for name in names if name in group) for group in groups]
 
     def _general_step(self, sites: tuple[str, ...], closed: list[Step]) -> Step:
-        """A hyperparameter hardly moves given its Dirichlet sites, so those are integrated out."""
+        """Choose slice sampling for a scalar, and Hamiltonian Monte Carlo for anything larger.
+
+        A hyperparameter mixes very slowly given its Dirichlet sites, so those are integrated out.
+        """
         integrated: tuple[Step, ...] = ()
         taken = {*(terms := self._terms(*sites))}
         for child in (step for step in closed if step.kind in ("dirichlet", "beta")):
@@ -113,7 +122,7 @@ class Planner:
         return Step("hmc", sites, terms, 0, plate, integrated, len(sites) > 1 and plate is None)
 
     def _funnel_steps(self, names: list[str], closed: list[Step]) -> Iterator[Step]:
-        """Update each small site jointly with the largest site that depends on it."""
+        """Update each small site jointly with the largest that depends on it, to avoid a funnel."""
         for name in (x for x in names if self.sites[x].value.size <= _LARGEST_HYPERPARAMETER):
             terms = self.terms[name] - {name}
             candidates = [
@@ -132,7 +141,7 @@ class Planner:
                 yield step._replace(terms=self._terms(*step.sites))
 
     def _shifts(self) -> Iterator[Step]:
-        """The shift of the origin, and that of one category if it has a normal conditional."""
+        """Yield the shift of the origin, and the shift of a category if its conditional is normal."""
         problem, corpus, origin = self.problem, self.problem.corpus, self.problem.structure.origin
         assert origin is not None
 
@@ -164,7 +173,10 @@ class Planner:
         return Step(kind, sites, terms, size * is_normal)
 
     def _independent(self, sites: tuple[str, ...], plate: str, fewest: int = 1) -> bool:
-        """Whether every term that changes with a row of the plate belongs to that row."""
+        """Whether the plate's rows are conditionally independent for these sites.
+
+        They are if every term that changes with a row belongs to that row.
+        """
         axes = {
             name: axis for name, axis in self.outline.plate_axes(plate).items() if name in sites
         }
@@ -182,7 +194,7 @@ class Planner:
         return True
 
     def _rows(self, term: str, plate: str, cells: np.ndarray) -> np.ndarray:
-        """The row of the plate that each of these cells of a term belongs to, or −1."""
+        """Return the row of the plate that each masked entry of a term belongs to, or −1 if none."""
         index = dict(zip(self.outline.plates(term), np.nonzero(np.atleast_1d(cells)), strict=False))
         structure = self.problem.structure
         if plate == "part" and "component" in index:

@@ -27,7 +27,7 @@ _LARGEST_TABLE = 10_000_000
 
 
 def read_structure(call: ModelCall) -> Structure:
-    """Read a model's program, once per call, for every other module to work from."""
+    """Analyse a model and return its `Structure`. The result is cached on the call."""
     if call.corpus.positions is None:
         raise ValueError("This corpus has no observations, so there is nothing to fit.")
     if "structure" not in call.cache:
@@ -35,7 +35,8 @@ def read_structure(call: ModelCall) -> Structure:
             raise TypeError(
                 "The model is read at the start of a run, so do not jit or vmap the run."
             )
-        # Chains may be starting under pmap or vmap, whose tracing this steps out of.
+        # Chains may be initialised under pmap or vmap, so leave their trace while reading the
+        # model.
         with jax.core.eval_context(), call.reading():
             call.cache["structure"] = _read(call)
     return call.cache["structure"]
@@ -44,7 +45,8 @@ def read_structure(call: ModelCall) -> Structure:
 def _read(call: ModelCall) -> Structure:
     program = call.program
     if program.recording.mixture is None:
-        with precision(True):  # Its trial values are compared up to rounding.
+        # This check compares densities at trial values, so it needs float64 to keep rounding small.
+        with precision(True):
             structure = released.structure_by_names(call.program)
         if not structure.has_parameters:
             return structure
@@ -68,7 +70,10 @@ def _read(call: ModelCall) -> Structure:
 
 
 def _check_size_of_word_tables(program: Program) -> None:
-    """Every sweep would fill such a table, although the features look at little of it."""
+    """Refuse a very large table of word probabilities per image.
+
+    Every sweep would compute the whole table, although the features use little of it.
+    """
     table = program.mixture.appearance
     if (
         isinstance(table, WordTable)
@@ -84,7 +89,7 @@ def _check_size_of_word_tables(program: Program) -> None:
 
 
 def _plain_structure(program: Program) -> Structure:
-    """What the plates and `observe`'s arguments say outright."""
+    """Build the part of the structure that follows directly from the plates and from `observe`."""
     mixture, sites = program.mixture, sites_of(program)
     sizes = {
         site.log_prob.shape[site.facts.plates.index("part")]
@@ -113,7 +118,10 @@ def _plain_structure(program: Program) -> Structure:
 
 
 def _with_clutter(outline: Outline, structure: Structure) -> Structure:
-    """The first part is the component that depends on only the first row of their plate."""
+    """Find how many clutter components come before and after the parts.
+
+    The first part is the component that depends only on the first row of the plate "part".
+    """
     spare = outline.program.mixture.num_parts - structure.num_parts
     if not spare:
         return structure
@@ -134,7 +142,7 @@ def _with_clutter(outline: Outline, structure: Structure) -> Structure:
 
 
 def _with_form(call: ModelCall, structure: Structure) -> Structure:
-    """Say whether it is the paper's model, and how it scores a new image."""
+    """Record whether the model has the paper's conjugate form, and how it scores a new image."""
     program = call.program
     if fault := _altered_observations(program):
         reason = f"{fault}, so eq. (2) is not its likelihood."
@@ -173,7 +181,10 @@ def _with_form(call: ModelCall, structure: Structure) -> Structure:
 
 
 def _altered_observations(program: Program) -> str | None:
-    """Drawing each feature's part is only right if the features count once, and as they are."""
+    """Describe how the sites of `observe` have been altered, or return None if they have not.
+
+    Sampling each feature's part is valid only if every feature is observed once and unchanged.
+    """
     for number, (name, site) in enumerate(program.of_kind("feature", "altered").items()):
         checks = program.recording.observes_corpus[name]
         if site.facts.kind == "altered":

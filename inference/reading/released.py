@@ -1,7 +1,8 @@
-"""Models that never call `observe`: copies of the first release's, and the runs made with them.
+"""Support for models that never call `observe`, such as copies of the first release's models.
 
-This is the only file that guesses. It takes sites by their names, and then compares the model's
-likelihood at trial values with the one that those names suggest.
+The likelihood of such a model cannot be read from its trace, so this is the only module that
+guesses. It infers each site's role from its name, and then checks the guess by comparing the
+model's likelihood with the paper's at trial values. It also reads runs saved by that release.
 """
 
 import dataclasses
@@ -34,7 +35,11 @@ _ADVICE = "Write the model with sharedparts.model.observe."
 
 
 def structure_by_names(program: Program) -> Structure:
-    """With the stock likelihood a model can be scored, and with the stock priors too, sampled."""
+    """Infer a model's structure from the names of its sites.
+
+    A model with the paper's likelihood can score new images. If it has the paper's priors too, the
+    Gibbs kernels can sample it.
+    """
     trace, sites = program.sites, sites_of(program)
     structure = Structure(
         sites,
@@ -66,7 +71,7 @@ def structure_by_names(program: Program) -> Structure:
 
 
 def structure_of_tree(tree: xr.DataTree, changed_site: str | None = None) -> Structure:
-    """The structure that a tree carries. One from the first release has only its sites' names."""
+    """Return the structure stored in a tree, or infer it from site names if none is stored."""
     if "structure" in tree.attrs:
         return Structure.from_json(tree.attrs["structure"])
     posterior = tree["posterior"].to_dataset()
@@ -93,7 +98,7 @@ def structure_of_tree(tree: xr.DataTree, changed_site: str | None = None) -> Str
 
 
 def _roles_among(names: Collection[str]) -> dict[str, str]:
-    """Parameters come in pairs, and mean nothing without θ and φ."""
+    """Find the roles among these names. All need θ and φ, and positions need both μ and Λ."""
     found = [name for name in AXES if name in names]
     if not {"part_weights", "word_probs"} <= {*found}:
         return {}
@@ -157,8 +162,11 @@ def _values_at(program: Program, noise: Draw) -> Draw:
 
 
 def _compare_likelihoods(problem: Problem) -> None:
-    """On the whole corpus, whose size may matter."""
-    # Tight covariances expose a small jitter, but drown the other terms: so try both.
+    """Raise an `EditError` if the model's likelihood differs from the paper's at trial values.
+
+    The whole corpus is used, because an edited likelihood may depend on its size.
+    """
+    # Tiny covariances reveal a small added jitter but swamp the other terms, so try both sizes.
     for tightness in (1.0, 1e-5):
         values = trial_values(problem.program)
         for name in values.keys() & {"part_cov", "reference_cov"}:

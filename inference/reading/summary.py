@@ -1,4 +1,7 @@
-"""Any model's draws as the paper's `Parameters`, for relabelling, diagnosis and plots."""
+"""Summarising any model's draws as the paper's `Parameters`, for relabelling and plots.
+
+The convergence diagnostics use the same summaries.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +21,10 @@ from sharedparts.model.structure import Structure
 
 
 def parameters_of(call: ModelCall, structure: Structure, draws: Draw) -> Parameters:
-    """The parts at each of the draws, which have any leading axes. Clutter is left out.
+    """Describe the parts at each draw, leaving out clutter. The draws may have any leading axes.
 
-    These are the likelihood itself if `structure.scoring` is "stock". Otherwise they describe a
-    typical image of each category: one whose own sites are at the centre of their support.
+    If `structure.scoring` is "stock", the result determines the likelihood exactly. Otherwise it
+    describes a typical image of each category, whose own sites are at the centre of their support.
     """
     latent, leading = {name: draws[name] for name in structure.latent}, _leading(structure, draws)
     if not structure.roles:
@@ -39,7 +42,7 @@ def parameters_of(call: ModelCall, structure: Structure, draws: Draw) -> Paramet
 
 
 def with_deterministic(call: ModelCall, structure: Structure, draws: Draw) -> Draw:
-    """The draws, with their deterministic sites made anew from the latent ones."""
+    """Return the draws with their deterministic sites recomputed from the latent sites."""
     if len(structure.latent) == len(structure.sites):
         return draws
     latent, rank = {name: draws[name] for name in structure.latent}, len(_leading(structure, draws))
@@ -61,7 +64,7 @@ def _summary(program: Program, structure: Structure, draw: Draw) -> Parameters:
     typical = program.at({name: x for name, x in draw.items() if name not in own})(program.mixture)
 
     def by_category(rows: Rows[jax.Array]) -> jax.Array:
-        """A category without images takes the mean of all."""
+        """Average over each category's images, or over all images if the category has none."""
         if rows.owner != "image":
             return rows.values
         ones = jnp.ones((corpus.num_images, *[1] * (rows.values.ndim - 1)))

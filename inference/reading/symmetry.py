@@ -1,4 +1,4 @@
-"""Whether the parts can be renumbered, moved, reflected or rescaled at no change in density."""
+"""Finding a model's symmetries: renumbering, shifting, reflecting or rescaling the parts."""
 
 import dataclasses
 import itertools
@@ -22,7 +22,11 @@ _MOST_TRIALS = 2000
 
 
 def with_part_axes(outline: Outline, structure: Structure) -> Structure:
-    """Name the axes that must be reordered with the parts, if any choice of them is a symmetry."""
+    """Test whether the parts can be renumbered, and name the axes that are permuted with them.
+
+    An unnamed axis whose length is the number of parts may or may not run over the parts. Subsets
+    of such axes are tried until permuting them leaves the density unchanged.
+    """
     count, num_components = structure.num_parts, structure.num_parts + sum(structure.clutter)
     undecided = [
         (name, axis, "part" if size == count else "component")
@@ -33,9 +37,10 @@ def with_part_axes(outline: Outline, structure: Structure) -> Structure:
     ]
     corpus, before = outline.program.corpus, _totals(outline.terms())
     likelihood = {term: cells for term, cells in before.items() if is_likelihood(term)}
-    # A swap and a rotation generate every order.
+    # One transposition and one cyclic shift generate all permutations, so only those are tested.
     orders = np.array([np.roll(np.arange(count), 1), [*np.arange(count)[1::-1], *range(2, count)]])
-    if structure.unshared:  # Each category's parts must be free to move by themselves.
+    # It must be possible to renumber each category's parts independently of the others'.
+    if structure.unshared:
         categories = np.arange(corpus.num_categories)
         halves = [
             categories >> bit & 1 == side
@@ -72,12 +77,12 @@ def _namings(structure: Structure, undecided: list[tuple[str, int, str]]) -> Ite
 
 
 def _totals(terms: Draw) -> Draw:
-    """A symmetry may move a site's entries about, so only their total must stay as it is."""
+    """Sum each site's log density, because a symmetry may permute the site's entries."""
     return {name: x if is_likelihood(name) else total(x) for name, x in terms.items()}
 
 
 def find_origin(outline: Outline, structure: Structure) -> Origin | None:
-    """The sites that stand where μ, ζ and r do, if it is clear which."""
+    """Identify the sites that act as μ, ζ and r, or return None if they are ambiguous."""
     program = outline.program
     corpus, in_loc = program.corpus, likelihood_sources(program)["loc"]
 
@@ -94,7 +99,8 @@ def find_origin(outline: Outline, structure: Structure) -> Origin | None:
 
     parts = only(in_loc, *("category", "part")[not structure.unshared :])
     categories, images = only(in_loc, "category"), None
-    if categories is None and (images := only(in_loc, "image")):  # Otherwise r is not centred.
+    # If a category's site enters the means directly, r is non-centred and is not itself a site.
+    if categories is None and (images := only(in_loc, "image")):
         categories = only(program.sources(program.sites[images].log_prob), "category")
     if parts is None or not (categories or images):
         return None
@@ -109,7 +115,7 @@ def find_origin(outline: Outline, structure: Structure) -> Origin | None:
 
 
 def find_mirror(outline: Outline, structure: Structure) -> Mirror | None:
-    """An image's flip, if toggling it in every image is undone by reflecting the parts."""
+    """Find a binary site of the images whose toggling is undone by reflecting the parts."""
     program, feeding = outline.program, likelihood_sources(outline.program)
     placing = {
         x: site for x, site in program.latent.items() if x in feeding["loc"] | feeding["cov"]
@@ -132,7 +138,7 @@ def find_mirror(outline: Outline, structure: Structure) -> Mirror | None:
         ):
             mirror = Mirror(name, of_parts(size), of_parts(size, size))
             flips = outline.base[name] % 2
-            # Each image is tried both ways round.
+            # Test each image with both values of its flip.
             states = [outline.base | {name: x.astype(int)} for x in (flips, 1 - flips)]
             pairs = [(state, mirrored(state, mirror, np.array(True))) for state in states]
             if all(identical(*(_totals(outline.terms(x)) for x in pair)) for pair in pairs):
@@ -141,11 +147,15 @@ def find_mirror(outline: Outline, structure: Structure) -> Mirror | None:
 
 
 def find_rescalings(problem: Problem, among: list[str]) -> list[dict[str, int]]:
-    """The powers with which sites can be `rescaled` without the likelihood changing.
+    """Find sets of sites that can be rescaled together without changing the likelihood.
 
-    A scale per image may trade off against the parts, and a single number against a site `among`
-    these, as a spread does against a site that is not centred. This uses trial values, which is
-    safe because the move that it suggests is exact for any powers.
+    Two patterns are tried. A scale per image may trade off against the sites of the parts. A scalar
+    may trade off against one of the sites in `among`, as a standard deviation does against a
+    non-centred site. A numerical test at trial values is enough, because the resulting move is
+    exact for any powers.
+
+    Returns:
+        One dict per set, with the power of the common factor for each site.
     """
     program, structure = problem.program, problem.structure
     feeding = set().union(*likelihood_sources(program).values()) if structure.observes else set()

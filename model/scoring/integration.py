@@ -1,9 +1,15 @@
 """The likelihood of a new image under any model, with the image's own sites integrated out.
 
-Discrete sites are summed over, and Dirichlet weights are left to the particle filter of `urn.py`.
-For the others, Newton's method climbs from the best of many draws of their prior, and importance
-sampling around the modes corrects Laplace's approximation. The random numbers are seeded by the
-image, so that its scores repeat and their errors partly cancel between categories.
+An image's own sites are those in the plate "image". Each kind is handled differently:
+
+- Discrete sites are summed over by enumeration.
+- Dirichlet weights are integrated by the particle filter in `urn.py`.
+- Other continuous sites are integrated by importance sampling. Newton's method finds the modes,
+  starting from the best of many prior draws. The proposal is a mixture of the prior and of
+  Student-t distributions that are fitted to the modes by Laplace's method.
+
+The random numbers are seeded by the image's data. Its scores are therefore reproducible, and their
+errors partly cancel when categories are compared.
 """
 
 import itertools
@@ -33,11 +39,13 @@ from sharedparts.model.scoring.replicates import NUM_REPLICATES, errors_by_state
 from sharedparts.model.scoring.urn import likelihood_ratios, particle_filter, urn_site
 
 _NUM_STARTS, _NUM_MODES, _MOST_STEPS = 128, 4, 40
-# The numbers of samples per replicate. Those from the prior catch modes that were not found.
+# The numbers of samples per replicate. The samples from the prior cover any modes that were missed.
 _NEAR_MODES, _FROM_PRIOR, _NUM_PARTICLES = 16, 4, 16
-# Each key multiplies the number of samples, for a state that adds more error than its value.
+# A state whose error exceeds a value here is scored again, with the number of samples multiplied by
+# the corresponding key, its effort.
 _EFFORTS = {8: 0.1, 40: 0.25}
-_MOST_WORK = 600_000  # Features × parts × effort, for one image and state: a second or two.
+# The limit on features × parts × effort for one image and state, which takes a second or two.
+_MOST_WORK = 600_000
 _TAIL_DOF = 12
 _CONVERGED_GAIN = 0.01
 
@@ -51,14 +59,17 @@ def integrate_states(
     categories: Int[np.ndarray, "image choice"],
     thorough: bool = True,
 ) -> tuple[Float[np.ndarray, "image state choice replicate"], Draw]:
-    """Each image's log likelihood under each state and chosen category, and its best own sites.
+    """Estimate each image's log likelihood under each state and each chosen category.
 
     Args:
         call: The model, with its training corpus.
         corpus: The new images.
-        states: The sites that images share, with a leading axis. Any others are ignored.
+        states: The sites that images share, with a leading axis. Any other sites are ignored.
         categories: For each image, the categories to try.
-        thorough: Whether to spend more on the images whose errors are large.
+        thorough: Whether to take more samples for images whose Monte Carlo errors are large.
+
+    Returns:
+        Independent replicates of each log likelihood, and the best values of the images' own sites.
     """
     train, urn = call.corpus, urn_site(call)
     float64 = float64_is_on() or corpus.needs_float64(train.spread)
@@ -68,7 +79,7 @@ def integrate_states(
         shared = {name: states[name] for name in single.latent if name not in single.image_sites}
         count = len(next(iter(states.values())))
         each_state = [in_present_precision(take(shared, state)) for state in range(count)]
-    # The filter looks ahead within a tile, so it gains from long ones.
+    # The particle filter looks ahead only within a tile, so longer tiles reduce its variance.
     tile_size = 512 if urn and np.median(corpus.lengths) > 128 else 128
     seen, marks = seen_at(corpus, single.mixture.appearance.site), single.mixture.marks
     tiles_of = Tiles.of_each(corpus, seen, tile_size, [mark.name for mark in marks])
@@ -112,7 +123,7 @@ def _score_image(
 ) -> tuple[Array, Draw]:
     own = {name: site for name, site in single.latent.items() if name in single.image_sites}
     discrete = {name: site for name, site in own.items() if site.facts.kind == "discrete"}
-    # Each entry of each discrete site takes each of its values in turn.
+    # Enumerate every combination of values of the discrete sites' entries.
     entries = [range(x.options.size) for x in discrete.values() for _ in range(x.value.size)]
     combinations = np.array([*itertools.product(*entries)], int)
     ends = np.cumsum([site.value.size for site in discrete.values()])
@@ -135,7 +146,11 @@ def _score_image(
 
 
 class _Mode(NamedTuple):
-    """A normal approximation. `root` turns white noise into steps, and `whitener` undoes that."""
+    """A normal approximation at a mode.
+
+    `root` is a square root of the covariance, which maps standard normal noise to offsets from
+    `point`. `whitener` is the inverse map.
+    """
 
     log_mass: Array
     point: Point
@@ -150,7 +165,10 @@ class _Mode(NamedTuple):
 
     @classmethod
     def at(cls, point: Point, value: Array, hessian: Array) -> "_Mode":
-        """From the size of the curvature. Coordinates are first put in units of their own."""
+        """Build the approximation from the absolute eigenvalues of the Hessian.
+
+        The Hessian is first scaled to a unit diagonal, since the coordinates have different units.
+        """
         diagonal = jnp.abs(hessian.diagonal())
         units = jnp.where(diagonal > 0, jax.lax.rsqrt(diagonal), 1)
         curvatures, axes = jnp.linalg.eigh(-hessian * units * units[:, None])
@@ -173,14 +191,16 @@ class _Mode(NamedTuple):
         return log_peak - self.log_volume - power * jnp.log1p(self.distance(point) / _TAIL_DOF)
 
 
-# Steps so far, the best point, its log density, the next step, and what that should gain.
+# The state of Newton's method: the number of steps, the best point, its log density, the next step,
+# and the predicted gain from that step.
 _Climb = tuple[Array, _Mode, Array, Point, Array]
 
 
 class _Integrand:
-    """One image's joint density, over the unconstrained coordinates of its continuous sites.
+    """One image's joint density, as a function of its continuous sites in unconstrained form.
 
-    The site `urn` is not among those. It is held at one value, and the filter corrects for that.
+    The Dirichlet site named by `urn` is excluded. It is held at a fixed value, and the particle
+    filter then corrects for this.
     """
 
     def __init__(self, program: Program, fixed: Draw, tiles: Tiles, urn: str | None) -> None:
@@ -189,7 +209,7 @@ class _Integrand:
         self.terms = jax.jit(self._terms)  # Traced once for its many uses.
 
     def integral(self, keys: Array, effort: int) -> tuple[Float[Array, " replicate"], Draw]:
-        """Replicates of its logarithm, and the model's sites at the highest mode."""
+        """Return replicates of the log integral, and the sites' values at the highest mode."""
         if len(self.centre):
             points, log_weights, best = self._importance_sample(
                 keys, min(effort, 4) if self.urn else effort
@@ -232,7 +252,8 @@ class _Integrand:
         modes = self._modes(starts.at[-1].set(starts.mean(axis=0)))
         shares = jax.nn.softmax(modes.log_mass)
 
-        # Draws of the t come in opposite pairs. Its chi-squared is a sum of exponentials.
+        # Student-t draws come in antithetic pairs. The chi-squared variate that each needs is
+        # formed as a sum of exponentials.
         shape = NUM_REPLICATES, num_pairs, size + _TAIL_DOF // 2 + 1
         normals, tails, levels = jnp.split(
             streams.uniform(keys[0], shape, stream=1), [size, shape[-1] - 1], axis=-1
@@ -255,7 +276,7 @@ class _Integrand:
         return points, log_weights.reshape(points.shape[:2]), modes.point[modes.log_mass.argmax()]
 
     def _modes(self, starts: Float[Array, "start coordinate"]) -> _Mode:
-        """Climb from the best start that is not near a mode already found, a few times over."""
+        """Find a few modes, each time optimising from the best start not near a known mode."""
         length = jnp.maximum(self.tiles.length, 1)
         first_tile = jax.lax.map(lambda x: self.terms(x, jnp.int32(0))[0], starts, batch_size=32)
         values = _finite(first_tile)
@@ -280,7 +301,7 @@ class _Integrand:
         )[1]
 
     def _climb(self, start: Point) -> _Mode:
-        """Newton's method on the size of the curvature, with shorter steps after a failure."""
+        """Maximise by Newton's method with absolute curvatures, shortening any step that fails."""
 
         def expansion(point: Point, tile: Array) -> tuple[Array, Point, Array]:
             def slope(point: Point) -> tuple[Point, tuple[Array, Point]]:
@@ -344,7 +365,11 @@ class _Integrand:
         )
 
     def _urn_stand_in(self, free: Draw) -> Draw:
-        """Halfway from its prior mean to equal weights, since an image may favour a rare part."""
+        """Choose the value at which the Dirichlet site is held.
+
+        It lies halfway between the prior mean and equal weights, because an image may favour a part
+        that is rare under the prior.
+        """
         if self.urn is None:
             return {}
         concentration = self._concentration(free)

@@ -1,4 +1,8 @@
-"""Finding the modes of p(r | image, category), and integrating over them."""
+"""Laplace's approximation of the integral over an image's reference position r.
+
+The posterior p(r | image, category) can have several modes. Newton's method runs from several
+starting points, and each distinct mode contributes a Gaussian integral.
+"""
 
 from typing import NamedTuple
 
@@ -11,13 +15,25 @@ from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
 from sharedparts.model.scoring.placement import CategoryDensity, Expansion, Tiles
 
 _NUM_VOTES = 6
-_FEW_FEATURES = 64  # Up to here every start is climbed: it is cheap, and modes often tie.
+# An image with at most this many features is optimised from every start, because that is cheap and
+# its modes often tie.
+_FEW_FEATURES = 64
 _MOST_STEPS = 30
 _CONVERGED_GAIN = 0.02
 
 
 class Mode(NamedTuple):
-    log_mass: Array  # Laplace's approximation of the integral around this mode.
+    """A mode of the posterior of r.
+
+    Attributes:
+        log_mass: The log of Laplace's approximation to the integral around this mode.
+        point: The value of r at the mode.
+        precision: The negative Hessian of the log density there.
+        complete: The precision that r would have if the features' parts were known.
+    """
+
+    # The logarithm keeps tiny masses from underflowing.
+    log_mass: Array
     point: Vector
     precision: Symmetric
     complete: Symmetric
@@ -27,9 +43,9 @@ _Climb = tuple[Array, Vector, Expansion, Vector]  # Steps so far, the point, and
 
 
 def find_modes(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> Mode:
-    """Climb from several starts. Entries that found no new mode have a log mass of −∞."""
+    """Find the modes from several starts. A start that gives no new mode has a log mass of −∞."""
     starts, values = _starts(mixture, prior, tiles)
-    # A start is worth a climb if it could plausibly overtake the best, given a sample of one tile.
+    # The starts were scored on one tile only, so keep any that could plausibly overtake the best.
     margin = 15 + 1.5 * jnp.sqrt(tiles.length)
     promising = (values > values.max() - margin) | (tiles.length <= _FEW_FEATURES)
     order = jnp.argsort(-values)
@@ -58,7 +74,11 @@ def find_modes(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> Mode:
 
 
 def _starts(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> tuple[Vector, Array]:
-    """The prior mean, the match of centroids, and where a few features' words would put r."""
+    """Return starting values of r, and an estimate of the log density at each.
+
+    The starts are the prior mean, the r that matches the observed and expected centroids, and a few
+    votes. A vote is the r that puts one feature at the mean of a part that suits its word.
+    """
     words, axes, real = tiles.tile(0)
     points = Vector(*axes)
     count = jnp.maximum(real.sum(), 1)
@@ -86,7 +106,7 @@ def _starts(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> tuple[Ve
 
 
 def _climb(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles, start: Vector) -> Mode:
-    """Newton's method. A step is at most a part's width, and is shortened if it leads downhill."""
+    """Maximise by Newton's method, limiting steps to a part's width and shortening failed ones."""
 
     def expand(point: Vector) -> Expansion:
         value, gradient, complete, missing = mixture.expand(tiles, point)

@@ -1,4 +1,4 @@
-"""Running a user's model on one new image, and checking that this means what it should."""
+"""Running a user's model on a single new image, and checking that doing so is valid."""
 
 import dataclasses
 import inspect
@@ -21,7 +21,10 @@ _MOST_COMBINATIONS = 1024
 
 
 def one_image_program(call: ModelCall) -> Program:
-    """The model on a corpus of one image. Features are scored apart, so one stands for them all."""
+    """Trace the model on a corpus of one image.
+
+    That image has a single placeholder feature, because the real features are scored separately.
+    """
     if "one image" not in call.cache:
         corpus = call.corpus
         single = dataclasses.replace(
@@ -52,7 +55,7 @@ def for_image(single: Program, category: ArrayLike, length: ArrayLike, covariate
 
 
 def check_new_images(call: ModelCall, corpus: Corpus) -> None:
-    """Refuse images that differ in kind from those of the call."""
+    """Raise a ValueError if the new images' data do not have the form of the training corpus's."""
     train = call.corpus
     sizes = [(x.num_words, x.num_entries, x.num_axes) for x in (corpus, train)]
     if sizes[0] != sizes[1]:
@@ -80,7 +83,10 @@ def check_new_images(call: ModelCall, corpus: Corpus) -> None:
 
 
 def obstacle(call: ModelCall) -> str | None:
-    """Why an image by itself does not get the density that it has within the corpus, if so."""
+    """Return the reason why the model cannot score new images, or None if it can.
+
+    Scoring requires that an image alone gets the same density as it does within the corpus.
+    """
     with call.reading():
         program = call.program
         own = program.image_sites
@@ -120,6 +126,7 @@ def obstacle(call: ModelCall) -> str | None:
 
 
 def _difference_when_alone(program: Program, single: Program) -> str | None:
+    """Describe the first difference between an image's density alone and in the corpus, if any."""
     corpus, own = program.corpus, program.image_sites
     for name, site in program.priors.items():
         shape = [1 if axis == own.get(name) else n for axis, n in enumerate(site.log_prob.shape)]
@@ -155,9 +162,11 @@ def _difference_when_alone(program: Program, single: Program) -> str | None:
 def call_for(
     model: Model, corpus: Corpus, sites: Mapping[str, np.ndarray], stated: Mapping[str, object]
 ) -> tuple[ModelCall, Draw]:
-    """The call whose sites have these shapes, and those sites with a leading axis of states.
+    """Find the call of the model whose sites have the shapes of `sites`.
 
-    Arguments that only set the shapes, and the categories of a corpus, need not be stated.
+    The user need not state `num_parts`, `reference` or the number of categories, because this
+    function searches for values that fit. It returns the call, and the sites with a leading axis of
+    states.
     """
     sizes = sorted({size for site in sites.values() for size in site.shape})
     accepted = inspect.signature(getattr(model, "fn", model)).parameters

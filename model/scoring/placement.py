@@ -1,4 +1,8 @@
-"""One image under one category and one Θ̂, as a function of its reference position r."""
+"""The likelihood of one image as a function of its reference position r, with derivatives.
+
+The category and the parameters are fixed. The features are processed in *tiles*, which are batches
+of a fixed size, so that images with different numbers of features share compiled code.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from sharedparts.model.numerics.variates import relative_weights
 
 
 class Tiles(NamedTuple):
-    """An image's features in tiles of equal size. Each tile is a fair sample of the image."""
+    """An image's features, shuffled into equal tiles so that each tile is a random sample."""
 
     seen: Shaped[Array, "tile feature *entry"]  # Words or descriptors.
     axes: tuple[Float[Array, "tile feature"], ...]  # Of the positions, and then of any marks.
@@ -29,20 +33,25 @@ class Tiles(NamedTuple):
     def of_each(
         cls, corpus: Corpus, seen: ArrayLike, size: int, marks: Sequence[str] = ()
     ) -> Callable[[int], Tiles]:
-        """A function from an image's number to its tiles, of that size or less for short images."""
+        """Return a function from an image's index to its tiles.
+
+        A tile holds `size` features, or fewer if every image is small.
+        """
         flat = seen, measurements(corpus, marks), corpus.offsets
         all_seen, all_points, offsets = jax.device_get(flat)
         size = 32 if np.diff(offsets).max() <= 64 else size
 
         def tiles(image: int) -> Tiles:
             own, points = (x[offsets[image] : offsets[image + 1]] for x in (all_seen, all_points))
-            # Unused tiles cost nothing, so capacities can be few, and so can compilations.
+            # Unused tiles cost nothing, so a few coarse capacities suffice and keep compilations
+            # rare.
             capacity = 16 * size
             while capacity < len(own):
                 capacity *= 16
             order = np.zeros((capacity // size, size), int)
             order.flat[: len(own)] = 1 + np.random.default_rng(0).permutation(len(own))
-            # Padding repeats a feature, so that it is as harmless as one.
+            # Pad with copies of a real feature, so that padding causes no numerical trouble of its
+            # own.
             padded = [
                 np.concatenate([x[:1] if len(x) else np.zeros((1, *x.shape[1:]), x.dtype), x])
                 for x in (own, points)
@@ -60,13 +69,13 @@ class Tiles(NamedTuple):
         return (self.length + self.size - 1) // self.size
 
     def tile(self, index: ArrayLike) -> tuple[Array, tuple[Array, ...], Array]:
-        """What is seen, the positions' axes, and which entries are features rather than padding."""
+        """Return one tile's words or descriptors, its coordinates, and a mask of real features."""
         seen, axes = read((self.seen, self.axes), index)
         return seen, axes, index * self.size + jnp.arange(self.size) < self.length
 
 
 class Expansion(NamedTuple):
-    """A log density of r to second order. Its negative Hessian is `complete - missing`."""
+    """A second-order expansion of a log density of r, with negative Hessian `complete - missing`."""
 
     value: Array
     gradient: Vector
@@ -83,7 +92,7 @@ class Expansion(NamedTuple):
 
 
 class CategoryDensity(NamedTuple):
-    """A category's density of (w, x − r)."""
+    """A category's density of a word w and a position x − r relative to the reference position."""
 
     log_weights: Float[Array, " part"]
     log_words: Float[Array, "word part"]
@@ -106,11 +115,12 @@ class CategoryDensity(NamedTuple):
         return jax.lax.fori_loop(0, tiles.num_used, add_tile, jnp.zeros(()))
 
     def expand(self, tiles: Tiles, reference: Vector) -> Expansion:
-        """Eq. (14) and its derivatives in r.
+        """Evaluate eq. (14) with its gradient and Hessian in r.
 
-        Part j pulls r by A_j (y − μ_j), with A = Λ⁻¹ and y = x − r. The gradient is the sum of the
-        features' mean pulls, and the missing information is the sum of their variances. One matrix
-        product gives each feature's mean pull, and another each part's moments of y.
+        With A = Λ⁻¹ and y = x − r, a feature in part j contributes A_j (y − μ_j) to the gradient.
+        The gradient sums the mean of this over each feature's parts, and the missing information
+        sums its variance. One matrix product gives each feature's mean, and another gives each
+        part's moments of y.
         """
         a = self.cov.inverse()
         coefficients = jnp.stack([jnp.ones_like(a.xx), *jax.tree.leaves((a, a @ self.mean))])
@@ -149,7 +159,7 @@ def _both(u: Vector, v: Vector) -> Symmetric:
 
 
 def for_each_image(score: Callable[[int], Tree], num_images: int) -> Tree:
-    """Stack the results of a compiled function of each image, which threads share out."""
+    """Call a compiled function on each image in parallel threads, and stack the results."""
     # The first image goes alone, so that the threads do not all compile the same function.
     first = score(0)
     others = joblib.Parallel(-1, backend="threading")(

@@ -1,4 +1,4 @@
-"""Recognising the paper's likelihood in an edited model, so that its quick scorer can be used."""
+"""Recognising the paper's likelihood in an edited model, so that the fast scorer can be used."""
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from sharedparts.model.scoring.new_images import for_image
 
 
 def is_planar(call: ModelCall) -> bool:
-    """Whether a new image's density is eq. (14): words, Gaussians in the plane, and perhaps r.
+    """Whether a new image's density has the form of eq. (14): words and Gaussians in the plane.
 
-    That reference position r must be the image's only site, be normal, and be added to every mean.
-    The model must have no `obstacle`.
+    The image may have one site of its own, a normal reference position r that is added to every
+    part's mean. Call this only on a model for which `obstacle` returns None.
     """
     with call.reading():
         program = call.program

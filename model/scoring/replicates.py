@@ -1,7 +1,7 @@
-"""Scores as independent replicates, whose spread gives their Monte Carlo error.
+"""Monte Carlo scores held as independent replicates, whose spread gives their error.
 
-Each replicate is the logarithm of an unbiased estimate of a likelihood. They lie along the last
-axis. A score that involves no random numbers has a single one.
+Each replicate is the logarithm of an unbiased estimate of a likelihood. The replicates lie along
+the last axis of an array. A deterministic score has a single replicate.
 """
 
 import warnings
@@ -11,7 +11,7 @@ from jaxtyping import Float
 from scipy import special
 
 NUM_REPLICATES = 16
-# Above this, the replicates are too skewed for their spread to be trusted.
+# Above this standard error in nats, the replicates are too skewed for their spread to be trusted.
 LARGE_ERROR = 0.5
 
 Replicates = Float[np.ndarray, "*batch replicate"]
@@ -22,7 +22,10 @@ def log_mean_exp(values: np.ndarray, axis: int = -1) -> np.ndarray:
 
 
 def standard_error(replicates: Replicates, others: Replicates | None = None) -> np.ndarray:
-    """That of the pooled score, or of its difference from the `others`, by the delta method."""
+    """Return the delta-method standard error of the pooled score.
+
+    If `others` is given, return that of the difference between the two pooled scores.
+    """
 
     def relative(values: Replicates) -> Replicates:
         with np.errstate(invalid="ignore"):  # An impossible image has no error.
@@ -38,9 +41,10 @@ def standard_error(replicates: Replicates, others: Replicates | None = None) -> 
 def errors_by_state(
     replicates: Float[np.ndarray, "image state choice replicate"],
 ) -> Float[np.ndarray, "image state choice"]:
-    """How much error each state may add to the mean over the states.
+    """Estimate how much error each state contributes to the mean over the states.
 
-    A state counts by its share of that mean, if its own score were two errors higher.
+    A state's error is weighted by the share of that mean that it would have if its score were two
+    standard errors higher.
     """
     errors, scores = standard_error(replicates), log_mean_exp(replicates)
     with np.errstate(invalid="ignore"):
@@ -51,7 +55,10 @@ def errors_by_state(
 def pooled(
     replicates: Float[np.ndarray, "image category replicate"], for_labels: bool = False
 ) -> np.ndarray:
-    """The scores. This warns of large errors, or with `for_labels`, of those that affect labels."""
+    """Pool the replicates into scores, and warn if the Monte Carlo errors are large.
+
+    With `for_labels`, warn instead if the errors could change which category scores highest.
+    """
     scores, images = log_mean_exp(replicates), np.arange(len(replicates))
     if for_labels:
         best = np.argmax(scores, axis=1)

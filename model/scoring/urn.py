@@ -1,17 +1,18 @@
 """Integrating out an image's Dirichlet weights, by a particle filter over its features.
 
-Sparse weights have their mode on the boundary of the simplex, where Laplace's approximation is of
-no use. But with the weights integrated out, the features choose their parts as from a Pólya urn:
+Sparse weights have their mode on the boundary of the simplex, where Laplace's approximation fails.
+With the weights integrated out, however, the features choose their parts as in a Pólya urn::
 
     p(feature i | earlier ones) = Σ_k (a_k + n_k) ℓ_ik / (Σ a + i − 1)
 
 Here a is the concentration, n counts the earlier choices, and ℓ_ik is the feature's likelihood if
-entry k had all the weight. Each particle keeps its own counts, and the product of the particles'
-mean predictions is an unbiased estimate of the likelihood (Wallach et al., 2009).
+entry k of the Dirichlet site had all the weight. Each particle keeps its own counts. Averaging this
+prediction over the particles, and multiplying over the features, gives an unbiased estimate of the
+likelihood (Wallach et al., 2009).
 
-Such a filter is very noisy, because early features choose in ignorance of later ones. Here the
-particles therefore propose as if the urn also held pseudocounts for the later features, and their
-weights correct for that. This is a twisted filter (Guarniero et al., 2017).
+That filter has a high variance, because early features choose without regard to later ones. Here
+the proposal therefore adds pseudocounts for the later features to the urn, and the importance
+weights correct for them. This is a twisted particle filter (Guarniero et al., 2017).
 """
 
 import dataclasses
@@ -40,12 +41,13 @@ _DEFENSIVE = 0.2
 
 
 class _Particles(NamedTuple):
-    """The state of every replicate's filter.
+    """The state of the particle filters, of which there is one per replicate.
 
     Attributes:
-        counts: The concentration, plus the choices so far.
-        points: Which value of the image's other sites each particle has.
-        log_twists: How much the last resampling favoured each particle for the later features.
+        counts: The concentration plus the counts of the choices so far.
+        points: For each particle, the index of its sampled value of the image's other sites.
+        log_twists: The log factor by which the last resampling favoured each particle on account of
+            the later features.
     """
 
     counts: Float[Array, "replicate particle entry"]
@@ -54,7 +56,11 @@ class _Particles(NamedTuple):
 
 
 def urn_site(call: ModelCall) -> str | None:
-    """The largest of an image's Dirichlet sites that affects only the parts' shares, linearly."""
+    """Return the name of the site that the particle filter can integrate out, or None.
+
+    This is the largest of an image's Dirichlet sites that affect only the parts' normalised
+    weights, and do so linearly.
+    """
     if "urn" not in call.cache:
         with call.reading():
             single = one_image_program(call)
@@ -87,7 +93,10 @@ def _acts_as_urn(single: Program, name: str) -> bool:
 def likelihood_ratios(
     program: Program, name: str, values: Draw, seen: Array, positions: Array
 ) -> Float[Array, "feature entry"]:
-    """Each ℓ_ik, over the feature's likelihood at the `values`, which include the site `name`."""
+    """Return each ℓ_ik divided by the feature's likelihood at `values`.
+
+    `values` must include the Dirichlet site `name`.
+    """
     size, mixture = values[name].size, program.at(values)(program.mixture)
 
     def shares(corner: Array) -> Array:
@@ -111,19 +120,20 @@ def particle_filter(
     key: PRNGKeyArray,
     num_particles: int,
 ) -> tuple[Float[Array, " replicate"], Float[Array, " entry"]]:
-    """Run an independent filter per replicate.
+    """Run one independent particle filter per replicate.
 
     Args:
-        concentrations: The site's prior at some points: values of the image's other sites.
-        log_weights: The points' importance weights, with the site held at some value.
-        ratios_of: Gives the `likelihood_ratios` of a tile of features.
+        concentrations: The Dirichlet site's concentration at each point, where a point is a sampled
+            value of the image's other sites.
+        log_weights: The points' log importance weights, with the Dirichlet site held fixed.
+        ratios_of: A function that returns the `likelihood_ratios` of a tile of features.
         tiles: The image's features.
-        key: The filter uses its streams from 2 onwards.
-        num_particles: The size of each filter.
+        key: A random key, of which the filter uses the streams from 2 onwards.
+        num_particles: The number of particles per filter.
 
     Returns:
-        Per replicate, the log ratio of the marginal likelihood to the likelihood with the site
-        held at that value. Also the site's posterior mean.
+        For each replicate, the log ratio of the marginal likelihood to the likelihood with the site
+        held fixed. The second result is the site's posterior mean.
     """
     count, num_points, _ = concentrations.shape
 
@@ -166,7 +176,7 @@ def _extended(
     real: Array,
     uniforms: Array,
 ) -> tuple[_Particles, Float[Array, "replicate particle"]]:
-    """Let a few features choose their entries. Returns the particles and their log weights."""
+    """Sample the choices of a few more features, and return the particles and their log weights."""
     size = later.shape[-1]
     # With the particles last, the arithmetic vectorises.
     counts, ratios = jnp.moveaxis(particles.counts, -1, 0), jnp.moveaxis(ratios, -1, 1)
@@ -191,10 +201,10 @@ def _extended(
 def _pseudocounts(
     ratios: Float[Array, "feature entry"], real: Array, counts: Float[Array, " entry"]
 ) -> Float[Array, "feature entry"]:
-    """For each feature, how strongly the later ones speak for each entry.
+    """Return, for each feature, the pseudocounts that the later features add to each entry.
 
-    Their shares come from the collapsed variational method CVB0 (Asuncion et al., 2009). Squaring
-    them discounts a feature that could as well take another entry.
+    The later features' assignment probabilities come from the collapsed variational method CVB0
+    (Asuncion et al., 2009). They are squared, which discounts features whose entry is uncertain.
     """
     ratios = jnp.where(real[:, None], jnp.nan_to_num(ratios), 0)
 
@@ -209,9 +219,10 @@ def _pseudocounts(
 
 
 def _rough_log_rising(start: Array, steps: Array) -> Array:
-    """log Γ(start + steps) − log Γ(start), by Stirling's formula one step further on.
+    """Approximate log Γ(start + steps) − log Γ(start), by Stirling's formula at start + 1.
 
-    Any twist leaves the filter unbiased if it is zero once no feature is left, as this one is.
+    The approximation adds no bias. The filter is unbiased for any twist whose logarithm is zero
+    once no features remain, as this one's is.
     """
     of_steps = steps * (jnp.log(start + steps + 1) - 1)
     return of_steps + (start + 0.5) * jnp.log1p(steps / (start + 1)) - jnp.log1p(steps / start)

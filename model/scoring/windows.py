@@ -1,12 +1,12 @@
-"""The likelihood ratio of an object at each place in clutter.
+"""Sliding-window detection: the likelihood ratio of an object at each location in a scene.
 
-A feature inside the object's window comes from the background with probability ε, and
-otherwise from the object. Against background alone, the log likelihood ratio of place r is
+A feature inside the object's window comes from the background with probability ε, and otherwise
+from the object. The log likelihood ratio of an object at r, against background alone, is::
 
     score(r) = Σ over features in the window of  log[ε + (1 − ε) A p(w, x − r | o) / p(w)]
 
-where A is the window's area and p(w) the background's word probability. On a lattice each term
-depends only on the word and its cell of the window, so the terms are tabulated once.
+Here A is the window's area and p(w) is the background's word probability. On a lattice, each term
+depends only on the word and on its cell of the window, so the terms are tabulated once.
 """
 
 from typing import Any, NamedTuple
@@ -27,8 +27,8 @@ class Template(NamedTuple):
     """The terms of one category's score, for each cell of its window and each word.
 
     Attributes:
-        terms: Rows × words × columns.
-        corner: The offset (x, y) of the first cell's centre from the object's place.
+        terms: The terms, with shape (row, word, column).
+        corner: The offset (x, y) of the first cell's centre from the object's location.
         spacing: The side of a cell.
     """
 
@@ -38,7 +38,7 @@ class Template(NamedTuple):
 
 
 class ScoreMap(NamedTuple):
-    """`scores[i, j]` is the score of the place `corner + spacing * (j, i)`."""
+    """Scores on a lattice. `scores[i, j]` belongs to the location `corner + spacing * (j, i)`."""
 
     scores: Float[np.ndarray, "row column"]
     corner: Float[np.ndarray, " 2"]
@@ -57,18 +57,21 @@ def make_template(
 ) -> Template:
     """Tabulate the terms of a category's score.
 
-    An object's place is where the origin of a typical training image would lie, so r is the
-    place plus the category's mean reference position.
+    An object's location is where the origin of a typical training image would lie, so r is the
+    location plus the category's mean reference position.
 
     Args:
-        estimates: Θ̂, with a leading axis of states. Each feature's density is
+        estimates: The point estimates Θ̂, with a leading axis of states. Each feature's density is
             averaged over the states.
-        category: The index o.
-        background: p(w).
-        window: The offsets from the place of the first cell and of the last.
+        category: The index o of the category.
+        background: The background's word probabilities p(w).
+        window: The offsets of the first and last cells from the object's location.
         spacing: The side of a cell.
-        clutter_share: ε.
+        clutter_share: The probability ε that a feature in the window is background.
         blur: A standard deviation that widens every part, as R does in eq. (12).
+
+    Returns:
+        The template, for use with `score_map`.
     """
     columns, rows = np.round((window[1] - window[0]) / spacing).astype(int) + 1
     offsets = window[0] + spacing * np.stack(np.meshgrid(range(columns), range(rows)), axis=-1)
@@ -86,7 +89,7 @@ def score_map(
     words: Int[np.ndarray, " feature"],
     positions: Float[np.ndarray, "feature 2"],
 ) -> ScoreMap:
-    """The score of every place on a lattice whose window can hold a feature.
+    """Score every location on a lattice at which the window could contain a feature.
 
     Positions are rounded to the lattice, so features on a grid of its spacing are scored exactly.
     """
