@@ -1,4 +1,4 @@
-"""Feature extraction, which turns photos into the visual words and positions that models observe."""
+"""Feature extraction, which turns photos into visual words and their positions."""
 
 from sharedparts.features.caltech import fetch_caltech16
 from sharedparts.features.descriptors.affine import AffineSift

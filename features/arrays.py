@@ -16,7 +16,7 @@ Described = tuple[Points, Descriptors]
 
 
 class Tiling(NamedTuple):
-    """How to cut a large scene: squares of side `core`, each seen with `margin` pixels around."""
+    """How a large scene is cut into squares of side `core`, each with `margin` pixels around it."""
 
     core: int = 768
     margin: int = 96
@@ -40,7 +40,7 @@ def square_rooted(histograms: cv2.typing.MatLike) -> Descriptors:
 
 
 def check_settings(minimum: float, *, whole: bool = False, **settings: object) -> None:
-    """Refuse any setting that is not a finite number of at least `minimum`."""
+    """Raise an error for any setting that is not a finite number of at least `minimum`."""
     for name, value in settings.items():
         is_number = isinstance(value, Integral if whole else Real)
         if not (is_number and minimum <= cast(float, value) < np.inf):

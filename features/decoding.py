@@ -1,4 +1,4 @@
-"""From an image file or an array to 8-bit RGB, where Pillow gets it wrong or gives up."""
+"""Converting an image file or array to 8-bit RGB, including cases that Pillow mishandles."""
 
 import io
 import os
@@ -30,7 +30,11 @@ _TURNS = {
 
 @contextmanager
 def open_image(path: str | os.PathLike[str]) -> Iterator[ImageFile.ImageFile]:
-    """Given a name instead of a file, Pillow maps it to memory, and scrambles turned TIFFs."""
+    """Open an image from a file object.
+
+    If Pillow is given a file name instead, it maps the file into memory and scrambles rotated
+    TIFFs.
+    """
     with open(path, "rb") as file:
         is_png = file.peek(8).startswith(_PNG_SIGNATURE)
         with Image.open(_bare_png(file.read()) if is_png else file, formats=FORMATS) as image:
@@ -38,7 +42,7 @@ def open_image(path: str | os.PathLike[str]) -> Iterator[ImageFile.ImageFile]:
 
 
 def upright_rgb(image: Image.Image) -> Pixels:
-    """With transparency on white."""
+    """Return the image as upright RGB, with any transparency composited on white."""
     _scale_colour_key(image)
     tags = getattr(image, "tag_v2", {})
     inverted = tags.get(Tag.PhotometricInterpretation) == 0
@@ -56,7 +60,7 @@ def upright_rgb(image: Image.Image) -> Pixels:
 
 
 def pixels_of_array(array: np.ndarray) -> Pixels:
-    """Grey, RGB or RGBA levels, read as a file with those levels would be."""
+    """Convert a grey, RGB or RGBA array in the same way as a file with those values."""
     levels = np.atleast_3d(array)
     if array.ndim not in (2, 3) or levels.shape[2] > 4 or not array.size:
         raise ValueError(f"its shape is {array.shape}, not height × width with up to 4 channels.")
@@ -71,14 +75,14 @@ def pixels_of_array(array: np.ndarray) -> Pixels:
 
 
 def _turn_of(image: Image.Image) -> Image.Transpose | None:
-    """Only the one tag is read, since odd ones beside it are common and do no harm."""
-    with suppress(Exception):  # Pillow fails on damaged EXIF with many types.
+    """Read the orientation tag alone, since malformed tags beside it are common and harmless."""
+    with suppress(Exception):  # Pillow raises many types of exception on damaged EXIF.
         return _TURNS.get(image.getexif().get(Tag.Orientation, 1))
     return None
 
 
 def _bare_png(content: bytes) -> io.BytesIO:
-    """Without colour profiles and comments, which Pillow refuses if they are large or damaged."""
+    """Strip a PNG's colour profiles and comments, which Pillow refuses if large or damaged."""
     kept, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
     while start < len(content):
         chunk = content[start : (start := start + 12 + int.from_bytes(content[start : start + 4]))]
@@ -91,7 +95,7 @@ def _bare_png(content: bytes) -> io.BytesIO:
 
 
 def _scale_colour_key(image: Image.Image) -> None:
-    """Pillow brings a PNG's pixels to eight bits, but not the colour that means transparent."""
+    """Scale a PNG's transparent colour to eight bits, which Pillow does only for the pixels."""
     tiles = getattr(image, "tile", [])  # An image that has been loaded has none.
     if image.format == "PNG" and tiles and (key := image.info.get("transparency")) is not None:
         stored_as = tiles[0].args
@@ -102,7 +106,7 @@ def _scale_colour_key(image: Image.Image) -> None:
 
 
 def _eight_bit(image: Image.Image, inverted: bool, signed: bool) -> Image.Image:
-    """Deep grey levels scaled to 0-255, where Pillow would clip them."""
+    """Scale grey levels of more than eight bits to 0-255. Pillow would clip them."""
     levels = np.asarray(image)
     hidden = levels == image.info.get("transparency", np.nan)
     if image.mode in ("L", "I"):  # Pillow takes every byte as unsigned, and every word as signed.
@@ -113,7 +117,7 @@ def _eight_bit(image: Image.Image, inverted: bool, signed: bool) -> Image.Image:
 
 
 def _scaled(levels: np.ndarray, is_float: bool) -> np.ndarray:
-    """Files do not say what range they use, so it is inferred. A few stray levels do not count."""
+    """Scale levels to 0-255, inferring their range from the values and ignoring a few outliers."""
     (low, high), whole = np.quantile(levels, [0.002, 0.998]), not (levels % 1).any()
     if low < -0.1 * high:  # Signed, with zero as mid-grey.
         half = 2 ** np.ceil(np.log2(max(-low, high) / (1 if whole else 1.25)))

@@ -1,4 +1,4 @@
-"""Describe many photos in parallel, and account for those that cannot be used."""
+"""Extracting features from many photos in parallel, and reporting those that cannot be used."""
 
 import math
 import warnings
@@ -34,9 +34,10 @@ def resize_factor(features: Describer, width: float, height: float) -> float:
 def describe_photo(
     path: str, features: Describer, mirror: bool = False
 ) -> tuple[tuple[int, int], list[Described]]:
-    """The photo's upright size, and the positions and descriptors of it and perhaps its mirror.
+    """Return a photo's upright size, and its features' positions and descriptors.
 
-    Positions are relative to the centre, in units of the square root of the area.
+    With `mirror`, the features of its reflection are returned too. Positions are relative to the
+    photo's centre, in units of the square root of its area.
     """
     photo = read_photo(path)
     height, width = photo.shape[:2]
@@ -55,9 +56,10 @@ def describe_photo(
 
 
 def _dithered(points: Points, step: int, image: Pixels) -> Points:
-    """Grid points moved at random within their cells, in the same way for the same pixels.
+    """Jitter grid points within their cells. The same pixels always give the same jitter.
 
-    A small photo has few rows of points, and a Gaussian gains density by shrinking onto one.
+    A small photo has few rows of grid points, and without jitter a Gaussian could gain density by
+    collapsing onto one row.
     """
     rng = np.random.default_rng(zlib.crc32(image.tobytes()))
     return points + rng.uniform(-step / 2, step / 2, points.shape)
@@ -74,7 +76,7 @@ def for_each_photo(
     return_as = "generator" if backend.supports_return_generator else "list"
     parallel = joblib.Parallel(jobs or -1, prefer="threads", return_as=return_as)
     bar = progress_bar(progress, len(photos), "photo")
-    with threadpool_limits(1, "blas"), bar:  # The photos already fill the cores.
+    with threadpool_limits(1, "blas"), bar:  # The photos' own threads already use every core.
         # In strict mode, joblib stops the other tasks and raises the photo's error.
         results = parallel(joblib.delayed(_attempt)(task, path, strict) for path in photos.paths)
         for index, result in enumerate(results):

@@ -1,6 +1,7 @@
-"""Names for pictures that are not whole files: pixels in memory, and boxes within a photo.
+"""Names for pictures that are not whole files, such as arrays in memory and boxes in a photo.
 
-Everything else knows a photo by its name alone, and `read_photo` understands all three kinds.
+The rest of the package refers to a photo only by its name. `read_photo` accepts both these kinds of
+name, as well as paths.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ Box = tuple[int, int, int, int]  # x, y, width and height.
 
 
 class InMemory(str):
-    """A name that brings its pixels along. A run file keeps only the name."""
+    """A photo's name that also carries its pixels. A run file stores only the name."""
 
     pixels: Pixels
 
@@ -38,14 +39,17 @@ class InMemory(str):
 
 
 def is_one_picture(data: object) -> bool:
-    """An array of numbers is several if it has four axes, or three without one of channels."""
+    """Return whether the data is a single picture, rather than a collection of them.
+
+    A numeric array is a collection if it has four axes, or three of which none is for channels.
+    """
     if isinstance(data, np.ndarray) and data.dtype.kind in "biuf":
         return data.ndim < 3 or (data.ndim == 3 and data.shape[-1] <= 4)
     return isinstance(data, Image.Image)
 
 
 def box_name(path: str, box: Sequence[int]) -> str:
-    """As in the W3C's Media Fragments."""
+    """Name a box within a photo, in the syntax of the W3C's Media Fragments."""
     return "{}#xywh={},{},{},{}".format(path, *box)
 
 

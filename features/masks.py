@@ -48,7 +48,10 @@ def with_masks(corpus: Corpus, folder: PathName) -> Corpus:
 
 
 def masks_for(photos: Sequence[str], folder: Path) -> dict[str, Path]:
-    """The PNG that has each photo's name, and among several, the most of its folders' names."""
+    """Find each photo's mask, which is the PNG with the same name.
+
+    If several have that name, the one whose folder names best match the photo's is taken.
+    """
     if not folder.is_dir():
         raise ValueError(f"masks must be a folder of PNG files, and {folder} is a file.")
     files = [Path(x) for x in photos_under(folder, False).values() if x.lower().endswith(".png")]
@@ -83,9 +86,9 @@ def masks_for(photos: Sequence[str], folder: Path) -> dict[str, Path]:
 
 
 def read_mask(path: Path, photo: str, size: Sequence[int]) -> NDArray[np.integer]:
-    """The indices, for the upright photo of this width and height.
+    """Read a mask's indices, for an upright photo of this width and height.
 
-    A mask that has the size of a photo as it is stored, on its side, is turned with that photo.
+    If the photo is stored on its side and the mask has that stored size, the mask is rotated too.
     """
     try:
         with Image.open(path) as opened:

@@ -20,7 +20,7 @@ def printable(name: object) -> str:
 
 
 def identity_of(path: str) -> object:
-    """The same for every path to one file, through links or in another case."""
+    """Return a key that is equal for all paths to one file, whatever their links or case."""
     try:
         status = os.stat(path)
     except OSError:
@@ -29,7 +29,10 @@ def identity_of(path: str) -> object:
 
 
 def as_on_disk(path: Path) -> Path:
-    """An accent can be spelled as one character or two, and macOS and keyboards differ in that."""
+    """Return the path as it is spelled on disk.
+
+    An accented letter can be one character or two, and macOS and keyboards choose differently.
+    """
     if os.path.exists(path) or path.parent == path:
         return path
     parent = as_on_disk(path.parent)

@@ -19,7 +19,7 @@ MAX_PIXELS = 80_000_000  # Just under the size at which Pillow starts to object.
 SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .webp .tif .tiff .bmp .gif .pgm .ppm .pbm .pnm".split()  # noqa: SIM905
 )
-# Listed like any photo, so that their owner hears why they were left out.
+# These are listed like any photo, so that the user is told why they were left out.
 UNREAD_SUFFIXES = frozenset(
     ".heic .heif .hif .avif .jxl .jp2 .j2k .psd .xcf .svg .tga .pcx .exr .hdr .dcm .raw .dng .cr2 "  # noqa: SIM905
     ".cr3 .crw .nef .nrw .arw .orf .raf .rw2 .pef .srw".split()
@@ -27,7 +27,11 @@ UNREAD_SUFFIXES = frozenset(
 
 
 class SkippedPhotoWarning(UserWarning):
-    """Some photos were left out. The message counts them, and names each with its cause."""
+    """Warns that some photos could not be used and were left out.
+
+    The message counts the photos, and names each with its cause. Set `strict=True` on the estimator
+    or vocabulary to get an error instead.
+    """
 
 
 class UnusablePhotoError(ValueError):
@@ -50,7 +54,7 @@ def read_photo(path: str | os.PathLike[str]) -> Pixels:
 
 @lru_cache(maxsize=2)
 def _read_again(path: str, *version: object) -> Pixels:
-    """A photo's boxes come one after another."""
+    """Read a photo through a cache, since the boxes of one photo are read consecutively."""
     return _read_file(path)
 
 
@@ -75,13 +79,13 @@ def _read_file(path: str) -> Pixels:
         ) from None
     except MemoryError:
         raise
-    except Exception as error:  # Pillow's decoders fail on damaged data with many types.
+    except Exception as error:  # Pillow's decoders raise many types of exception on damaged data.
         cause = getattr(error, "strerror", None) or error
         raise UnusablePhotoError(f"{path}: it cannot be read ({cause}).") from error
 
 
 def is_photo(path: Path) -> bool:
-    """Whether a file is named like a photo or, as some downloads are not, opens as one."""
+    """Return whether a file has a photo's suffix or, since downloads may lack one, opens as one."""
     if path.suffix.lower() in SUFFIXES | UNREAD_SUFFIXES:
         return path.is_file() or not path.exists()
     return path.is_file() and _num_pixels(path) > 0

@@ -18,7 +18,7 @@ _ROUNDED_NAME = r"\d([.,]\d+)?E\+\d\d"
 
 
 def read_points(table: Path, columns: Columns) -> pd.DataFrame:
-    """The table, indexed by its lines' numbers. Cells stay text unless they must hold numbers."""
+    """Read the table, indexed by line number. Cells stay text unless they must hold numbers."""
     frame, separator = _cells(table, [columns.image, columns.word, *columns.position])
     for name in (x for x in (columns.image, columns.word, columns.label) if x in frame):
         cells = frame[name].map(lambda cell: unicodedata.normalize("NFC", cell))
@@ -38,7 +38,9 @@ def read_points(table: Path, columns: Columns) -> pd.DataFrame:
 
 
 def _cells(table: Path, required: Sequence[Any]) -> tuple[pd.DataFrame, str]:
-    """The header is the first row that has the required columns, under whichever separator."""
+    """Split the file into cells. The header is the first row with the required columns, under any
+    separator.
+    """
     text, wanted = text_of(table), {unicodedata.normalize("NFC", str(x)) for x in required}
     for separator in SEPARATORS:
         rows = rows_of(table, text, separator)
@@ -52,7 +54,8 @@ def _cells(table: Path, required: Sequence[Any]) -> tuple[pd.DataFrame, str]:
         )
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise ValueError(f"{table} has two columns called {repeated[0]!r}. Rename one.")
-    kept = {line: cells for line, cells in rows if cells != header}  # Tables are pasted together.
+    # Drop repeated headers, which appear when tables are pasted together.
+    kept = {line: cells for line, cells in rows if cells != header}
     for line, cells in kept.items():
         if any("\n" in cell and cell.count(separator) >= len(header) // 2 for cell in cells):
             raise ValueError(
@@ -71,13 +74,13 @@ def _cells(table: Path, required: Sequence[Any]) -> tuple[pd.DataFrame, str]:
 
 
 def _names(cells: pd.Series) -> pd.Series:
-    """Whole numbers become numbers, as in pandas, unless that would change one, such as 007."""
+    """Convert names to integers, as pandas does, unless that would alter one, such as 007."""
     is_whole = cells.str.fullmatch(r"0|-?[1-9]\d{0,17}").all()
     return cells.astype(np.int64) if is_whole else cells.mask(cells == "")
 
 
 def as_numbers(table: Path, columns: list[pd.Series], separator: str) -> list[pd.Series]:
-    """Every cell must be a number, in one convention that leaves no doubt about its value."""
+    """Parse cells as numbers, which must all follow one unambiguous decimal convention."""
     for cells in columns:
         _refuse(table, cells, ~cells.str.fullmatch(_NUMBER), "is not a plain number")
     commas, points = ([x[x.str.contains(sign, regex=False)] for x in columns] for sign in ",.")

@@ -1,10 +1,12 @@
-"""Descriptors to the short vectors that `descriptor_parts` and `scene_parts` observe.
+"""Reducing descriptors to the short vectors that `descriptor_parts` and `scene_parts` observe.
 
-`scene_parts` takes principal components, and `descriptor_parts` the following projection.
+`scene_parts` uses principal components. `descriptor_parts` uses a projection that separates the
+variation between photos from the variation within them.
 
-Whole photos differ mostly by what they show, and the patches of one photo by which part of it they
-show. So the first half of a vector holds a patch's difference from its photo's mean, without the
-directions in which photos differ most. The second half holds the patch along those directions.
+Photos differ from each other mostly in which object they show, and the patches of one photo differ
+in which part of the object they show. The first half of a vector is therefore a patch's difference
+from its photo's mean, with the main directions of variation between photos removed. The second half
+is the patch's projection on the directions of variation between photos.
 """
 
 from collections.abc import Iterable
@@ -16,11 +18,11 @@ from sharedparts.features.arrays import Descriptors
 from sharedparts.features.quantisation import check_length
 
 _HALF_LENGTH, _MOST_REMOVED = 48, 24
-_SECOND_HALF = 0.4  # Its length. With more, parts become private to a category.
+_SECOND_HALF = 0.4  # The norm of the second half. With a larger one, categories stop sharing parts.
 
 
 def learn_projection(photos: Iterable[Descriptors]) -> NDArray[np.float64]:
-    """The mean descriptor, and under it the axes of the two halves."""
+    """Return a matrix whose rows are the mean descriptor and then the axes of the two halves."""
     centres, within, count = [], np.zeros(()), 0
     for descriptors in photos:
         centres.append(descriptors.mean(axis=0, dtype=float))
@@ -31,7 +33,7 @@ def learn_projection(photos: Iterable[Descriptors]) -> NDArray[np.float64]:
 
     num_removed = min(_MOST_REMOVED, len(centres) // 2, len(mean) // 2)
     length = min(_HALF_LENGTH, len(mean) - num_removed)
-    # Few photos span few directions, and the patches' own then fill up.
+    # A few photos span only a few directions, so within-photo directions supply the rest.
     of_photos = _principal_axes(between + 1e-3 * within)[:length]
     removed = _principal_axes(between)[:num_removed]
     rest = np.eye(len(mean)) - removed.T @ removed
@@ -42,7 +44,7 @@ def learn_projection(photos: Iterable[Descriptors]) -> NDArray[np.float64]:
 
 
 def projected(descriptors: Descriptors, projection: Descriptors) -> Descriptors:
-    """One photo's vectors."""
+    """Project the descriptors of one photo."""
     check_length(descriptors, projection)
     if len(descriptors) == 0:
         return np.empty((0, len(projection) - 1), np.float32)
@@ -52,7 +54,7 @@ def projected(descriptors: Descriptors, projection: Descriptors) -> Descriptors:
 
 
 def learn_components(photos: Iterable[Descriptors]) -> NDArray[np.float64]:
-    """The mean descriptor, and under it the first principal axes."""
+    """Return a matrix whose rows are the mean descriptor and then the leading principal axes."""
     total, squares, count = np.zeros(()), np.zeros(()), 0
     for descriptors in (each.astype(float) for each in photos):
         total, count = total + descriptors.sum(axis=0), count + len(descriptors)
@@ -62,13 +64,13 @@ def learn_components(photos: Iterable[Descriptors]) -> NDArray[np.float64]:
 
 
 def components(descriptors: Descriptors, axes: Descriptors) -> Descriptors:
-    """Principal components at unit length. They do not depend on the rest of their photo."""
+    """Return principal components scaled to unit length, independently for each descriptor."""
     check_length(descriptors, axes)
     return _unit((descriptors.reshape(-1, axes.shape[1]) - axes[0]) @ axes[1:].T)
 
 
 def _principal_axes(covariance: NDArray[np.float64]) -> NDArray[np.float64]:
-    """As rows, the widest first, each with a sign that rounding does not change."""
+    """Return the axes as rows, by decreasing variance, with signs that are stable to rounding."""
     axes = np.linalg.eigh(covariance).eigenvectors.T[::-1]
     return axes * np.sign(axes[np.arange(len(axes)), np.abs(axes).argmax(axis=1)])[:, None]
 

@@ -1,4 +1,4 @@
-"""Descriptors to words: k-means on a bounded sample, and the nearest centre."""
+"""Vector quantisation, which learns words by k-means and maps descriptors to the nearest one."""
 
 import zlib
 from collections.abc import Iterable

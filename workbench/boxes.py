@@ -1,4 +1,4 @@
-"""The table that `detect` returns, as pictures and as COCO results."""
+"""Drawing the boxes that `detect` returns, and writing them in COCO's results format."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from sharedparts.plots.pixels import picture_paths
 from sharedparts.plots.text import literal, shortened
 
 _BOX = ["x", "y", "width", "height"]
-_LONGEST_SIDE, _INCHES = 1600, 8  # Of a drawing.
+_LONGEST_SIDE, _INCHES = 1600, 8  # The size of a drawing, in pixels and in inches.
 
 
 def plot_boxes(table: pd.DataFrame, image: PathName, ax: Axes | None = None) -> Axes:
@@ -64,7 +64,7 @@ def save_drawings(table: pd.DataFrame, folder: PathName) -> list[Path]:
 def write_coco(
     table: pd.DataFrame, classes: Iterable[Any], path: PathName, *, truth: PathName | None = None
 ) -> None:
-    """Write the boxes in COCO's results format: a list, with one object a box.
+    """Write the boxes in COCO's results format: a list, with one object per box.
 
     The ids are those of `truth`, a COCO file of annotations, so that the results can be scored
     against it. Without it, `category_id` counts through `classes` from 1. If every photo is named
@@ -94,7 +94,7 @@ def write_coco(
 
 
 def _images(table: pd.DataFrame) -> list[str]:
-    """Some of pandas' operations drop `attrs`, and with it the photos that have no box."""
+    """List the searched photos. Those without a box are lost if pandas has dropped `attrs`."""
     return list(dict.fromkeys([*table.attrs.get("images", ()), *table["image"]]))
 
 

@@ -1,4 +1,4 @@
-"""From whatever a user gives as data to a corpus in the right vocabulary."""
+"""Opening any form of data that a user can pass, and turning it into a corpus."""
 
 import copy
 import dataclasses
@@ -35,10 +35,15 @@ Source = Corpus | PhotoList
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """How one estimator opens data. `features` is a user's own function, which files lack.
+    """Opens data with one estimator's settings.
 
-    With `columns`, the keywords of `Corpus.from_frame`, a DataFrame or CSV is a table of points.
-    `train` is the training corpus, once there is one.
+    Attributes:
+        strict: Whether an unusable photo raises an error.
+        progress: Whether to show progress bars.
+        features: The user's own feature function, which a corpus file cannot hold.
+        columns: The keywords of `Corpus.from_frame`. If they are given, a DataFrame or CSV file is
+            read as a table of points.
+        train: The training corpus, once there is one.
     """
 
     strict: bool
@@ -48,9 +53,11 @@ class Reader:
     train: Corpus | None = None
 
     def open(self, data: Any, *, labelled: bool | None, images: PathName | None = None) -> Source:
-        """A corpus, or photos not yet described. With `labelled` None, labels are optional.
+        """Return a corpus, or a list of photos whose features have not been extracted yet.
 
-        Where labels count, annotations give their boxes. Otherwise they give their whole photos.
+        `labelled` is True if labels are required, False if they are ignored, and None if they are
+        optional. Annotations give their whole photos if labels are ignored, and otherwise their
+        boxes.
         """
         if (table := self.table_in(data)) is not None:
             data = self._points(*table, labelled)
@@ -60,7 +67,7 @@ class Reader:
         if is_path and is_netcdf(data):
             data = load_corpus(data, features=self.features)
         if isinstance(data, list) and data and all(isinstance(x, Corpus) for x in data):
-            data = concatenated(data)  # As scikit-learn splits a corpus.
+            data = concatenated(data)  # scikit-learn splits a corpus into such a list.
         if isinstance(data, Corpus):
             if data.positions is None:
                 raise ValueError("This corpus has no observations.")
@@ -72,7 +79,7 @@ class Reader:
         is_listed = not labelled and (isinstance(data, Iterable) or is_one_picture(data))
         if not (is_path or is_listed or isinstance(data, pd.DataFrame)):
             raise ValueError(
-                "Expected a folder with one subfolder a category, a table of paths and labels, "
+                "Expected a folder with one subfolder per category, a table of paths and labels, "
                 f"annotations or a corpus, not {data!r:.60}."
             )
         if labelled is False:
@@ -80,7 +87,7 @@ class Reader:
         return (labelled_photos if labelled else training_photos)(data, strict=self.strict)
 
     def table_in(self, data: Any) -> tuple[pd.DataFrame, dict[str, Any]] | None:
-        """If the data is a table of points, its frame and the keywords that describe it."""
+        """If the data is a table of points, return its frame and the keywords that describe it."""
         keywords = self.columns
         if self.train is not None and self.train.columns is not None:
             keywords = self.train.columns._asdict()
@@ -97,7 +104,11 @@ class Reader:
     def _points(
         self, frame: pd.DataFrame, keywords: dict[str, Any], labelled: bool | None
     ) -> Corpus:
-        """New data may lack the label and the marks, and has no column to be warned of."""
+        """Turn a table of points into a corpus.
+
+        After a fit, a new table may lack the label and the marks, and its unused columns are
+        dropped without a warning.
+        """
         if self.train is None:
             return Corpus.from_frame(frame, **keywords)
         others = tuple(self.train.covariates), tuple(self.train.mark_values)
@@ -114,7 +125,7 @@ class Reader:
         return Corpus.from_frame(frame, **columns._asdict())
 
     def open_with(self, data: Any, y: Iterable[Hashable] | None, images: PathName | None) -> Source:
-        """Data with the labels `y` if they are given, and otherwise with any of its own."""
+        """Open the data with the labels `y` if they are given, and otherwise with its own."""
         if y is None:
             return self.open(data, labelled=None, images=images)
         source = self.open(data, labelled=False, images=images)
@@ -136,7 +147,7 @@ class Reader:
         return dataclasses.replace(source, category_index=indices, categories=known)
 
     def in_words_of(self, train: Corpus, source: Source, mirror: bool = False) -> Corpus:
-        """Other images in the training corpus's vocabulary. `mirror` applies to photos."""
+        """Express images in the training corpus's vocabulary. `mirror` applies only to photos."""
         if isinstance(source, PhotoList):
             if train.vocabulary is None:
                 raise ValueError(
@@ -184,7 +195,7 @@ def names_of(source: Source) -> list[str]:
 
 
 def concatenated(corpora: Sequence[Corpus]) -> Corpus:
-    """One after another, with the first one's vocabulary and covariates."""
+    """Join corpora end to end, keeping the first one's vocabulary and covariates."""
     first, folder = corpora[0], next((each.folder for each in corpora if each.folder), "")
     if any(each.vocabulary not in (None, first.vocabulary) for each in corpora[1:]):
         raise ValueError("These corpora have different vocabularies.")

@@ -621,7 +621,7 @@ class SharedParts(Conventions):
 
     @property
     def posterior_(self) -> xr.DataTree:
-        """The draws as an ArviZ tree, with the parts relabelled and the origin of positions fixed."""
+        """The draws as an ArviZ tree, with the parts relabelled and the origin fixed."""
         return self._results.posterior
 
     @property
@@ -718,7 +718,7 @@ def _warn_of_test_splits(photos: AnnotatedPhotos) -> None:
 
 
 def _rows(source: Source, corpus: Corpus, values: Scores) -> Scores:
-    """One row for each image that was asked about, with NaN for a photo that was skipped."""
+    """Return one row per requested image, with NaN for each photo that was skipped."""
     if len(corpus) == len(source):
         return values
     found = dict(zip(corpus.names, values, strict=True))

@@ -1,4 +1,4 @@
-"""Writing a file so that a failure never harms what was there."""
+"""Writing files atomically, so that a failed write never damages an existing file."""
 
 import os
 import shutil
@@ -11,7 +11,10 @@ PathName = str | os.PathLike[str]
 
 
 def check_writable(path: PathName, *, is_run: bool = False) -> Path:
-    """Find a reason not to write now, rather than after the work. Only a run may replace a run."""
+    """Raise an error now, before any long work, if the path cannot be written.
+
+    A run file may be replaced only by another run file.
+    """
     path = Path(path).expanduser()
     if path.exists() and not path.is_file():
         raise IsADirectoryError(f"{path} is a folder or a device. Give the name of a file.")
@@ -30,7 +33,7 @@ def check_writable(path: PathName, *, is_run: bool = False) -> Path:
 
 @contextmanager
 def replacing(path: PathName, *, is_run: bool = False) -> Iterator[Path]:
-    """A temporary path to write to, which takes the place of `path` once it is complete."""
+    """Yield a temporary path to write to, which replaces `path` once the writing succeeds."""
     path = check_writable(path, is_run=is_run).resolve()
     try:
         with tempfile.TemporaryDirectory(prefix=".sharedparts-", dir=path.parent) as folder:
@@ -48,7 +51,10 @@ def replacing(path: PathName, *, is_run: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def reserved(path: Path) -> Iterator[None]:
-    """Keep a second fit from the same file. The lock ends with the process, however that ends."""
+    """Lock the path, so that a second fit cannot write to the same file.
+
+    The lock is released when the process ends, even if it crashes.
+    """
     import filelock
 
     path = path.resolve()

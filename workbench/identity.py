@@ -1,9 +1,10 @@
-"""Telling whether a model function is the one that a run was fitted with.
+"""Checking that a model function is the one that a run was fitted with.
 
-A file holds no code, so it holds a digest of the model's exact density instead. Any change to the
-density changes that, and renaming a variable or reordering the arithmetic does not. But another
-version of JAX or NumPyro, or another processor, may trace the same function differently. So the
-file also holds the density's terms at one of the run's own draws, which decide in that case.
+A run file holds no code, so it stores a digest of the model's exact density instead. Any change to
+the density changes the digest, but renaming a variable or reordering the arithmetic does not.
+Another version of JAX or NumPyro, or another processor, may trace the same function differently.
+The file therefore also stores the terms of the log density at one of the run's own draws, and these
+are compared in that case.
 """
 
 from __future__ import annotations
@@ -28,14 +29,14 @@ from sharedparts.model.structure import Structure
 
 @dataclass
 class Signature:
-    """What identifies a model.
+    """A fingerprint of a model's density.
 
     Attributes:
-        digest: Of the density, evaluated exactly at a fixed random point.
+        digest: A digest of the density, evaluated exactly at a fixed random point.
         environment: A hash of the software and the machine that made the digest.
         draw: Values of the latent sites.
-        terms: The density's terms at that draw, component by component.
-        sums: All that a file of format version 2 has: each term's sum at some trial values.
+        terms: The terms of the log density at that draw, component by component.
+        sums: Each term's sum at some trial values. Files of format version 2 have only these.
     """
 
     digest: str = ""
@@ -46,7 +47,7 @@ class Signature:
 
     @classmethod
     def of(cls, call: ModelCall, draw: Draw | None = None) -> Signature:
-        """Only a signature with a `draw` can recognise the model in another environment."""
+        """Compute a model's signature. It needs a `draw` to be valid in another environment."""
         if draw is None:
             return cls(_digest(call), _environment(call))
         with precision(True):

@@ -1,4 +1,4 @@
-"""What is fitted to what, and everything that a fit has learned."""
+"""The inputs of a fit (`Task`) and everything that it has learned (`Results`)."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from sharedparts.settings import model_arguments
 
 
 class Background(NamedTuple):
-    """Images with no object, and point estimates for them as one category."""
+    """The background model's images, which show no object, and its point estimates."""
 
     corpus: Corpus
     estimates: Draw
@@ -33,11 +33,16 @@ class Background(NamedTuple):
 
 @dataclass(eq=False)
 class Task:
-    """What is fitted to what.
+    """A model, together with the corpus and the settings with which it is fitted.
 
     Attributes:
-        model: None if a user's own was not given again to `load`.
-        signature: That of a user's model, if it was fitted elsewhere. It must not change.
+        recipe: The settings that determine the draws, from `settings.recipe`.
+        model: The model function. It is None if a user's own model was not passed to `load`.
+        corpus: The training corpus.
+        num_parts: The number of parts that is passed to the model.
+        priors: The priors, with every default filled in.
+        signature: The signature of a user's model that was fitted in another process. It is used to
+            check that the model has not changed.
     """
 
     recipe: dict[str, Any]
@@ -49,11 +54,11 @@ class Task:
     _call: ModelCall | None = field(default=None, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A trace cannot be pickled, so a copy checks the function against the signature."""
+        """Replace the traced model, which cannot be pickled, with its signature."""
         return vars(self) | {"_call": None, "signature": self.known_signature()}
 
     def call(self) -> ModelCall:
-        """The model with its arguments. A user's function is traced anew, as it may change."""
+        """Return the model with its arguments, after checking that a user's model is unchanged."""
         if self.model is None:
             raise ValueError(
                 f"This run was made with your own model ({self.recipe['model']}), which a file "
@@ -73,17 +78,17 @@ class Task:
         return self._call
 
     def fitted_call(self) -> ModelCall:
-        """The call as it was first made, for steps that follow a check of the function."""
+        """Return the cached call, for steps that run after the model has been checked."""
         return self._call or self.call()
 
     def known_signature(self) -> Signature | None:
-        """That of the function as it was fitted. A built-in model has none."""
+        """Return the signature of the model as it was fitted, or None for a built-in model."""
         if self.signature or self._call is None or self.recipe["model"] in NAMED_MODELS:
             return self.signature
         return Signature.of(self._call)
 
     def signature_at(self, draw: Draw) -> Signature | None:
-        """The signature for a file, which includes this draw unless the function has changed."""
+        """Return the signature to save. It includes this draw, unless the model has changed."""
         if (signature := self.known_signature()) and self.model:
             call = self._new_call(self.model)
             return Signature.of(call, draw) if _traces_alike(call, self._call) else signature
@@ -113,7 +118,7 @@ class Task:
 
 
 def _traces_alike(call: ModelCall, earlier: ModelCall | None) -> bool:
-    """A quick proof that the function is unchanged."""
+    """Check quickly that the model is unchanged, by comparing its two traced programs."""
     if earlier is None:
         return False
     with earlier.reading():
@@ -122,14 +127,30 @@ def _traces_alike(call: ModelCall, earlier: ModelCall | None) -> bool:
 
 @dataclass(eq=False)
 class Results:
-    """The first states of `estimates` are the chains' last, and go with `assignments`.
+    """Everything that a fit has learned.
 
     Attributes:
-        parameters: The estimates as the paper's parameters. They need no model function.
-        history: None once categories have been added.
-        clutter: Images with no object. The `background` model is fitted to them when it is needed.
-        forgets: Whether images that are scored as if new are first forgotten by sweeps. A run from
-            a file of version 1 or 2 does without, so that its probabilities stay as they were.
+        task: The model, corpus and settings of the fit.
+        structure: What was read from the model about its sites.
+        posterior: The draws, as an ArviZ tree.
+        estimates: The point estimates Θ̂ by site, with a leading axis of sampler states. It starts
+            with each chain's last state, in the order of `assignments`.
+        parameters: The estimates as the paper's parameters, which can be used without the model
+            function.
+        assignments: The part of each training feature in each chain's last state.
+        float64: Whether the fit used double precision.
+        history: What is needed to continue the chains. It is None once categories have been added.
+        clutter: Images with no object.
+        background: The background model, which is fitted to `clutter` on first use.
+        background_parameters: The background model's estimates as the paper's parameters.
+        temperature: The temperature that calibrates the probabilities, once it has been fitted.
+        agreement: How much the predictions differ between chains, once that has been measured.
+        familiarities: The sorted familiarities of training images, which set the threshold for
+            abstaining.
+        forgets: Whether cross-validation runs a few sweeps without the held-out images before it
+            scores them. It is False for a run from a file of version 1 or 2, so that the run's
+            probabilities do not change.
+        cache: Other values that are computed on first use.
     """
 
     task: Task

@@ -28,12 +28,13 @@ _DEFAULT_PARTS_PER_OBJECT, _DEFAULT_SHARED_SCENE_PARTS = 4, 16
 # These are weak enough to let a table have tight parts, far from its centre. The degrees of freedom
 # are added to the number of axes.
 _TABLE_PRIORS = {"alpha": 0.5, "beta": 0.1, "part_cov_dof": 0.5, "part_mean_strength": 0.001}
-# A table's sweeps are cheap, and its tight parts give many modes, so more chains are worth pooling.
+# Sweeps over a table are cheap, and its narrow parts give many modes, so it pays to pool more
+# chains.
 _TABLE_CHAINS = 4
 
 
 class Default(int):
-    """A number that the user has not stated, so that it may follow the data."""
+    """A default number, which may be replaced by one that suits the data."""
 
 
 _DEFAULT_CHAINS = Default(2)
@@ -109,7 +110,7 @@ def priors_of(settings: Settings) -> Priors:
 
 
 def needs_descriptors(settings: Settings) -> bool:
-    """Whether the model, tried on a corpus of words, asks for descriptors."""
+    """Return whether the model needs continuous descriptors, by tracing it on a corpus of words."""
     if (model := model_of(settings)) in MODELS.values():
         return False
     if model is scene_parts:
@@ -124,7 +125,11 @@ def needs_descriptors(settings: Settings) -> bool:
 
 
 def features_for(settings: Settings) -> str | FeatureType | None:
-    """A scene needs features everywhere, even in a blank sky, and dense ones for small objects."""
+    """Return the feature type to use, adapted to the scene model if necessary.
+
+    A scene needs features everywhere, even in a blank sky, and needs them densely enough to cover
+    small objects.
+    """
     if model_of(settings) is not scene_parts:
         return settings.features
     if settings.features in (None, "dense-sift"):
@@ -154,7 +159,7 @@ def chains_for(settings: Settings, corpus: Corpus) -> int:
 
 
 def priors_for(settings: Settings, corpus: Corpus) -> Priors:
-    """The priors with nothing left unstated."""
+    """Return the priors for this corpus, with every default filled in."""
     priors = priors_of(settings)
     if corpus.columns and not isinstance(settings.priors, Priors):
         defaults = _TABLE_PRIORS | {"part_cov_dof": corpus.num_axes + _TABLE_PRIORS["part_cov_dof"]}
@@ -165,7 +170,10 @@ def priors_for(settings: Settings, corpus: Corpus) -> Priors:
 
 
 def stated_priors(recipe: dict[str, Any], used: Priors) -> Priors | dict[str, Any]:
-    """The setting that gives these priors again. A dict leaves out what a table's defaults set."""
+    """Return a value of the `priors` setting that reproduces the priors that were used.
+
+    If some fields came from the defaults for a table of points, the result is a dict without them.
+    """
     stated, data = priors_from_data(recipe["priors"]), priors_as_data(used)
     unstated = [name for name in _TABLE_PRIORS if recipe["priors"][name] != data[name]]
     return (
@@ -174,7 +182,10 @@ def stated_priors(recipe: dict[str, Any], used: Priors) -> Priors | dict[str, An
 
 
 def recipe(settings: Settings) -> dict[str, Any]:
-    """What decides the draws for a given corpus, in JSON's types except for distributions."""
+    """Return the recipe, which is all the settings that determine the draws for a given corpus.
+
+    The values are JSON types, so that a run file can hold them.
+    """
     names = "num_parts", "reference", "inference", "num_chains", "num_warmup", "num_samples"
     plain = {
         name: np.asarray(getattr(settings, name)).item()
@@ -188,7 +199,11 @@ def recipe(settings: Settings) -> dict[str, Any]:
 def model_arguments(
     model: Model, recipe: dict[str, Any], num_parts: int, priors: Priors
 ) -> dict[str, Any]:
-    """What to call the model with. It need not take a setting that has been left as it was."""
+    """Return the keyword arguments with which to call the model.
+
+    A setting that the model does not accept is dropped if it has its default value, and is an error
+    otherwise.
+    """
     accepted = inspect.signature(model).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
     arguments = {"num_parts": num_parts, "priors": priors, "reference": bool(recipe["reference"])}

@@ -1,4 +1,4 @@
-"""The whole pipeline on drawn toys, from pixels to a report."""
+"""The `demo` command, which runs the whole pipeline on drawn toys, from pixels to a report."""
 
 from pathlib import Path
 from typing import Any
@@ -75,13 +75,15 @@ def run_demo(folder: PathName, seed: int = 0) -> None:
 
 
 def demo_estimator(seed: int) -> SharedParts:
-    """A higher contrast limit drops the patches that only graze a toy's outline."""
+    """Return the demo's estimator. Its higher contrast limit drops patches that only
+    graze a toy.
+    """
     features = DenseSift(step=5, min_contrast=5)
     return SharedParts(6, 150, features, num_chains=4, num_samples=200, random_state=seed)
 
 
 def position_errors(run: SharedParts, truth: pd.DataFrame) -> tuple[float, float]:
-    """How far the test toys are from where r puts them, and from the mean training position."""
+    """Measure the error in locating the test toys by r, and by the mean training position."""
     train, test = (truth[truth["split"] == split] for split in ("train", "test"))
     shifts = (test[["x", "y"]] - train[["x", "y"]].mean()).to_numpy()
     errors = SIDE * run.reference_positions(test["path"].tolist()) - shifts
@@ -90,7 +92,7 @@ def position_errors(run: SharedParts, truth: pd.DataFrame) -> tuple[float, float
 
 
 def _claimed(folder: Path) -> Path:
-    """Mark the folder as the demo's, unless files of the same names are someone else's."""
+    """Mark the folder as the demo's, unless that would overwrite files that it did not write."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file. Give the demo a folder to write in.")
     taken = [name for name in _OUTPUTS if (folder / name).exists() or (folder / name).is_symlink()]

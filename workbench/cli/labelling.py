@@ -22,7 +22,7 @@ Row = dict[str, Any]
 def labelled_rows(
     results: Results, reader: Reader, data: Data, abstain: float, top: int | None
 ) -> tuple[Corpus, list[Row]]:
-    """Photos are described and scored once, for their labels and their probabilities."""
+    """Return the corpus and one row of labels and probabilities per photo, scoring each once."""
     categories = results.task.corpus.categories
     check_tells_categories_apart(results)
     limit = limit_for(results, abstain)
@@ -62,7 +62,7 @@ def write_csv(rows: list[Row], top: int, path: Path) -> None:
 
 
 def _as_text(cell: object) -> str:
-    """A spreadsheet would run a name that starts like a formula."""
+    """Escape a name that a spreadsheet would otherwise run as a formula."""
     is_risky = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return "'" * is_risky + printable(cell)
 

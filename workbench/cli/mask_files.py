@@ -14,7 +14,10 @@ from sharedparts.plots.canvas import colour_of
 
 
 def write_masks(run: SharedParts, photos: list[Path], folder: Path) -> list[Path]:
-    """Palette PNGs. Photos that share a name keep their folders' names, as training masks may."""
+    """Segment the photos, and write each mask as a palette PNG.
+
+    Photos that share a file name keep their folders' names too, as is allowed for training masks.
+    """
     source = reader_of(run).open(photos, labelled=False)
     names = [Path(name).absolute() for name in names_of(source)]
     counts, root = Counter(x.stem for x in names), os.path.commonpath([x.parent for x in names])

@@ -67,7 +67,7 @@ Mirror = Annotated[bool, Option("--mirror", help="Add each photo's left-right re
 Strict = Annotated[bool, Option("--strict", help="Stop at a photo that cannot be used.")]
 Abstain = Annotated[
     float,
-    Option(metavar="RATE", help="Give no label to unfamiliar photos, at this rate for known ones."),
+    Option(metavar="RATE", help="Abstain on unfamiliar photos, and on this share of known ones."),
 ]
 Images = Annotated[
     Path | None, Option(metavar="DIR", help="The photos, if the annotations do not lead to them.")
@@ -142,7 +142,7 @@ def opened(run: "SharedParts", data: Path, images: Path | None, labelled: bool |
 
 
 def announced(source: Any) -> Any:
-    """Say what was understood of annotations, before any long work is done with them."""
+    """Print a summary of the annotations that were read, before any long work starts."""
     from sharedparts.features.annotations.annotated import AnnotatedPhotos
 
     if isinstance(source, AnnotatedPhotos):
@@ -163,7 +163,7 @@ def check_output(output: Path, *inputs: Path | None, is_run: bool = False) -> No
 
 
 def check_vocabulary(source: object, words: int | None, features: str | None) -> None:
-    """A corpus has its words already, so options that ask for others must not pass unnoticed."""
+    """Reject options that ask for a vocabulary other than the one a corpus already has."""
     if not isinstance(source, sharedparts.model.Corpus):
         return
     made_by = source.vocabulary and source.vocabulary.settings()["features"]["type"]
@@ -193,14 +193,14 @@ def save_picture(draw: Callable[["Axes"], object], path: Path) -> None:
 
 
 def say(*cells: object) -> None:
-    """A line of results. Names may hold characters that would control the terminal."""
+    """Print a line of results, escaping any characters that would control the terminal."""
     from sharedparts.features.names import printable
 
     print(*map(printable, cells), sep="\t")
 
 
 def note(message: str) -> None:
-    """Lines for standard error, likewise."""
+    """Print lines to standard error, escaped as in `say`."""
     from sharedparts.features.names import printable
 
     print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)

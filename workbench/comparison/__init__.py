@@ -1,4 +1,4 @@
-"""Algorithms, priors or models side by side, on the same held-out images."""
+"""Comparing algorithms, priors or models on the same held-out images."""
 
 from sharedparts.comparison.table import compare
 

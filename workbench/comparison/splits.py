@@ -17,7 +17,11 @@ from sharedparts.settings import needs_descriptors
 def corpus_pairs(
     estimators: list[SharedParts], train: Data, test: Data | None, folds: int | None
 ) -> list[tuple[Corpus, Corpus]]:
-    """Photos are split before they are described, so that no vocabulary sees held-out ones."""
+    """Return one pair of training and test corpora per fold.
+
+    Photos are split before their features are extracted, so that no vocabulary is learned from
+    held-out photos.
+    """
     first, reader = estimators[0], reader_of(dataclasses.replace(estimators[0]))
     source = reader.open(train, labelled=True)
     vocabularies = [

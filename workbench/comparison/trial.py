@@ -1,4 +1,4 @@
-"""One estimator on one split: its chains, each scored by itself."""
+"""Fitting one estimator to one split of the data, and scoring each of its chains separately."""
 
 from typing import NamedTuple
 
@@ -22,10 +22,13 @@ from sharedparts.results import Task
 
 
 class Rules(NamedTuple):
-    """What is the same for every row.
+    """The settings that all estimators in a comparison share.
 
     Attributes:
-        at_draws: Whether to score draws, because some row has no Θ̂, which scores far better.
+        time_budget: The limit on sampling time, in seconds.
+        num_runs: The number of chains wanted per estimator.
+        at_draws: Whether to score posterior draws rather than point estimates Θ̂. Point estimates
+            score far better, so draws are used for every estimator if any of them has no Θ̂.
     """
 
     time_budget: float | None
@@ -34,12 +37,16 @@ class Rules(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """A run is one chain. Pooling chains would favour the rows that have more.
+    """One estimator's results on one split.
+
+    Here a run is a single chain, because pooling chains would favour estimators that have more.
 
     Attributes:
-        columns: Those of the table that describe the first fit.
-        held_out: Each test image's log likelihood under its own category.
-        curve: Seconds of the first fit, and the held-out log likelihood a feature by then.
+        columns: The columns of the comparison table that describe the first fit.
+        held_out: Each test image's log likelihood under its own category, for each run.
+        accuracies: The balanced accuracy of each run.
+        curve: Pairs of the first fit's sampling time in seconds, and its held-out log likelihood
+            per feature at that time.
     """
 
     columns: dict[str, object]
@@ -78,7 +85,11 @@ def run_trial(task: Task, test: Corpus, rules: Rules, title: str | None) -> Tria
 def _sampled(
     chains: Chains, rules: Rules, title: str | None, traced: bool
 ) -> list[tuple[float, Draw]]:
-    """The seconds and states at the end, and if `traced`, after about 0, 1, 2, 4, … iterations."""
+    """Run the chains, and return pairs of the elapsed seconds and the states.
+
+    There is one pair at the end. If `traced`, there are also pairs after about 0, 1, 2, 4, …
+    iterations.
+    """
 
     def moment() -> tuple[float, Draw]:
         states = chains.present_draws() if rules.at_draws else chains.snapshot()[1]
@@ -96,7 +107,7 @@ def _sampled(
 def _scores(
     task: Task, chains: Chains, states: Draw, test: Corpus, every: bool
 ) -> Float[np.ndarray, "image chain category"]:
-    """Under `every` category, or only under each image's own."""
+    """Score the test images under every category if `every`, and otherwise under their own."""
     choices = every_category(test, test.num_categories) if every else test.category_index[:, None]
     call, structure = task.fitted_call(), task.structure()
     with precision(chains.float64):

@@ -1,4 +1,7 @@
-"""How far a gap in held-out likelihood could be chance, in the test images or in the runs."""
+"""The uncertainty of a difference in held-out log likelihood between two estimators.
+
+It has two sources, which are the sample of test images and the variation between runs.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +14,10 @@ Folds = Sequence[Float[np.ndarray, "run image"]]
 
 
 class Gap(NamedTuple):
-    """In nats a feature. The interval is NaN if a side has a single run, or there is one image."""
+    """A difference in nats per feature, with its standard error and 95% interval.
+
+    The interval is NaN if either estimator has a single run, or if there is only one image.
+    """
 
     difference: float
     difference_se: float
@@ -20,9 +26,10 @@ class Gap(NamedTuple):
 
 
 def gap_between(first: Folds, second: Folds, lengths: Int[np.ndarray, " image"], rows: int) -> Gap:
-    """The 95% t interval, with Satterthwaite's degrees of freedom.
+    """Return the difference with a 95% t interval, using Satterthwaite's degrees of freedom.
 
-    `second` was picked as the best of `rows`, so the level allows for every pair of them.
+    `second` was selected as the best of `rows` estimators, so the level has a Bonferroni correction
+    for all pairs of them.
     """
     totals = np.concatenate([a.mean(0) - b.mean(0) for a, b in zip(first, second, strict=True)])
     mean, error = per_feature(totals, lengths)

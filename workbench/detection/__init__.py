@@ -1,1 +1,1 @@
-"""Boxes around the objects in cluttered photos."""
+"""Detection, which finds boxes around the objects in cluttered photos."""

@@ -1,4 +1,4 @@
-"""Boxes around the objects in cluttered photos."""
+"""The implementation of `SharedParts.detect`, which searches photos and tabulates the boxes."""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def detect(
     """Search photos for every category of a run, with the arguments of `SharedParts.detect`.
 
     Returns:
-        One row a box, best first within each photo: `image`, `label`, `score`, and `x`, `y`,
+        One row per box, best first in each photo, with `image`, `label`, `score`, and `x`, `y`,
         `width`, `height` in the pixels of the upright photo. After a fit to crops, a box may
         reach past the photo's edge. `attrs["images"]` lists the photos searched, and
         `attrs["thresholds"]` maps each label to the threshold that was used.
@@ -61,7 +61,7 @@ def detect(
     categories, scores, centres, sizes = map(np.concatenate, zip(*found, strict=True))
     (x, y), (width, height) = (centres - sizes / 2).T, sizes.T
     names = np.repeat(np.array(images, object), [len(boxes.scores) for boxes in found])
-    # Not pandas' own strings, which cannot hold a file name that is not UTF-8.
+    # Use the object dtype, since pandas' strings cannot hold a file name that is not UTF-8.
     columns = {"image": pd.Series(names, dtype=object), "label": classes[categories]}
     table = pd.DataFrame(columns).assign(score=scores, x=x, y=y, width=width, height=height)
     table.attrs["images"] = images

@@ -1,4 +1,4 @@
-"""What a run's training boxes say about scenes: how large objects are, and how far they overlap."""
+"""Learning from the training boxes how large objects are in scenes, and how much they overlap."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -10,17 +10,21 @@ from sharedparts.detection.suppression import MOST_OVERLAP, overlaps
 from sharedparts.features.in_memory import path_and_box
 from sharedparts.model import Corpus
 
-_RARE = 0.03  # The share of training boxes that may be smaller, larger or more hidden.
-_MOST_LEARNED_OVERLAP = 0.7  # With more, one object would be found several times.
+# The fraction of training boxes that may fall outside each learned limit on size or overlap.
+_RARE = 0.03
+_MOST_LEARNED_OVERLAP = 0.7  # With a larger overlap, one object would be found several times.
 _SIZE_POWER = 0.3
 
 
 class Habits(NamedTuple):
-    """How to search scenes.
+    """The settings for searching scenes, as learned from the training boxes.
 
     Attributes:
-        most_overlap: As a share of the smaller box.
-        annotated: Whether the run learned from boxes in scenes, which end at their photo's edge.
+        scales: The smallest and largest scale at which to search for each category.
+        most_overlap: The largest overlap allowed between boxes of each pair of categories, as a
+            fraction of the smaller box.
+        annotated: Whether the run was trained on boxes within scenes. Such boxes end at their
+            photo's edge.
     """
 
     scales: Float[np.ndarray, "category 2"]
@@ -29,12 +33,20 @@ class Habits(NamedTuple):
 
     @property
     def size_power(self) -> float:
-        """Scores sum equally many terms, so small boxes within a large object would outbid it."""
+        """The power of a box's area by which its score is weighted when boxes compete.
+
+        Scores sum the same number of terms at every scale, so without this weight a small box
+        inside a large object could beat the box around the whole object.
+        """
         return _SIZE_POWER * self.annotated
 
 
 def habits_of(corpus: Corpus) -> Habits:
-    """Crops say nothing of scenes, so they are sought at their own size, and must lie apart."""
+    """Learn the search settings from the training boxes.
+
+    Cropped photos give no information about scenes. After a fit to them, objects are searched for
+    at their training size, and only the default overlap is allowed.
+    """
     count, scenes = corpus.num_categories, defaultdict(list)
     scales, most_overlap = np.ones((count, 2)), np.full((count, count), MOST_OVERLAP)
     for name, category in dict.fromkeys(zip(corpus.names, corpus.category_index, strict=True)):

@@ -13,7 +13,7 @@ _RECALLS = np.linspace(0, 1, 101)
 
 
 class Curve(NamedTuple):
-    """After each box that was found, best first."""
+    """The recall and precision after each detected box, in order of decreasing score."""
 
     recall: NDArray[np.float64]
     precision: NDArray[np.float64]
@@ -24,10 +24,12 @@ class Curve(NamedTuple):
 
 
 def curves(found: pd.DataFrame, truth: pd.DataFrame) -> dict[object, Curve]:
-    """For each label with a box to find. A box on a difficult object or a crowd does not count.
+    """Return the precision-recall curve of each label that has at least one true box.
+
+    A detection of a crowd, or of an object marked as difficult, counts as neither right nor wrong.
 
     Args:
-        found: The table of `detect`.
+        found: The table that `detect` returns.
         truth: The `boxes` of annotated photos.
     """
     found = found.sort_values("score", ascending=False, kind="stable")

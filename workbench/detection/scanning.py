@@ -16,7 +16,7 @@ from sharedparts.features.arrays import Pixels, Tiling, resized
 from sharedparts.model.scoring.windows import ScoreMap, score_map
 
 SCALE_STEP = 1.1  # The largest ratio between neighbouring scales.
-TILE_SIDE = 2400  # In working pixels.
+TILE_SIDE = 2400  # In working pixels, which are those of the resized photo.
 
 
 class Candidates(NamedTuple):
@@ -34,10 +34,11 @@ class Candidates(NamedTuple):
 def search(
     photo: Pixels, vocabulary: Vocabulary, targets: Sequence[Target], scales: ArrayLike
 ) -> Candidates:
-    """Every peak, at every scale, whose box has its centre in the photo.
+    """Return every local maximum of the score, at every scale, whose box is centred in the photo.
 
-    `scales` has the smallest and the largest, for all targets or for each.
-    The photo is resized and the templates are not, so scores at all scales sum equally many terms.
+    `scales` holds the smallest and largest scale, either for all targets or per target. The photo
+    is resized rather than the templates, so that scores sum the same number of terms at every
+    scale.
     """
     found = [Candidates(np.empty(0, np.intp), np.empty(0), np.empty((0, 2)), np.empty((0, 2)))]
     reach = getattr(vocabulary.features_, "tiling", Tiling()).margin
@@ -46,13 +47,15 @@ def search(
         for core, corner, tile in _tiles(photo, TILE_SIDE / factor, margin / factor):
             image = resized(tile, factor)
             words, points = vocabulary.words_in(image)
-            pixel = np.divide(tile.shape[1::-1], image.shape[1::-1])  # Of the image, in the photo.
+            # The size of one resized pixel, in the photo's pixels.
+            pixel = np.divide(tile.shape[1::-1], image.shape[1::-1])
             for category, scale in scale_of.items():
                 target = targets[category]
                 scores, places = peaks(score_map(target.template, words, points))
                 centres = corner + (places + target.box[:2] + 0.5) * pixel
                 sizes = np.broadcast_to(target.box[2:] * scale / target.factor, centres.shape)
-                # Two tiles place a peak slightly differently, so both keep one near their seam.
+                # Neighbouring tiles locate a peak slightly differently, so both keep any peak near
+                # their boundary.
                 slack = target.template.spacing * pixel
                 low, high = np.clip([core[0] - slack, core[1] + slack], 0, photo.shape[1::-1])
                 own = ((low <= centres) & (centres <= high)).all(axis=1)
@@ -62,7 +65,7 @@ def search(
 
 
 def peaks(score_map: ScoreMap) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The scores of the local maxima, and their places, refined by a parabola along each axis."""
+    """Return the local maxima's scores and positions, refined by a parabola along each axis."""
     if score_map.scores.size == 0:
         return np.empty(0), np.empty((0, 2))
     scores = np.pad(score_map.scores, 1, mode="edge")
@@ -79,9 +82,11 @@ def peaks(score_map: ScoreMap) -> tuple[NDArray[np.float64], NDArray[np.float64]
 def _levels(
     targets: Sequence[Target], scales: ArrayLike
 ) -> Iterator[tuple[float, dict[int, float]]]:
-    """Resize factors, each with the scale that it stands for in the categories that need it.
+    """Yield the image pyramid's resize factors, each with the scale that it represents per
+    category.
 
-    Categories whose training photos differ in size share one ladder, and so share the features.
+    All categories share one pyramid, even if their training photos differ in size, so that features
+    are extracted only once per level.
     """
     factors = np.array([target.factor for target in targets])
     smallest, largest = np.broadcast_to(scales, (len(targets), 2)).T

@@ -1,12 +1,14 @@
-"""From the many peaks around each object to one box."""
+"""Non-maximum suppression, which reduces the many peaks around an object to one box."""
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from sharedparts.detection.scanning import Candidates
 
-MOST_OVERLAP = 1 / 3  # Of the smaller box's area.
-_NEAR_BEST = 0.25  # A peak within this share of a box's score has a say in its place and size.
+MOST_OVERLAP = 1 / 3  # As a fraction of the smaller box's area.
+# Peaks whose scores are within this fraction of a box's score are averaged into its position and
+# size.
+_NEAR_BEST = 0.25
 
 
 def suppress(
@@ -15,11 +17,17 @@ def suppress(
     most_overlap: np.ndarray | None = None,
     size_power: float = 0.0,
 ) -> Candidates:
-    """The boxes that no better box of any category overlaps, best first, down to `lowest_score`.
+    """Keep the boxes that no better box of any category overlaps too much, best first.
 
-    Each is averaged with the near-best peaks that it suppresses, which places it between scales.
-    `most_overlap` is what each pair of categories is allowed. Where boxes compete, a score counts
-    times its box's area to `size_power`.
+    Each kept box is averaged with the nearly as good peaks that it suppresses, which interpolates
+    between the scales that were searched.
+
+    Args:
+        candidates: The scored boxes.
+        lowest_score: The lowest score to keep.
+        most_overlap: The overlap allowed for each pair of categories. None takes `MOST_OVERLAP`.
+        size_power: When boxes compete, a positive score is multiplied by the box's area to this
+            power.
     """
     gains = np.where(candidates.scores > 0, candidates.sizes.prod(axis=1) ** size_power, 1)
     order = np.argsort(-candidates.scores * gains, kind="stable")
@@ -48,7 +56,7 @@ def suppress(
 def overlaps(
     centres: np.ndarray, sizes: np.ndarray, other_centres: np.ndarray, other_sizes: np.ndarray
 ) -> np.ndarray:
-    """The share of the smaller box that lies in both."""
+    """Return the area of two boxes' intersection, as a fraction of the smaller box."""
     spans = (sizes + other_sizes) / 2 - np.abs(centres - other_centres)
     common = np.clip(spans, 0, np.minimum(sizes, other_sizes)).prod(axis=-1)
     return common / np.minimum(sizes.prod(axis=-1), other_sizes.prod(axis=-1))

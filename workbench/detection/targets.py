@@ -1,4 +1,4 @@
-"""What a fitted run looks for in a scene: a template, a box and a resize factor a category."""
+"""What detection searches for, which is one template, box and resize factor per category."""
 
 from typing import Any, NamedTuple
 
@@ -11,20 +11,23 @@ from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.windows import CLUTTER_SHARE, Template, make_template
 from sharedparts.results import Results
 
-_COLOUR_CLUTTER_SHARE = 0.2  # Its patches hardly overlap, so they do not fail together.
-# Lengths in cells of the template.
+_COLOUR_CLUTTER_SHARE = 0.2  # Colour patches hardly overlap, so they rarely mismatch together.
+# The following lengths are measured in cells of the template.
 _BLUR = 0.5  # Parts can be thinner than the grid that they were fitted on.
 _WANDERING, _PLAIN_MARGINS = 1.5, 8
-_OVERHANG = 3  # A patch is not flat if its rim touches the object, so features lie outside it.
+# Features extend beyond an object, since a patch is kept if even its rim touches the object.
+_OVERHANG = 3
 
 
 class Target(NamedTuple):
-    """One category. Lengths are in working pixels: those of a training photo once resized.
+    """What to search for to find one category.
+
+    Lengths are in working pixels, which are the pixels of a training photo after resizing.
 
     Attributes:
-        template: The terms of the score.
-        box: The centre (x, y) of the typical box, from the object's place, and its size.
-        factor: Working pixels in a pixel of a typical training photo.
+        template: The terms that are summed to give the score.
+        box: The typical box, as its centre (x, y) relative to the object's position, and its size.
+        factor: The number of working pixels per pixel of a typical training photo.
     """
 
     template: Template
@@ -33,7 +36,7 @@ class Target(NamedTuple):
 
 
 def targets_of(results: Results) -> list[Target]:
-    """One target for each of the run's categories, made once for each fit."""
+    """Return one target per category. They are computed once per fit."""
     if "targets" not in results.cache:
         if reason := why_not_searchable(results):
             raise ValueError(reason)
@@ -46,10 +49,11 @@ def targets_of(results: Results) -> list[Target]:
 
 
 def background_words(results: Results) -> NDArray[np.float64]:
-    """p(w): the word frequencies of all training photos, averaged with any background photos'.
+    """Return the background word distribution p(w), against which windows are scored.
 
-    Scenes hold pieces of objects too. Against pure background, any window full of an object's
-    words scores well, however they are arranged.
+    It is the word frequencies of all training photos, averaged with those of any background photos.
+    The training photos are included because scenes contain pieces of objects too. Against pure
+    background, any window full of an object's words would score well, however they were arranged.
     """
     corpora = [x for x in (results.task.corpus, results.clutter) if x is not None]
     counts = np.array([np.bincount(one.words, minlength=one.num_words) + 1 for one in corpora])
@@ -62,7 +66,7 @@ def make_target(
     photos = corpus[corpus.category_index == category]
     size = np.median(photos.image_sizes, axis=0)
     factor = corpus.vocabulary.resize_factor(*size)
-    unit = factor * np.sqrt(size.prod())  # Of the corpus's positions.
+    unit = factor * np.sqrt(size.prod())  # Working pixels per unit of position.
     spacing = _spacing(features := corpus.vocabulary.features_)
 
     # Features keep away from a photo's edges, so the window is smaller than the box.
@@ -75,7 +79,8 @@ def make_target(
         estimates, category, background, *lattice, clutter_share=share, blur=blur
     )
 
-    # An object that wanders over a plain ground was not cropped, so the frame is not its box.
+    # If the object's position varies on a plain background, the photos were not cropped to it. The
+    # box is then taken from its features, and not from the photo's frame.
     wanders = centres.std(axis=0).max() > _WANDERING * spacing
     loose = wanders & (size * factor - extent > _PLAIN_MARGINS * spacing)
     outline = np.maximum(extent - _OVERHANG * spacing, extent / 2 + spacing)
@@ -91,7 +96,10 @@ def _feature_rectangles(photos: Corpus) -> NDArray[np.float64]:
 
 
 def _spacing(features: Any) -> float:
-    """The side of a cell: the features' own grid, or one as fine as the default grid."""
+    """Return the side of a template cell, which is the features' grid step if they have one.
+
+    Otherwise the cell is as fine, relative to the photo, as the default grid of dense SIFT.
+    """
     if isinstance(features, DenseSift | Colour):
         return features.step
     return DenseSift.step * np.sqrt(features.area / DenseSift.area)

@@ -1,4 +1,4 @@
-"""The default threshold of each category, from the training photos' words."""
+"""Choosing each category's default detection threshold from the training data."""
 
 import dataclasses
 from itertools import pairwise
@@ -18,15 +18,21 @@ from sharedparts.recognition.folds import photo_folds
 from sharedparts.results import Results
 
 _SHARE_OF_TYPICAL = 0.4
-_FALSE_ALARMS = 0.02  # In clutter of a training photo's size, over all categories.
+# The false alarm rate per clutter photo of the training size, over all categories.
+_FALSE_ALARMS = 0.02
 _NUM_FOLDS, _PHOTOS_A_FOLD, _MOST_CLUTTER_PHOTOS = 4, 8, 50
 
 
 def default_thresholds(results: Results) -> NDArray[np.float64]:
-    """The higher of a share of a typical object's score and a score that clutter seldom gets."""
+    """Return each category's default threshold.
+
+    It is a fixed fraction of a typical object's score. Unless the run was trained on annotations,
+    it is raised if necessary to a score that clutter rarely reaches.
+    """
     if "thresholds" not in results.cache:
         thresholds = _SHARE_OF_TYPICAL * typical_scores(results)
-        # Outside an annotator's boxes there may be objects that were passed over.
+        # Regions outside annotated boxes are not reliable clutter, since they may hold unmarked
+        # objects.
         if not habits_of(results.task.corpus).annotated:
             thresholds = np.maximum(thresholds, clutter_scores(results))
         results.cache["thresholds"] = thresholds
@@ -34,10 +40,14 @@ def default_thresholds(results: Results) -> NDArray[np.float64]:
 
 
 def clutter_scores(results: Results) -> NDArray[np.float64]:
-    """A high quantile of the best score in a photo of clutter, by a Gumbel fit to the moments."""
+    """Estimate a high quantile of the best score in a clutter photo, for each category.
+
+    The quantile is that of a Gumbel distribution fitted by the method of moments.
+    """
     corpus = results.task.corpus if results.clutter is None else results.clutter
     photos = corpus[np.random.default_rng(0).permutation(len(corpus))[:_MOST_CLUTTER_PHOTOS]]
-    if results.clutter is None:  # The objects' own words, in the wrong places, stand in.
+    # Without clutter photos, use the training features with their positions negated.
+    if results.clutter is None:
         photos = dataclasses.replace(photos, positions=-photos.positions)
     scores = np.array([_best_scores(target, photos) for target in targets_of(results)])
     rarely = gumbel_r.isf(_FALSE_ALARMS / len(scores))
@@ -45,7 +55,7 @@ def clutter_scores(results: Results) -> NDArray[np.float64]:
 
 
 def typical_scores(results: Results) -> NDArray[np.float64]:
-    """The median score of each category's training photos, each scored as if it were new."""
+    """Return the median cross-validated score of each category's training photos."""
     corpus, background = results.task.corpus, background_words(results)
     folds = photo_folds(corpus, _NUM_FOLDS)
     scores: list[list[float]] = [[] for _ in corpus.categories]
@@ -73,7 +83,10 @@ def _best_scores(target: Target, photos: Corpus) -> list[float]:
 
 
 def _without(results: Results, left_out: NDArray[np.bool_]) -> Parameters:
-    """Θ̂ with those photos' words taken out of φ̂, which is where a fit remembers its photos."""
+    """Return Θ̂ with the held-out photos' words removed from the word probabilities φ̂.
+
+    Those probabilities are where a fit overfits its training photos.
+    """
     assert results.assignments is not None
     corpus, assignments = results.task.corpus, results.assignments[:2]
     estimates = take(results.parameters, slice(len(assignments)))
@@ -86,7 +99,8 @@ def _without(results: Results, left_out: NDArray[np.bool_]) -> Parameters:
             for some in (cells, cells[left_out[corpus.image_index]])
         )
         beta = results.task.priors.beta if estimates.beta is None else estimates.beta[state]
-        # An edit can hide a learned β. Any small number then serves a threshold equally well.
+        # An edited model may not expose its learned β. Any small value then gives an equally good
+        # threshold.
         word_probs[state] *= 1 - removed / (
             counts + (Priors.beta if isinstance(beta, Distribution) else beta)
         )

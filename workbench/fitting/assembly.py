@@ -1,4 +1,4 @@
-"""From finished chains to `Results`."""
+"""Assembling the `Results` of a fit from its finished chains."""
 
 import numpy as np
 import xarray as xr
@@ -17,21 +17,25 @@ from sharedparts.model.numerics.precision import precision
 from sharedparts.model.structure import Structure
 from sharedparts.results import Results, Task
 
-# Scoring takes time for each state, part and category. Past this, one state a chain must do.
+# Scoring time grows with states × parts × categories. Above this number of parts × categories, only
+# one state per chain is kept.
 _CHEAP_TO_SCORE = 1024
 
 
 def assemble(task: Task, chains: Chains) -> Results:
-    """Relabel the parts and fix the origin, alike in the draws, estimates and assignments."""
+    """Build the results, relabelling the parts and fixing the origin of positions.
+
+    The draws, the point estimates and the assignments are all transformed consistently.
+    """
     history, call, structure = chains.resumable(), task.fitted_call(), task.structure()
     history = history._replace(blocks=(history.draws(),))
-    chains.history = history  # Lets go of the blocks.
+    chains.history = history  # Free the separate blocks of draws.
     assignments, last = chains.snapshot()
     warmup = chains.plan.num_warmup
     means = {
         name: total / (history.iteration - warmup) for name, total in history.estimate_sums.items()
     }
-    # A mean of discrete values is not one of them.
+    # Discrete sites keep their last value, since their mean may not be a valid value.
     states = [last | {name: x for name, x in means.items() if last[name].dtype.kind == "f"}]
     if task.num_parts * task.corpus.num_categories <= _CHEAP_TO_SCORE:
         states += [each for at, each in history.estimates.items() if at < history.iteration]
@@ -64,7 +68,7 @@ def assemble(task: Task, chains: Chains) -> Results:
 def _orders_like(
     last: Draw, estimates: Draw, call: ModelCall, structure: Structure
 ) -> NDArray[np.intp]:
-    """For each chain and state, the order that matches Θ̂ to that chain's last relabelled draw."""
+    """Find the permutation of parts that matches each Θ̂ to its chain's last relabelled draw."""
     both = {name: np.hstack([last[name][:, None], estimates[name]]) for name in structure.latent}
     parameters = parameters_of(call, structure, both)
 

@@ -12,7 +12,10 @@ _FEWEST_POINTS, _MOST_BLUR = 20, 2.5
 
 
 def warn_of_blurred_parts(results: Results) -> None:
-    """The points' spread is measured robustly, since a blurred part also collects strays."""
+    """Warn if a part's fitted distribution is much wider than the points assigned to it.
+
+    The points' spread is estimated robustly, because such a part also collects outliers.
+    """
     corpus, structure = results.task.corpus, results.structure
     parameters = take(results.parameters, best := results.best_chain)
     if not corpus.columns or results.assignments is None or parameters.part_cov is None:

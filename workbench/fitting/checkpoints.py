@@ -1,4 +1,4 @@
-"""Saving unfinished chains, and taking them up again only for the same data and settings."""
+"""Saving unfinished chains, and resuming them if the data and settings are unchanged."""
 
 import hashlib
 import itertools
@@ -61,7 +61,10 @@ class Checkpoint:
             self.write_or_warn(chains)
 
     def write_or_warn(self, chains: Chains) -> bool:
-        """Whether it was written. A checkpoint is there to save a fit, and must not end one."""
+        """Write the checkpoint, and return whether that succeeded.
+
+        A failure gives only a warning, because it should not end the fit.
+        """
         try:
             self._write(chains)
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Refusing a fit that would exceed the memory or the range of numbers, before it starts."""
+"""Checking, before a fit starts, that it will not exhaust the memory or overflow its numbers."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -20,12 +20,15 @@ def check_memory(
     num_entries: int = 0,
     size_of_sites: int = 0,
 ) -> None:
-    """`size_of_sites` counts the entries of one draw. It is known once the model is traced."""
+    """Raise an error if the fit is likely to need more memory than is available.
+
+    `size_of_sites` is the number of entries in one draw, which is known once the model is traced.
+    """
     num_parts = parts_for(settings, num_features, num_categories)
     banks = num_categories if model_of(settings) is unshared_parts else 1
     table = num_parts * (banks * num_words + num_categories * num_entries)
     table = max(table, size_of_sites)
-    # Bytes an entry, rounded up from the peaks of real fits.
+    # Bytes per entry, rounded up from the peak memory of real fits.
     per_chain = 80 * num_features + 200 * num_images * num_parts + 150 * table
     per_chain += 100 * (settings.num_warmup + settings.num_samples)
     advice = "Use fewer parts, words, chains or photos."
@@ -45,7 +48,7 @@ def check_memory(
 
 
 def memory_limit(root: Path = Path("/")) -> int:
-    """In bytes: the machine's memory, or the least limit of the control groups that we are in."""
+    """Return the machine's memory in bytes, or this process's control group limit if lower."""
     limits, groups = [psutil.virtual_memory().total], ["/"]
     with suppress(OSError):
         groups += [x.split(":", 2)[2] for x in (root / "proc/self/cgroup").read_text().splitlines()]
@@ -60,7 +63,10 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 
 def check_scales(priors: Priors, corpus: Corpus) -> None:
-    """Determinants hold the squares of variances, so those get half of the exponent's range."""
+    """Raise an error if the scales are too large or small for the floating-point type.
+
+    Determinants contain squared variances, so variances may use only half of the exponent's range.
+    """
     limit = 1e100 if float64_is_on() or corpus.needs_float64() else 1e15
     for name in ("part_cov_scale", "reference_cov_scale"):
         variances = np.linalg.eigvalsh(getattr(priors, name))

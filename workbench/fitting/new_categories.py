@@ -1,6 +1,7 @@
-"""Adding categories to a run. The new images learn from the parts, but do not change them.
+"""Adding categories to a run. The new images use the fitted parts, but do not change them.
 
-That is the blocked sampler on the new images, with the parts held at each stored draw in turn.
+The method is to run the blocked Gibbs sampler on the new images, with the parts fixed at each
+stored draw in turn.
 """
 
 import dataclasses
@@ -30,9 +31,10 @@ _NUM_SWEEPS = 25
 
 
 def with_new_categories(results: Results, new: Corpus) -> Results:
-    """Each stored draw and each Θ̂ is completed by the new categories' sites, given its parts."""
+    """Extend each stored draw and each Θ̂ with the new categories' sites, given its parts."""
     new = new.with_categories(sorted(set(new.labels.tolist())))
-    call, old = results.task.call(), results.task.structure()  # A changed function is refused.
+    # This raises if the model has changed.
+    call, old = results.task.call(), results.task.structure()
     own = [name for name in old.latent if {"category", "image"} & {*old.sites[name].dims}]
     held_rows = any(
         not old.samples(role) for role in old.roles if "reference" in role or "weights" in role
@@ -64,7 +66,11 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
         )
 
     def settled(number: int) -> tuple[GibbsState, Draw]:
-        """Start as the average fitted category, placed by each image's centroid."""
+        """Warm up the new categories' sites, given the parts of one stored estimate.
+
+        The weights start at the mean of the fitted categories, and each reference position starts
+        from its image's centroid.
+        """
         given, fitted = holding(take(estimates, number)), take(results.parameters, number)
         weights = np.tile(fitted.part_weights.mean(axis=0), (new.num_categories, 1))
         start = {"part_weights": weights}
@@ -110,10 +116,11 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
 
 
 def as_narrow_as(fitted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Each row of `weights`, raised to the power that brings its entropy down to `fitted`'s mean.
+    """Sharpen each row of `weights` with a power, until its entropy falls to the mean of `fitted`.
 
-    Parts take the shape of the categories that they were fitted with, each of which then needs
-    few. A new category spreads over many, and so would outbid the old ones for any unusual image.
+    The parts are adapted to the categories that they were fitted with, so each of those needs only
+    a few parts. A new category spreads its weight over many, and without sharpening it would beat
+    the old categories on any unusual image.
     """
     target, logs = entr(fitted).sum(axis=-1).mean(), np.log(weights)
     narrowed = weights

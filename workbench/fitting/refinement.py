@@ -1,7 +1,8 @@
-"""Sampling one mode well: every chain starts from the best one, and runs until they converge.
+"""Sampling one mode thoroughly, by restarting all chains from the best one until they converge.
 
-The work is done in rounds, each of which doubles the number of draws. If the chains have drifted
-or parted by the end of a round, the next starts them afresh from the best, with a longer warm-up.
+The work is done in rounds, each of which doubles the number of draws. If the chains have drifted or
+moved to different modes by the end of a round, the next round restarts them from the best chain,
+with a longer warm-up.
 """
 
 import itertools
@@ -23,12 +24,12 @@ from sharedparts.results import Results, Task
 _FIRST_WORK, _FEWEST_DRAWS, _MOST_FIRST_DRAWS = 2e9, 100, 1000
 _MOST_STORED = 1000  # Per chain. More would add little, and be slow to relabel at each round.
 _MOST_ROUNDS = 8
-# Above this R-hat, the draws so far would hold the chains back longer than a new start does.
+# Above this R-hat, restarting converges sooner than continuing with the draws so far.
 _HOPELESS_R_HAT = 1.5
 
 
 def refined(results: Results, time_budget: float, progress: bool) -> Results:
-    """The first round is always completed. Later ones are shortened to fit the budget."""
+    """Refine a run. The first round is always completed, and later ones must fit the budget."""
     if results.history is None:
         raise ValueError(
             "A run with added categories cannot be refined. Fit its corpus_ anew instead."
@@ -46,12 +47,12 @@ def refined(results: Results, time_budget: float, progress: bool) -> Results:
         later = sampling.finish(task, chains, progress, f"{title}, round {number}")
         results = sampling.continuing(results, later, refines=True)
         diagnosis = diagnose(results.posterior)
-        # Summarising takes about as long at each round, so only the sampling grows.
+        # Summarising takes about the same time in every round, so only the sampling time grows.
         overhead = time.monotonic() - began - chains.sampling_seconds
         affordable = (deadline - time.monotonic() - overhead) / chains.sampling_seconds * num_sweeps
         restarts = _has_parted(results, diagnosis)
         num_sweeps = int(min(task.recipe["num_samples"] * (3 if restarts else 1), affordable))
-        # A new start that is shorter than the present run would only lose draws.
+        # A restart that is shorter than the present run would only lose draws.
         restarts &= num_sweeps >= chains.plan.num_iterations
         is_done = diagnosis.verdict == "converged within one mode" or number == _MOST_ROUNDS
         if is_done or num_sweeps < task.recipe["num_samples"] / 4:
@@ -61,7 +62,7 @@ def refined(results: Results, time_budget: float, progress: bool) -> Results:
 
 
 def _exact_task(results: Results) -> Task:
-    """With an exact sampler, at least two chains, and a bound on the draws that are stored."""
+    """Return the task with an exact sampler, at least two chains, and a limit on stored draws."""
     task = results.task
     name, num_chains = task.recipe["inference"], max(task.recipe["num_chains"], 2)
     kernel = algorithms()[name](task.call().model)
@@ -79,7 +80,7 @@ def _exact_task(results: Results) -> Task:
 def _round(
     task: Task, results: Results, num_sweeps: int, restarts: bool, number: int
 ) -> tuple[Task, Chains]:
-    """Chains with this many sweeps to go. After a new start, a third of them are warm-up."""
+    """Start or continue chains for `num_sweeps` sweeps. After a restart, a third are warm-up."""
     if not restarts:
         task = task.with_settings(num_samples=task.recipe["num_samples"] + num_sweeps)
         return task, sampling.start(task, results.history)
@@ -88,7 +89,7 @@ def _round(
 
 
 def _best_state(results: Results, task: Task) -> Draw:
-    """Θ̂ and the assignments of the best chain, whose parts thus keep their numbers."""
+    """Return the best chain's Θ̂ and assignments, so that its parts keep their numbers."""
     best = results.best_chain
     given = {name: results.estimates[name][best] for name in results.structure.latent}
     if results.assignments is not None and task.recipe["inference"] != "nuts":

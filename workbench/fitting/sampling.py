@@ -1,4 +1,4 @@
-"""The steps of a fit: describing the photos, and running the chains."""
+"""The main steps of a fit, which are extracting the features and running the chains."""
 
 import dataclasses
 import secrets
@@ -43,7 +43,10 @@ from sharedparts.settings import (
 
 
 def training_corpus(settings: Settings, source: Source, masks: PathName | None = None) -> Corpus:
-    """Photos are described, and a corpus is taken as it is. Without labels, all is one category."""
+    """Return the training corpus, extracting features if the source is photos.
+
+    Unlabelled images are all put in one category.
+    """
     is_scene = model_of(settings) is scene_parts
     if is_scene and masks is None and isinstance(source, PhotoList):
         raise ValueError("The model scene_parts needs the photos' masks. Give their folder too.")
@@ -99,7 +102,10 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
 
 
 def clutter_for(task: Task, reader: Reader, source: Source) -> Corpus:
-    """The background images. A model that cannot take them fails now, before the long fit."""
+    """Return the background images as a corpus.
+
+    If the model cannot be fitted to them, the error is raised here, before the long main fit.
+    """
     clutter = as_one_category(reader.in_words_of(task.corpus, source), "background")
     if task.recipe["model"] not in NAMED_MODELS:
         background_task(task, clutter).structure()
@@ -107,14 +113,17 @@ def clutter_for(task: Task, reader: Reader, source: Source) -> Corpus:
 
 
 def background_task(task: Task, clutter: Corpus) -> Task:
-    """The same model, for the background images as its only category."""
+    """Return a task that fits the same model to the background images, as one category."""
     alone = task.on(clutter)
     alone.recipe = task.recipe | {"num_samples": 1, "num_chains": 1}
     return alone
 
 
 def background_of(results: Results) -> Background | None:
-    """Detection needs only the clutter's words, so its model is fitted when first asked for."""
+    """Return the background model, or None if there are no background images.
+
+    It is fitted on first use, because `detect` needs only the background's word counts.
+    """
     if results.background is None and results.clutter is not None:
         fitted = sample(background_task(results.task, results.clutter), progress=False)
         results.background = Background(results.clutter, fitted.estimates)
@@ -130,7 +139,7 @@ def start(
     announce: Callable[[str], object] = str,
     given: Draw | None = None,
 ) -> Chains:
-    """Each `repeat` of a task has seeds of its own."""
+    """Set up the task's chains. Each value of `repeat` gives different random seeds."""
     stated = task.recipe
     counts = stated["num_chains"], stated["num_warmup"], stated["num_samples"]
     plan = Plan(*counts, stated["max_draws_mb"] * 2**20, stated["average_estimates"])
@@ -172,7 +181,8 @@ def finish(
                 bar.update(iteration - bar.n)
                 if checkpoint:
                     checkpoint.write_if_due(chains)
-        if checkpoint and saved < total:  # What follows can take long, and can be killed.
+        # Save now, since summarising the draws is slow and may be interrupted.
+        if checkpoint and saved < total:
             checkpoint.write_or_warn(chains)
             saved = total
         with status_line(progress) as announce:
@@ -203,10 +213,12 @@ def extended(results: Results, num_samples: int, progress: bool) -> Results:
 
 
 def continuing(earlier: Results, later: Results, refines: bool = False) -> Results:
-    """The later results of the same chains, with what the earlier ones knew besides."""
+    """Return the later results of the same chains, with what still applies from the
+    earlier ones.
+    """
     kept = ["clutter", "background", "background_parameters"]
     if refines or is_refined(earlier.posterior):
-        kept += ["agreement"]  # Chains that began together cannot measure it.
+        kept += ["agreement"]  # Chains that share a starting point cannot measure it.
         later.posterior[INDEPENDENT] = _renumbered_record(earlier, later)
     return dataclasses.replace(later, **{name: getattr(earlier, name) for name in kept})
 

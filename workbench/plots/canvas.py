@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from numpy.typing import ArrayLike, NDArray
 
-AxesArray = NDArray[Any]  # Of Axes, which no dtype can say.
+AxesArray = NDArray[Any]  # An array of Axes, which no dtype can express.
 GivenAxes = Axes | Iterable[Axes] | Iterable[Iterable[Axes]] | None
 
 _offscreen = ContextVar("offscreen", default=False)
@@ -34,7 +34,7 @@ class NothingToDrawError(ValueError):
 
 @contextmanager
 def offscreen() -> Iterator[None]:
-    """Keep new figures from pyplot, so that they open no window and need no closing."""
+    """Hide new figures from pyplot, so that they open no window and need no closing."""
     token = _offscreen.set(True)
     try:
         yield
@@ -74,9 +74,10 @@ def colour_of(number: ArrayLike) -> NDArray[np.float64]:
 
 
 def distinct_colours(parts: Iterable[int]) -> dict[int, NDArray[np.float64]]:
-    """For parts that are shown together, the most important first.
+    """Choose different colours for parts that are shown together, given most important first.
 
-    Each keeps its own colour if that is free, and otherwise takes the next. Only 21 get one.
+    Each part keeps its usual colour if that is free, and otherwise takes the next free one. Only
+    the first 21 parts get a colour.
     """
     shown, size = list(dict.fromkeys(parts))[: len(_PALETTE)], len(_PALETTE)
     holders = {part % size: part for part in reversed(shown)}

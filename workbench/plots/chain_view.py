@@ -25,11 +25,15 @@ MOST_PANELS = 24
 
 
 class ChainView:
-    """Θ̂ at the end of one chain. Chains may find different parts, so plots never average them.
+    """The point estimate Θ̂ at the end of one chain, in the form that the plots need.
+
+    Chains may find different parts, so plots never average over chains.
 
     Attributes:
-        weights: θ, category × part. If images have their own, the mean over each category's.
-        references: r of each training image, or how far its own sites move its parts.
+        weights: The part weights θ, category × part. If each image has its own weights, these are
+            their means per category.
+        references: Each training image's reference position r, or more generally the shift that its
+            own latent sites give its parts.
     """
 
     def __init__(self, run: SharedParts, chain: int | None = None) -> None:
@@ -49,7 +53,7 @@ class ChainView:
         return chain_caption(self.results, self.chain)
 
     def shift_of(self, category: int) -> Floats:
-        """What is added to the parts' means to draw them: for a table, the category's mean r."""
+        """The shift added to the parts' means in plots. For a table it is the category's mean r."""
         shifts = category_shares(self.corpus)[category] @ self.references
         return shifts * (self.corpus.columns is not None)
 
@@ -79,7 +83,7 @@ class ChainView:
 
     @cached_property
     def mixture(self) -> Mixture:
-        """Eq. (2) for the training images."""
+        """The mixture of eq. (2) for the training images."""
         results = self.results
         with precision(results.float64):
             if self.structure.roles or self.structure.scoring == "stock":
@@ -97,7 +101,7 @@ class ChainView:
 
     @cached_property
     def exemplars(self) -> NDArray[np.intp]:
-        """For each image and part the likeliest of the features that it has won, best first."""
+        """For each image and part, the best-fitting feature assigned to that part, best first."""
         parts, fits, _ = self.training
         order = np.argsort(-fits, kind="stable")
         cells = (self.corpus.image_index.astype(int) * (self.structure.num_parts + 1) + parts)[
@@ -110,7 +114,7 @@ class ChainView:
             return assigned(mixture, corpus, self.structure)
 
     def example_of(self, category: int) -> int | None:
-        """The category's first training image, and if images can be flipped, one that is not."""
+        """The category's first training image, or its first unflipped one if images can flip."""
         images = np.flatnonzero(self.corpus.category_index == category)
         if mirror := self.structure.mirror:
             flips = self.results.estimates[mirror.flip][self.chain, images]
@@ -125,7 +129,7 @@ def chain_caption(results: Results, chain: int) -> str:
 
 
 def category_numbers(known: tuple[Any, ...], wanted: Any) -> list[int]:
-    """The places of one label or several. None means the first `MOST_PANELS`."""
+    """Return the indices of one label or several. None means the first `MOST_PANELS`."""
     if wanted is None:
         return list(range(min(len(known), MOST_PANELS)))
     labels = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else [*wanted]

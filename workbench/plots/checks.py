@@ -1,4 +1,4 @@
-"""Posterior predictive checks, which compare the training data with data replicated by the model."""
+"""Posterior predictive checks, which compare the training data with replicated data."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The two axes of the positions that a plot shows, and how it frames them."""
+"""Choosing the two position axes that a plot shows, and setting the plot's limits."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _MOST_STRETCH = 4  # Axes whose ranges differ by more are taken to have differen
 
 
 class Plane:
-    """A table of points is drawn with its own axis names and y upwards, and a photo with y down."""
+    """The two position axes that a plot shows.
+
+    A table of points is drawn with its own axis names and y upwards, and a photo with y downwards.
+    """
 
     def __init__(self, corpus: Corpus, dims: Dims = None) -> None:
         """`dims` gives two axes by name or number. Positions with two axes need none."""
@@ -43,14 +46,14 @@ class Plane:
         return np.asarray(points)[..., self.indices]
 
     def ellipse(self, mean: Floats, cov: Floats) -> Ellipse:
-        """At two standard deviations."""
+        """Return a Gaussian's ellipse at two standard deviations."""
         variances, directions = np.linalg.eigh(self.of(self.of(cov).T))
         minor, major = 4 * np.sqrt(np.maximum(variances, 0))
         angle = np.degrees(np.arctan2(directions[1, 1], directions[0, 1]))
         return Ellipse(tuple(self.of(mean)), major, minor, angle=angle)
 
     def box(self, points: Floats, margin: float) -> Floats:
-        """The low and the high corner of nearly all the points, with a share added around them."""
+        """Return the low and high corners of a box around nearly all the points, with a margin."""
         low, high = np.quantile(self.of(points).reshape(-1, 2), [0.002, 0.998], axis=0)
         sides = high - low if self.is_table else np.full(2, (high - low).max())
         margins = margin * np.where(sides > 0, sides, 1)
@@ -58,7 +61,10 @@ class Plane:
 
     @contextmanager
     def framing(self, ax: Axes, box: Floats) -> Iterator[None]:
-        """Frame what is drawn within. For a table, axes that already show something keep theirs."""
+        """Set the limits and labels for what is drawn inside this context.
+
+        For a table of points, axes that already show something keep their own limits.
+        """
         is_prepared = ax.has_data() or not ax.get_autoscale_on()
         limits: dict[str, Any] = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
         yield

@@ -1,4 +1,4 @@
-"""What a part of a table of points is like: its commonest types, and its points."""
+"""Drawing a part of a table of points, as its commonest types and a sample of its points."""
 
 import math
 

@@ -22,11 +22,11 @@ _LARGEST_SIDE = 640
 
 
 class MissingPhotoError(FileNotFoundError):
-    """A run keeps only the paths of its photos, and one no longer leads to the same photo."""
+    """A training photo has moved or changed since the fit. A run stores only the paths."""
 
 
 class Photo(NamedTuple):
-    """`pixels` may be reduced. `size` is the upright original's width and height."""
+    """A photo to draw. `pixels` may be downscaled, and `size` is the original width and height."""
 
     pixels: Pixels
     size: NDArray[np.float64]
@@ -41,7 +41,7 @@ class Photo(NamedTuple):
         return self.size / np.sqrt(self.size.prod()) / 2
 
     def show_faded(self, ax: Axes, low: ArrayLike, high: ArrayLike) -> None:
-        """Pale and grey between those corners, so that colour can stand for parts."""
+        """Draw the photo in pale grey between two corners, so that colour can indicate parts."""
         (left, top), (right, bottom) = np.asarray(low), np.asarray(high)
         grey = self.pixels @ np.array([0.3, 0.59, 0.11]) / 255
         extent = left, right, bottom, top
@@ -58,7 +58,7 @@ def require_photos(corpus: Corpus) -> None:
 
 
 def photo_of(corpus: Corpus, image: int) -> Photo:
-    """That image's photo, reflected if the image is the mirrored twin of the one before."""
+    """Read an image's photo, and reflect it if the image is the reflection of the previous one."""
     name, size = corpus.names[image], np.asarray(corpus.image_sizes[image], float)
     path = name if isinstance(name, InMemory) else os.path.join(corpus.folder, name)
     if not isinstance(name, InMemory) and not os.path.isfile(path_and_box(path)[0]):
@@ -81,7 +81,7 @@ def photo_of(corpus: Corpus, image: int) -> Photo:
 
 
 def is_reflection(corpus: Corpus, image: int) -> bool:
-    """A mirrored image follows its original, under the same name."""
+    """Return whether an image is a reflection, which follows its original and shares its name."""
     return image > 0 and corpus.names[image - 1] == corpus.names[image]
 
 
@@ -103,7 +103,7 @@ def picture_paths(photos: list[str], folder: PathName, kind: str) -> list[Path]:
     for photo in photos:
         stem = os.fsencode(Path(photo).stem.strip("<>"))[:200].decode(
             errors="ignore"
-        )  # Names have a limit.
+        )  # File names are limited in length.
         names = (folder / f"{stem}{f'-{n}' if n > 1 else ''}.{kind}.png" for n in numbers[stem])
         paths.append(next(path for path in names if identity(path) not in taken))
         taken.add(identity(paths[-1]))

@@ -32,7 +32,7 @@ def spaced_draws(results: Results, chain: int, count: int) -> Draw:
 def replicated(
     results: Results, categories: list[int], draws: Draw, *sites: str
 ) -> tuple[Corpus, Draw]:
-    """Subsample the training features, and simulate the named observed sites for them at each draw."""
+    """Subsample the training features, and simulate the named sites for them at each draw."""
     if results.task.model is None:
         raise NothingToDrawError("Replicated data needs your own model: load(path, model=...).")
     call, scope = results.task.call(), results.structure.scope
@@ -50,7 +50,7 @@ def replicated(
 def simulated(
     call: ModelCall, corpus: Corpus, draws: Draw, sites: list[str], count: int | None = None
 ) -> Draw:
-    """Simulate the named sites for a corpus. Any site missing from `draws` is drawn from its prior."""
+    """Simulate the named sites for a corpus. Sites missing from `draws` come from the prior."""
     scales = {x: getattr(call.corpus, x) for x in ("spread", "axis_spreads", "descriptor_scale")}
     blank = dataclasses.replace(corpus.without_observations(), **scales)
 

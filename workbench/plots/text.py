@@ -1,7 +1,7 @@
-"""Users' names in plots, as they were typed.
+"""Showing the names of categories and files in plots exactly as the user typed them.
 
-Matplotlib would read `$` as mathematics, leave `_x` out of a legend, and draw boxes for scripts
-that its default font lacks.
+By default, Matplotlib reads `$` as mathematics, leaves `_x` out of a legend, and draws boxes for
+scripts that its font lacks.
 """
 
 from collections.abc import Iterable, Sequence
@@ -21,7 +21,7 @@ _LONGEST = 32
 
 
 def shortened(name: object, longest: int = _LONGEST) -> str:
-    """A long name loses its middle, since names tend to differ at their ends."""
+    """Shorten a long name by removing its middle, since names tend to differ at their ends."""
     text = printable(name)
     return text if len(text) <= longest else f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
 
@@ -45,7 +45,7 @@ def literal(text: Text) -> Text:
 
 
 def name_ticks(axis: Axis, names: Sequence[object], longest: int = _LONGEST, **style: Any) -> None:
-    """One tick a name, at 0, 1, 2 and so on."""
+    """Put one tick per name, at 0, 1, 2 and so on."""
     axis.set_ticks(range(len(names)), [shortened(name, longest) for name in names], **style)
     for label in axis.get_ticklabels():
         literal(label)
@@ -62,7 +62,7 @@ def name_legend(ax: Axes, handles: Sequence[Artist], labels: Iterable[str], **st
 def _characters(font_file: str) -> frozenset[int]:
     try:
         return frozenset(font_manager.get_font(font_file).get_charmap())
-    except (OSError, RuntimeError):  # Matplotlib's list of fonts outlives their files.
+    except (OSError, RuntimeError):  # Matplotlib's font cache may list files that no longer exist.
         return frozenset()
 
 

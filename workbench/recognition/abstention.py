@@ -1,7 +1,9 @@
-"""Saying "none of these", at a stated rate for images of the known categories.
+"""Abstaining from a prediction when an image looks like none of the categories.
 
-An image is as familiar as its best category beats the average image, in nats a feature. The limit
-is a quantile of that among the training images, each scored as if it were new.
+An image's familiarity is its log likelihood per feature under the best category, minus that under a
+model with one part. The run abstains if the familiarity is below a threshold. The threshold is a
+quantile of the cross-validated familiarities of the training images, so images of known categories
+are rejected at about the requested rate.
 """
 
 import math
@@ -19,7 +21,11 @@ from sharedparts.results import Results
 
 
 def limit_for(results: Results, rate: float) -> float:
-    """A new image falls below the kth lowest of n others with probability k / (n + 1)."""
+    """Return the familiarity threshold that rejects images of known categories at this rate.
+
+    By exchangeability, a new image falls below the kth lowest of n others with probability k / (n +
+    1).
+    """
     if not (isinstance(rate, Real) and 0 <= rate < 1):
         raise ValueError(f"abstain is a share from 0 up to 1, such as 0.05, not {rate!r}.")
     if rate == 0:
@@ -34,7 +40,7 @@ def limit_for(results: Results, rate: float) -> float:
 
 
 def known_familiarities(results: Results) -> list[float]:
-    """Those of training images, lowest first. They are found when they are first needed."""
+    """Return the training images' cross-validated familiarities, sorted. The result is cached."""
     if results.familiarities is None:
         images, scores = as_if_new(results)
         results.familiarities = []

@@ -1,4 +1,4 @@
-"""How far a run's predictions depend on where its chains happened to settle."""
+"""Measuring how much a run's predictions depend on which modes its chains found."""
 
 import itertools
 
@@ -16,14 +16,18 @@ _NUM_REFITS = 100
 
 
 def diagnosis_of(results: Results) -> Diagnosis:
-    """Made once for each fit."""
+    """Return the run's diagnosis, which is computed once per fit."""
     if "diagnosis" not in results.cache:
         results.cache["diagnosis"] = diagnosis_given(results.posterior, agreement_of(results))
     return results.cache["diagnosis"]
 
 
 def agreement_of(results: Results) -> Agreement:
-    """Measured when it is first needed. It is unknown for one chain, or if nothing is predicted."""
+    """Return how well the chains' predictions agree. The result is cached.
+
+    The agreement is unknown if there is one chain or category, if the run was refined, or if the
+    model does not predict categories.
+    """
     structure, task = results.structure, results.task
     predicts = structure.scoring != "none" and structure.uses_category and task.model is not None
     can_differ = min(task.recipe["num_chains"], task.corpus.num_categories) > 1
@@ -34,17 +38,22 @@ def agreement_of(results: Results) -> Agreement:
 
 
 def measured_agreement(scores: Float[np.ndarray, "image chain category"]) -> Agreement:
-    """A new fit's chains are imagined as normal, with the mean and covariance of these."""
+    """Estimate how often two chains, and two whole fits, give an image the same label.
+
+    Repeated fits are simulated by a parametric bootstrap. Each simulated chain's scores are drawn
+    from a normal distribution with the mean and covariance of the real chains' scores.
+    """
     num_images, num_chains, _ = scores.shape
     if num_images == 0:
         return Agreement()
     labels = scores.argmax(axis=-1).T
     of_chains = np.mean([first == second for first, second in itertools.combinations(labels, 2)])
 
-    scores = np.maximum(scores, -1e12)  # A category may rule an image out.
+    scores = np.maximum(scores, -1e12)  # A log likelihood may be −inf.
     mean, rng = scores.mean(axis=1, keepdims=True), np.random.default_rng(0)
 
-    # Labels change in proportion to the standard deviation, so that must be unbiased.
+    # The rate at which labels change is proportional to the standard deviation, so use an unbiased
+    # estimate of that rather than of the variance.
     spread = 1 / chi(num_chains - 1).mean()
 
     def refitted() -> np.ndarray:
@@ -52,5 +61,6 @@ def measured_agreement(scores: Float[np.ndarray, "image chain category"]) -> Agr
         return logsumexp(mean + mixes @ (scores - mean), axis=1).argmax(axis=-1)
 
     of_fits = np.mean([refitted() == refitted() for _ in range(_NUM_REFITS)])
-    # One odd chain makes that spread too wide. Pooling does not add to the disagreement.
+    # One outlying chain inflates the simulated spread. Pooling chains does not increase
+    # disagreement, so fits are taken to agree at least as often as single chains.
     return Agreement(float(of_chains), float(max(of_fits, of_chains)), num_images)

@@ -1,4 +1,4 @@
-"""Telling a category from the background (sec. 3.3)."""
+"""Likelihood ratios of a category against the background (section 3.3 of the paper)."""
 
 import numpy as np
 import scipy
@@ -13,7 +13,11 @@ from sharedparts.results import Results
 
 
 def likelihood_ratios(results: Results, corpus: Corpus, scores: Scores | None = None) -> Scores:
-    """log p(image | category) − log p(image | background). `scores` is the first term, if known."""
+    """Return log p(image | category) − log p(image | background).
+
+    `scores` is the first term, if it is already known. Without a background model, the second term
+    comes from `under_the_average_image`.
+    """
     scores = category_scores(results, corpus) if scores is None else scores
     if (background := background_of(results)) is None or results.background_parameters is None:
         return scores - per_image(corpus, under_the_average_image(results, corpus))[:, None]
@@ -25,7 +29,7 @@ def likelihood_ratios(results: Results, corpus: Corpus, scores: Scores | None = 
 
 
 def under_the_average_image(results: Results, corpus: Corpus) -> Scores:
-    """Each feature's log density under one part that is fitted to all the training features."""
+    """Return each feature's log density under a one-part model of all the training features."""
     train = results.task.corpus
     if results.structure.appearance == "word":
         counts = np.bincount(train.words, minlength=train.num_words) + 1

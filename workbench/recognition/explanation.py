@@ -1,4 +1,4 @@
-"""Why an image got its label: the margin over the runner-up, shared out among its features."""
+"""Explaining an image's label, by dividing its margin over the runner-up among its features."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,11 +23,16 @@ from sharedparts.recognition.scores import check_tells_categories_apart
 from sharedparts.results import Results
 
 _TILE = 1024
-_LEAST_SHARE = 1e-4  # A state that counts for less is left to the rest.
+# A sampler state with less weight than this is skipped, and its contribution goes into `rest`.
+_LEAST_SHARE = 1e-4
 
 
 class Assigned(NamedTuple):
-    """Each feature's most probable part (−1 for clutter), its log joint there, and over all."""
+    """Each feature's most probable part, where −1 is clutter.
+
+    It also holds the feature's log joint density with that part, and its log density summed over
+    all the parts.
+    """
 
     parts: Int[np.ndarray, " feature"]
     fits: Float[np.ndarray, " feature"]
@@ -57,9 +62,11 @@ class Explanation(NamedTuple):
 def explained(
     results: Results, corpus: Corpus, chain: int | None = None, between: Sequence[Any] | None = None
 ) -> Explanation:
-    """Parts are the chain's. Evidence weighs each state as eq. (13) does, so that it adds up.
+    """Compute each feature's evidence for the predicted label against the runner-up.
 
-    It is for the predicted label over the runner-up, or for the first of `between` over the other.
+    With `between`, the evidence is for its first label against its second. The parts are those of
+    `chain`. The evidence weights the stored sampler states as eq. (13) does, so that it adds up to
+    the margin.
     """
     categories = results.task.corpus.categories
     if len(categories) > 1:
@@ -73,7 +80,10 @@ def explained(
 
 
 def part_shares(results: Results, corpus: Corpus) -> Float[np.ndarray, "image part"]:
-    """Rows add up to 1, unless all of an image is clutter."""
+    """Return the fraction of each image's features in each part, leaving out clutter.
+
+    Each row sums to 1, unless all of the image's features are clutter.
+    """
     structure, why = results.structure, _explained(results, corpus, results.best_chain)
     banks = results.task.corpus.num_categories if structure.unshared else 1
     counts = np.zeros((len(corpus), banks, structure.num_parts + 1))
@@ -120,7 +130,7 @@ def explanation_frame(
     explanation: Explanation, corpus: Corpus, categories: tuple[object, ...]
 ) -> pd.DataFrame:
     """The table of `SharedParts.explain`."""
-    # A photo and its mirror image share a name. Other images that do could not be told apart.
+    # The table identifies images by name, so only a photo and its reflection may share one.
     if corpus.image_sizes is None and len(set(corpus.names)) < len(corpus):
         name = Counter(corpus.names).most_common(1)[0][0]
         raise ValueError(
@@ -131,7 +141,7 @@ def explanation_frame(
     if corpus.image_sizes is not None:
         sizes = corpus.image_sizes[corpus.image_index]
         points = points * np.sqrt(sizes.prod(axis=1, keepdims=True)) + (sizes - 1) / 2
-    # Not pandas' own strings, which cannot hold a file name that is not UTF-8.
+    # Use the object dtype, since pandas' strings cannot hold a file name that is not UTF-8.
     names = pd.Series(np.array(corpus.names, object)[corpus.image_index], dtype=object)
     types = {"word": np.array(corpus.word_names)[corpus.words]} if corpus.word_names else {}
     taken = {"image", "word", "part", "evidence", "rival_part"}
@@ -156,7 +166,7 @@ def assigned(mixture: Mixture, corpus: Corpus, structure: Structure) -> Assigned
     """The corpus's `image_index` must count through the mixture's images."""
     count, found = corpus.num_features, [(np.zeros(0, int), np.zeros(0), np.zeros(0))]
     size = _TILE if count < 16 * _TILE else 16 * _TILE
-    for first in range(0, count, size):  # Tiles of one size compile once.
+    for first in range(0, count, size):  # Equal batches need only one compilation.
         chosen = np.minimum(first + np.arange(size), count - 1)
         found.append(jax.device_get(_assigned(mixture, take(mixture.features(corpus), chosen))))
     parts, fits, totals = (np.concatenate(column)[:count] for column in zip(*found, strict=True))

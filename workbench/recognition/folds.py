@@ -1,4 +1,8 @@
-"""Folds of the training photos, for scoring each as if it were new."""
+"""Approximate cross-validation, which scores training images as if they were new.
+
+The scores are used to calibrate probabilities, to set the threshold for abstaining, and to measure
+the agreement between chains.
+"""
 
 import dataclasses
 
@@ -23,11 +27,15 @@ from sharedparts.results import Results
 
 _NUM_FOLDS, _FEWEST_IMAGES, _MOST_IMAGES = 5, 100, 250
 _SWEEPS_TO_FORGET = 6
-_BUDGET = 3e8  # Of features × parts × categories: some seconds for each chain.
+_BUDGET = 3e8  # A limit on features × parts × categories, which takes a few seconds per chain.
 
 
 def photo_folds(corpus: Corpus, num_folds: int) -> NDArray[np.intp]:
-    """A photo and its mirror image share a name, and so a fold. A lone photo has none: -1."""
+    """Assign each image to a fold, stratified by category.
+
+    A photo and its reflection share a name, and therefore a fold. A category's only photo cannot be
+    held out, and gets −1.
+    """
     folds, names = np.full(len(corpus), -1), np.array(corpus.names)
     for category in range(corpus.num_categories):
         members = corpus.category_index == category
@@ -40,9 +48,10 @@ def photo_folds(corpus: Corpus, num_folds: int) -> NDArray[np.intp]:
 def as_if_new(
     results: Results,
 ) -> tuple[Int[np.ndarray, " image"], Float[np.ndarray, "image chain category"]]:
-    """Some training images, and their scores once each chain has forgotten their fold.
+    """Return the indices of some training images, and their cross-validated scores.
 
-    That needs no second fit. Without conditionals nothing can be forgotten, and there are none.
+    Each fold is removed from each chain's last state, so no second fit is needed. That requires the
+    model's conditional distributions. For a model without them, no images are returned.
     """
     if "as if new" in results.cache:
         return results.cache["as if new"]
@@ -60,7 +69,8 @@ def as_if_new(
                 [_forgetting(results, problem, left_out, x) for x in range(num_chains)]
             )
             parameters = parameters_of(call, problem.structure, states)
-            if results.structure.scoring == "lda":  # An image must not be compared with its own θ.
+            # An image must not be scored with the θ that was fitted to it.
+            if results.structure.scoring == "lda":
                 parameters.part_weights[:, left_out] = 1 / problem.num_parts
             images = np.flatnonzero(left_out)
             images = np.random.default_rng(fold).permutation(images)[: count // len(used)]
@@ -77,21 +87,24 @@ def as_if_new(
 def _forgetting(
     results: Results, problem: Problem, left_out: NDArray[np.bool_], chain: int
 ) -> Draw:
-    """A chain's Θ̂ without some images.
+    """Return a chain's point estimate Θ̂ with some images left out.
 
-    Taking their features out of the counts is not enough, since the other features' assignments
-    were drawn to suit them. A Gibbs sampler therefore makes a few sweeps without them first.
+    Subtracting their features from the counts is not enough, because the other features'
+    assignments were sampled given them. A Gibbs sampler therefore first runs a few sweeps without
+    those images.
     """
     assignments, draw = np.asarray(results.assignments)[chain], take(results.estimates, chain)
     make = algorithms().get(results.task.recipe["inference"])
     kernel = make and make(results.task.fitted_call().model)
     if not (results.forgets and isinstance(kernel, GibbsKernel)):
         return estimate(problem, assignments, draw, None, left_out)
-    # Their features become padding at the end, so that the fit's compiled code serves here too.
+    # Turn the held-out features into padding at the end, so that the arrays keep their shapes and
+    # the fit's compiled code can be reused.
     corpus = jax.device_get(problem.corpus)
     is_padding = left_out[corpus.image_index]
     order = np.argsort(is_padding, kind="stable")
-    # Only the collapsed samplers go by the images' lengths, and an edited model may divide by them.
+    # Set the held-out lengths to zero only for conjugate models. Only the collapsed samplers use
+    # the lengths, and an edited model may divide by them.
     lengths = corpus.lengths * ~(left_out & problem.structure.conjugate)
     corpus = dataclasses.replace(
         with_observations_at(corpus, order),

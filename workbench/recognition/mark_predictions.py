@@ -13,7 +13,8 @@ from sharedparts.model.corpus import with_marks
 from sharedparts.model.numerics.precision import precision
 from sharedparts.results import Results
 
-_ROW = "<row>"  # As a mark, each point's row follows it through sorting and leaving out.
+# Store each point's row number as a mark, so that it survives sorting and filtering.
+_ROW = "<row>"
 
 
 def imputation_frame(
@@ -37,7 +38,7 @@ def imputation_frame(
 def predicted_mark(
     results: Results, corpus: Corpus, mark: str, feature_weight: float
 ) -> Float[np.ndarray, "feature entry"]:
-    """Each feature's probabilities of the levels, or its mean."""
+    """Return each feature's probabilities of the mark's levels, or its predicted mean."""
     if mark not in (known := results.structure.marks):
         raise ValueError(
             f"The model does not observe a mark {mark!r}. It has {list(known) or 'none'}. Give the "
@@ -47,5 +48,5 @@ def predicted_mark(
         raise ValueError(f"feature_weight must be above 0 and at most 1, not {feature_weight!r}.")
     with precision(results.float64):
         scorer = results.scorer()
-        results.task.call()  # Refuses a function that is missing or has changed.
+        results.task.call()  # This raises if the model is missing or has changed.
         return imputed(scorer, results.task.structure(), corpus, mark, float(feature_weight))

@@ -17,7 +17,7 @@ Scores = NDArray[np.float64]
 
 
 def category_scores(results: Results, corpus: Corpus, method: Method = "integral") -> Scores:
-    """Eq. (13) for each image and category."""
+    """Return log p(image | category) for each image and category, by eq. (13)."""
     return pooled(score_replicates(results, corpus, method))
 
 
@@ -60,7 +60,7 @@ def check_tells_categories_apart(results: Results) -> None:
     if not results.structure.uses_category:
         raise ValueError(
             "This model gives an image the same density whatever its category, so it cannot "
-            "predict one. Let the weights or the places depend on corpus.category_index."
+            "predict one. Let the weights or the positions depend on corpus.category_index."
         )
 
 

@@ -13,7 +13,8 @@ from sharedparts.results import Results
 
 Mask = NDArray[np.uint8]
 
-# Dense features overlap, and so repeat each other. These were chosen by cross-validation.
+# Dense features overlap, so their likelihood is tempered. These weights were chosen by cross-
+# validation.
 _FEATURE_WEIGHTS = {"word": 0.03, "descriptor": 0.1}
 _LONGEST_SIDE = 512  # Features are far coarser than this, so larger photos are labelled in blocks.
 
@@ -34,7 +35,7 @@ def check_segments(results: Results) -> None:
 
 
 def mask_indices(train: Corpus) -> Mask:
-    """Each object's index in the training masks, or if there were none, its place in order."""
+    """Return each object's index in the training masks, or its rank if there were no masks."""
     codes = train.mark_values[OBJECT]
     indices = pd.Series(train.mark_values.get(INDEX, codes)).groupby(codes).first()
     count = len(train.mark_levels[OBJECT])

@@ -1,6 +1,9 @@
-"""Tempering a product over hundreds of features, which is far too sure of itself.
+"""Calibrating the probabilities of categories by temperature scaling.
 
-The temperature is fitted on training images, each scored as if it were new.
+An image's likelihood is a product over hundreds of features, which makes the raw probabilities
+overconfident. The log likelihoods are therefore divided by the temperature times the square root of
+the number of features, or by 1 if that is larger. The temperature is fitted to cross-validated
+scores of the training images.
 """
 
 import numpy as np
@@ -20,7 +23,7 @@ _LOG_TEMPERATURES, _PRIOR_SD = np.linspace(-6, 4, 401), 1.5
 
 
 def probabilities(results: Results, corpus: Corpus, scores: Scores, calibrated: bool) -> Scores:
-    """p(category | image) from log likelihoods, with all categories equally likely beforehand."""
+    """Turn log likelihoods into p(category | image), with a uniform prior on categories."""
     check_tells_categories_apart(results)
     if calibrated:
         scores = tempered(scores, corpus.lengths, temperature_of(results))
@@ -32,7 +35,7 @@ def tempered(scores: Scores, lengths: Counts, temperature: float) -> Scores:
 
 
 def temperature_of(results: Results) -> float:
-    """Fitted when it is first needed."""
+    """Return the run's temperature, which is fitted on first use."""
     if results.temperature is None:
         images, scores = as_if_new(results)
         corpus = results.task.corpus
@@ -42,7 +45,9 @@ def temperature_of(results: Results) -> float:
 
 
 def fit_temperature(scores: Scores, truth: Counts, lengths: Counts) -> float:
-    """The posterior mode, under a likelihood in which every category counts equally."""
+    """Return the temperature at the posterior mode of its logarithm, with categories weighted
+    equally.
+    """
     sizes = np.bincount(truth)[truth]
     weights = len(truth) / max(len(set(truth)), 1) / sizes
 

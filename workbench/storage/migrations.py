@@ -18,9 +18,10 @@ def migrated(tree: xr.DataTree) -> xr.DataTree:
 
 
 def _from_version_1(tree: xr.DataTree) -> xr.DataTree:
-    """Version 2 added the structure, the parameters, the model's arguments and its signature.
+    """Upgrade to version 2, which added the structure, parameters, model arguments and signature.
 
-    Its corpora may also hold descriptors and covariates, and need no change to do without.
+    Version 2 corpora may also hold descriptors and covariates. Those are optional, so older corpora
+    need no change.
     """
     kind = tree.attrs["sharedparts_file"]
     if kind == "corpus":
@@ -53,9 +54,10 @@ def _from_version_1(tree: xr.DataTree) -> xr.DataTree:
 
 
 def _from_version_2(tree: xr.DataTree) -> xr.DataTree:
-    """Version 3 keeps the signature of a user's model in two groups, with more than its sums.
+    """Upgrade to version 3, which stores a fuller signature of a user's model, in two groups.
 
-    Its samplers also have other moves. One that finds no tuning under its name starts afresh.
+    The samplers of version 3 also have different moves. A move that finds no saved tuning under its
+    name starts its adaptation again.
     """
     sums = None
     if tree.attrs["sharedparts_file"] == "checkpoint":

@@ -37,7 +37,7 @@ def write_groups(
         }
         for group, dataset in groups.items()
     }
-    # HDF5 does not survive a full disk, so it writes to memory and Python writes the file.
+    # HDF5 cannot recover from a full disk, so it writes to memory and Python writes the file.
     content = io.BytesIO()
     tree = xr.DataTree.from_dict({"/": root} | groups)
     tree.to_netcdf(content, engine="h5netcdf", encoding=encoding)  # type: ignore[call-overload]
@@ -54,9 +54,9 @@ def is_netcdf(path: PathName) -> bool:
 def opened(
     path: PathName, *kinds: str, only: Collection[str] | None = None
 ) -> Iterator[xr.DataTree]:
-    """The tree of a file of one of these kinds, in the present format.
+    """Open a file of one of the given kinds, and yield its tree in the current format.
 
-    Its groups are read and checked: all of them, or `only` some.
+    All its groups are read and checked, or just those named in `only`.
     """
     path = Path(path).expanduser()
     if not path.is_file():
@@ -101,7 +101,7 @@ def _verify(tree: xr.DataTree, only: Collection[str] | None) -> None:
 
 
 def _checksum(group: xr.Dataset) -> int:
-    """Of the content, so that a copy made by another NetCDF library has the same."""
+    """Hash the content, and not the bytes, so that a copy by another NetCDF library matches."""
     attrs = {name: np.squeeze(x).tolist() for name, x in group.attrs.items() if name != "checksums"}
     total = zlib.crc32(json.dumps(attrs, sort_keys=True, default=repr).encode())
     for name in sorted(map(str, group.variables)):

@@ -36,7 +36,7 @@ _SIGNATURE = "signature", "signature_draw"
 def write_run(results: Results, path: PathName) -> None:
     task = results.task
     priors = priors_as_data(task.priors)
-    priors_from_data(priors)  # Refuse now what could not be read back.
+    priors_from_data(priors)  # Fail now if the priors could not be read back.
     saved = [name for name in schema.ARVIZ_GROUPS if name in results.posterior.children]
     groups = {name: results.posterior.children[name].to_dataset() for name in saved}
     groups |= corpus_groups(task.corpus, path) | {"estimates": as_dataset(results.estimates)}
@@ -49,7 +49,8 @@ def write_run(results: Results, path: PathName) -> None:
         groups["background_parameters"] = parameters_dataset(results.background_parameters)
         groups["background_estimates"] = as_dataset(results.background.estimates)
     if (history := results.history) is not None:
-        # Relabelling can be undone exactly, but fixing the frame and what follows from it cannot.
+        # Relabelling can be undone exactly. Fixing the origin cannot, so the sites that it changes
+        # cannot be recovered from the posterior.
         intact = {*results.structure.latent} - results.structure.frame_sites
         moved = {name: x for name, x in history.draws().items() if name not in intact}
         groups |= history_groups(history, moved)
@@ -71,7 +72,11 @@ def write_run(results: Results, path: PathName) -> None:
 def read_run(
     path: PathName, model: Model | None, features: FeatureType | None, *, draws: bool = True
 ) -> Results:
-    """Without `draws`, which are most of the file, the results can score and do little else."""
+    """Read a run's results from a file.
+
+    With `draws` False, the draws, which are most of the file, are skipped. The results can then
+    score images, but do little else.
+    """
     with opened(path, "run", only=None if draws else _TO_SCORE + _SIGNATURE) as tree:
         facts = json.loads(tree.attrs["run"])
         recipe, vocabulary = facts["settings"], read_vocabulary(tree, features)
@@ -115,12 +120,12 @@ def read_run(
             results.background = Background(corpus, as_arrays(tree["background_estimates"]))
             results.background_parameters = Parameters(**as_arrays(tree["background_parameters"]))
     if model is not None and recipe["model"] not in NAMED_MODELS:
-        task.call()  # Refuses a function other than the one that was fitted.
+        task.call()  # This raises if the model is not the one that was fitted.
     return results
 
 
 def signature_groups(signature: Signature | None) -> Groups:
-    """None, for a built-in model, needs no group."""
+    """Return the groups that store a model's signature. A built-in model has none."""
     if signature is None:
         return {}
     facts = {name: getattr(signature, name) for name in ("digest", "environment", "sums")}
@@ -138,7 +143,7 @@ def read_signature(tree: xr.DataTree) -> Signature | None:
 
 
 def history_groups(history: History, draws: Draw) -> Groups:
-    """The history, of whose draws only those given are written."""
+    """Return the groups that store the chains' history, with only the given draws."""
     place = {"iteration": history.iteration, "float64": history.float64}
     place_text = json.dumps(place | {"numbers": history.numbers.tolist()})
     return {

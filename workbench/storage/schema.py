@@ -1,4 +1,7 @@
-"""The names under which things are saved. Renaming a field in the code changes only a key here."""
+"""The names that files use for the code's fields.
+
+When a field is renamed in the code, only its key here changes, so that old files still load.
+"""
 
 from collections.abc import Mapping
 from urllib.parse import quote, unquote
@@ -61,7 +64,7 @@ def _renamed(state: Draw, names: Mapping[str, str | None]) -> Draw:
 
 
 def as_dataset(arrays: Mapping[str, ArrayLike], **attrs: str) -> xr.Dataset:
-    """Arrays whose axes need no names. Their own names may hold any character."""
+    """Store arrays with unnamed axes as a dataset. The arrays' names may hold any character."""
     variables = {
         key: ([f"{key} {axis}" for axis in range(np.ndim(values))], values)
         for name, values in arrays.items()

@@ -19,8 +19,8 @@ def draw_landscapes(folder: PathName, *, num_scenes: int = 24, seed: int = 0) ->
 
     Args:
         folder: Where to write. Files of the same names are replaced.
-        num_scenes: How many scenes.
-        seed: One seed gives one set of scenes.
+        num_scenes: The number of scenes.
+        seed: The random seed. The same seed gives the same scenes.
     """
     for name in ("images", "masks"):
         Path(folder, name).mkdir(parents=True, exist_ok=True)

@@ -26,12 +26,12 @@ def draw_scenes(
 
     Args:
         folder: Where to write. Files of the same names are replaced.
-        num_scenes: How many scenes.
-        num_objects: Toys a scene, which do not overlap. With 0, scenes are clutter alone.
-        clutter: Scraps a scene.
+        num_scenes: The number of scenes.
+        num_objects: The number of toys per scene, which do not overlap. 0 gives only clutter.
+        clutter: The number of scraps per scene.
         size: A scene's width and height.
         scales: The range of the toys' sizes, relative to those of `draw_toys`.
-        seed: One seed gives one set of scenes.
+        seed: The random seed. The same seed gives the same scenes.
         plain: As for `draw_toys`.
 
     Returns:

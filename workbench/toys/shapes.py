@@ -71,7 +71,7 @@ class Pen:
 
 
 def paint(rng: np.random.Generator) -> Colour:
-    """Any bright colour, so that colour says nothing about the category."""
+    """Return a random bright colour, so that colour carries no information about the category."""
     red, green, blue = colorsys.hsv_to_rgb(*rng.uniform((0, 0.45, 0.75), (1, 0.7, 0.95)))
     return round(255 * red), round(255 * green), round(255 * blue)
 
@@ -169,7 +169,7 @@ def scrap(pen: Pen, rng: np.random.Generator) -> None:
 
 Shape = Callable[[Pen, np.random.Generator], None]
 
-# Where each piece sits on a plain body. With places of their own, they are plainly six parts.
+# Where each piece sits on a plain body. Separate positions make them six distinct parts.
 PLAIN_PLACES: dict[Shape, Point] = {cabin: (-36, -22), face: (2, -22), funnels: (40, -22)}
 PLAIN_PLACES |= {wheels: (0, 21), legs: (-36, 21), hull: (32, 21)}
 
