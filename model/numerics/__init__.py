@@ -1,1 +1,4 @@
-"""Small matrices, fast loops, random numbers and precision. Nothing here knows the model."""
+"""Numerical building blocks that are independent of the model.
+
+They cover small matrices, fast loops, random numbers, precision, tracing and compilation.
+"""

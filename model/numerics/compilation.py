@@ -1,4 +1,4 @@
-"""Compiling no harder than the data deserves, and keeping the result on disk if asked to."""
+"""Compilation that optimises less for small data, and can cache its results on disk."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from jax._src import config
 
 from sharedparts.model.numerics.executables import Static, jax_settings, stored
 
-# Below this many array entries, optimising takes the compiler longer than it could save.
+# For arguments with fewer entries than this, optimising takes longer than the time that it saves.
 SMALL = 60_000
 
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -24,15 +24,19 @@ def compiled(
     is_long: bool = False,
     is_rare: bool = False,
 ) -> Callable[..., Any]:
-    """`jax.jit`, which for small arguments trades the code's speed for the compiler's.
+    """Wrap a function like `jax.jit`, but favour fast compilation when its arguments are small.
 
     Args:
         function: A function with positional arguments only.
         static: The positions of its static arguments.
-        small: The code is not optimised if its arguments have fewer entries than this. A call
-            may state `size=` instead, if it is one of many.
-        is_long: Whether tracing it takes so long that a disk cache should spare that too.
-        is_rare: Whether it runs only a few times per fit, and so repays less optimising.
+        small: The code is not optimised if the arguments have fewer entries than this. A call that
+            is one of many can pass `size=` to state the total work instead.
+        is_long: Whether tracing is so slow that a disk cache should store the whole executable.
+        is_rare: Whether the function runs only a few times per fit, and so is worth optimising
+            less.
+
+    Returns:
+        The wrapped function.
     """
 
     @cache
@@ -67,12 +71,12 @@ def compiled(
 def run_rarely(
     function: Callable[..., Any], static: tuple[int, ...] = (), is_long: bool = False
 ) -> Callable[..., Any]:
-    """`compiled`, for a function that runs a few times per fit rather than at every sweep."""
+    """Like `compiled`, for a function that runs a few times per fit, not at every sweep."""
     return compiled(function, static, 20 * SMALL, is_long, is_rare=True)
 
 
 def compiler_options(optimised: bool, is_rare: bool = False) -> dict[str, Any]:
-    """For `jax.jit`. They apply to that one function, so no global setting changes."""
+    """Return XLA options for one call of `jax.jit`, so that no global setting has to change."""
     if jax.default_backend() != "cpu":
         return {}
     if optimised and not is_rare:
@@ -84,7 +88,10 @@ def compiler_options(optimised: bool, is_rare: bool = False) -> dict[str, Any]:
 
 
 def _has_disk_cache() -> bool:
-    """Anything but a single CPU is left to JAX's own cache, which knows about devices."""
+    """Whether to store whole executables on disk.
+
+    This is done only on a single CPU. JAX's own cache handles all other sets of devices.
+    """
     is_on = config.compilation_cache_dir.value and config.enable_compilation_cache.value
     is_plain = jax.default_backend() == "cpu" and jax.device_count() == 1
     return bool(is_on) and is_plain and not config.disable_jit.value
@@ -92,10 +99,10 @@ def _has_disk_cache() -> bool:
 
 @contextlib.contextmanager
 def caching_everything() -> Iterator[None]:
-    """If JAX has a disk cache, let it keep even what compiles in under a second.
+    """Make JAX's disk cache, if it has one, keep even functions that compile in under a second.
 
-    A fit has many such functions. JAX reads its variable on import, which in a notebook may be
-    before the user sets it.
+    A fit has many such functions. This also rereads `JAX_COMPILATION_CACHE_DIR`, because JAX reads
+    it only on import, which in a notebook may be before the user sets it.
     """
     if (
         folder := os.environ.get("JAX_COMPILATION_CACHE_DIR")

@@ -1,8 +1,9 @@
-"""Keeping whole executables in JAX's disk cache, so that a new process need not even trace them.
+"""Storing whole executables in JAX's disk cache, so that a new process can skip tracing.
 
-JAX finds its own entries by the lowered code, and tracing and lowering a sweep takes seconds. The
-functions here are ours, and see a user's model only through their arguments. So what they compile
-to is settled by the software, JAX's settings and the structure of the arguments.
+JAX looks up its own cache entries by the lowered code, but tracing and lowering a sweep takes
+seconds. The functions stored here belong to this package, and receive a user's model only through
+their arguments. Their compiled code is therefore determined by the software, JAX's settings and the
+structure of the arguments, and those make up the cache key.
 """
 
 import hashlib
@@ -46,17 +47,18 @@ def stored(
     options: tuple[tuple[str, Any], ...],
     settings: str,
 ) -> Callable[..., Any] | None:
-    """The executable, from the disk if it is there, as a function of the arguments' leaves.
+    """Load an executable from the disk cache, or compile it and store it there.
 
     Args:
         function: A function of this package.
         tree: The structure of its arguments, including any static ones.
-        types: Each leaf's shape and type, and whether that type is weak.
+        types: Each leaf's shape and dtype, and whether that dtype is weak.
         options: The compiler's options.
-        settings: The present `jax_settings`.
+        settings: The current `jax_settings`.
 
     Returns:
-        None if the arguments hold a user's own class or function, whose code may have changed.
+        The executable, as a function of the arguments' leaves. The result is None if the arguments
+        hold a user's own class or function, whose code may have changed.
     """
     try:
         description = _described((function, tree)), types, options, settings, software(), _globals()
@@ -84,12 +86,15 @@ def stored(
 
 @cache
 def _link_lapack() -> None:
-    """JAX does this when it first lowers a call of LAPACK. Without it, a loaded call crashes."""
+    """Make JAX load LAPACK, without which a stored executable that calls it would crash.
+
+    JAX normally does this when it first lowers such a call.
+    """
     jax.jit(jax.lax.linalg.cholesky).lower(jax.ShapeDtypeStruct((1, 1), "float32"))
 
 
 def jax_settings() -> str:
-    """All but those of caching and logging, which do not affect the code."""
+    """Describe JAX's settings, except those for caching and logging, which do not affect code."""
     settings = jax.config.values.items()
     flags = {name: x for name, x in settings if "cache" not in name and "_log" not in name}
     return repr((flags, os.environ.get("XLA_FLAGS"), jax.default_backend()))
@@ -104,7 +109,7 @@ def software() -> str:
 
 
 def _globals() -> list[tuple[str, str, Any]]:
-    """Our modules' numbers and functions as they are now, since someone may have patched one."""
+    """List this package's current constants and functions, in case one has been patched."""
     ours = "sharedparts.model.", "sharedparts.inference."
     owners: list[Any] = [
         module for name, module in sys.modules.copy().items() if name.startswith(ours)
@@ -119,7 +124,10 @@ def _globals() -> list[tuple[str, str, Any]]:
 
 
 def _described(value: Any) -> Any:
-    """A form whose `repr` is the same in every process. Foreign code raises a `LookupError`."""
+    """Convert a value to a form whose `repr` is the same in every process.
+
+    A `LookupError` is raised for code from outside the known packages.
+    """
     if isinstance(value, PyTreeDef):
         return _described(value.node_data()), _described(value.children())
     if isinstance(value, MethodType) or (isinstance(value, Graph) and value.calls_back):

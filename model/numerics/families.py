@@ -1,4 +1,4 @@
-"""The normal-inverse-Wishart family in the plane, and the Dirichlet's evidence."""
+"""Conjugate families: the normal-inverse-Wishart in the plane, and the Dirichlet."""
 
 from __future__ import annotations
 
@@ -42,10 +42,11 @@ class NormalInverseWishart(NamedTuple):
 
     @property
     def collapses(self) -> bool:
-        """Whether both can be integrated out."""
+        """Whether both the mean and the covariance can be integrated out."""
         return self.held_mean is None and self.held_cov is None
 
     def given(self, data: Moments) -> NormalInverseWishart:
+        """Return the posterior given points with these moments."""
         strength = self.strength + data.count
         gap, share = data.mean - self.centre, data.count / strength
         scale = self.scale + data.scatter + gap.outer() * (self.strength * share)
@@ -65,7 +66,7 @@ class NormalInverseWishart(NamedTuple):
         return centre, held_cov or scale * (1 / (dof + 3))
 
     def predictive(self) -> StudentT:
-        """The distribution of a new point. In the plane its gamma functions cancel."""
+        """Return a new point's Student-t distribution, whose gamma functions cancel in 2D."""
         shrink = self.strength / (self.strength + 1)
         peak = (self.dof - 1) * shrink * jax.lax.rsqrt(self.scale.determinant()) / (2 * jnp.pi)
         return StudentT(self.centre, self.scale.inverse() * shrink, jnp.log(peak), self.dof + 1)
@@ -81,7 +82,7 @@ class NormalInverseWishart(NamedTuple):
         return of_mean, of_cov / 2 - multigammaln(self.dof / 2, 2)
 
     def log_evidence(self, data: Moments) -> Array:
-        """The density of the data, with the mean and covariance integrated out."""
+        """Return the log density of the data, with the mean and covariance integrated out."""
 
         def log_normaliser(family: NormalInverseWishart) -> Array:
             # Γ(ν/2) Γ((ν−1)/2) is Γ(ν−1) 2^−ν times a constant, by the duplication formula.
@@ -93,7 +94,10 @@ class NormalInverseWishart(NamedTuple):
 
 
 def dirichlet_log_evidence(concentration: Array, counts: Array, axis: int) -> Array:
-    """The probability of sequences with these counts, their frequencies integrated out."""
+    """Return the log probability of sequences with these counts, under a Dirichlet prior.
+
+    The probabilities of the categories are integrated out.
+    """
     total = concentration.sum(axis)
     entries = (gammaln(concentration + counts) - gammaln(concentration)).sum(axis)
     return (entries + gammaln(total) - gammaln(total + counts.sum(axis))).sum()
@@ -101,7 +105,10 @@ def dirichlet_log_evidence(concentration: Array, counts: Array, axis: int) -> Ar
 
 @jax.custom_jvp
 def log_rising(start: Array, steps: Array) -> Array:
-    """log Γ(start + steps) − log Γ(start), less a large constant that float32 cannot carry."""
+    """Return log Γ(start + steps) − log Γ(start), up to a term that depends only on `steps`.
+
+    That term is left out because it is large, and would use up float32's precision.
+    """
     return jnp.where(steps > 0, -betaln(start, jnp.where(steps > 0, steps, 1)), 0)
 
 
@@ -109,7 +116,10 @@ def log_rising(start: Array, steps: Array) -> Array:
 def _log_rising_slope(
     point: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    """In `start` alone, and to four digits. It only guides proposals, and is quick to compile."""
+    """Approximate the derivative with respect to `start` only, to four digits.
+
+    The approximation compiles quickly, and is accurate enough because it only guides proposals.
+    """
 
     def digamma(x: Array) -> Array:
         return jnp.log(x + 2.5) + (x + 2.5) ** -2 / 24 - 1 / x - 1 / (x + 1) - 1 / (x + 2)

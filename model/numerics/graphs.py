@@ -1,8 +1,8 @@
-"""A traced function as a graph of JAX primitives whose numbers are arguments.
+"""A traced function as a graph of JAX primitives, with its numerical constants as arguments.
 
-`jax.jit` keys compiled code on a function's identity, and builds the function's numbers into that
-code. Here the numbers are lifted out, and two graphs are equal if they do the same operations. So a
-function that is defined again, or defined with other numbers, reuses the compiled code.
+`jax.jit` caches compiled code by a function's identity, and builds the function's constants into
+that code. Here the constants are lifted out, and two graphs are equal if they do the same
+operations. A function that is redefined, even with other constants, then reuses the compiled code.
 """
 
 from __future__ import annotations
@@ -22,13 +22,14 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 from sharedparts.model.numerics import matrices
 from sharedparts.model.numerics.plane import Tree
 
-# A graph keeps a model's matrix factorisations as they are. Compiled code gets ours instead.
+# While a graph is being recorded, a model's matrix factorisations are kept as they are. Otherwise
+# they are replaced by the versions in `matrices.py`, which avoid LAPACK.
 _IS_RECORDING = ContextVar("is_recording", default=False)
 
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """An array of a graph. `sources` are the inputs that it is computed from."""
+    """A symbolic array in a graph. `sources` are the inputs that it is computed from."""
 
     shape: tuple[int, ...]
     dtype: Any
@@ -93,16 +94,16 @@ def evaluate(
 
 
 class Graph:
-    """The operations of a jaxpr, with every call of a `jit` written out.
+    """The operations of a jaxpr, with all nested calls of `jit` inlined.
 
     Attributes:
-        inputs: A node for each input of the jaxpr, as a pytree.
-        outputs: Likewise for its outputs.
-        equations: Those that the outputs need, in order.
-        numbers: The values of the jaxpr's own literals and constants. They are not part of the
-            graph's identity.
-        fixed: The values of the literals inside the functions that it calls, and the
-            exponents of squares, which are.
+        inputs: A pytree with a node for each input of the jaxpr.
+        outputs: A pytree with a node for each output.
+        equations: The operations that the outputs need, in order.
+        numbers: The values of the jaxpr's own literals and constants. These are ignored when graphs
+            are compared.
+        fixed: The values of the literals inside the functions that it calls, and the exponents of
+            squares. These count when graphs are compared.
     """
 
     def __init__(self, closed: ClosedJaxpr | Jaxpr, in_tree: Any = None, out_tree: Any = None):
@@ -162,7 +163,7 @@ class Graph:
 
     @property
     def calls_back(self) -> bool:
-        """Whether it calls a Python function, whose code the digest knows nothing of."""
+        """Whether the graph has a Python callback, whose code the digest does not cover."""
         return "callback" in self._description
 
     @cached_property
@@ -198,7 +199,7 @@ def sources_of(nodes: Any) -> frozenset[Node]:
 
 
 def described(value: Any) -> Any:
-    """A parameter or constant in a form whose `repr` tells it from any other."""
+    """Convert a parameter or constant to a form whose `repr` identifies it uniquely."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
         graph = Graph(value)
         return graph.digest, "callback" * graph.calls_back, described(list(graph.numbers.values()))
@@ -222,7 +223,7 @@ def described(value: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Traced:
-    """A function as a pytree: its numbers are the leaves, and its graph is the static part."""
+    """A function as a pytree, whose leaves are its constants and whose graph is static."""
 
     numbers: list[Any]
     graph: Graph = field(metadata={"static": True})

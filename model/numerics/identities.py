@@ -1,16 +1,18 @@
-"""Deciding whether two expressions are identical, with no tolerance and no compiling.
+"""Testing whether two expressions are identical, without a tolerance and without compiling.
 
-Trial values in floating point cannot show that a model has some form. A difference may be lost in
-rounding, or a clip may act only where no trial looked. So here a graph is evaluated in the
-integers modulo a large prime, at random points. Addition, multiplication and division are exact
-there, and every other function is replaced by a hash of its arguments.
+Trial values in floating point cannot prove that a model has a given form. A difference may be lost
+in rounding, or a clip may act only at values that were not tried. This module instead evaluates a
+graph at random points in the integers modulo a large prime. Addition, multiplication and division
+are exact there, and every other function is replaced by a hash of its arguments.
 
-Expressions that get the same result are then the same for all real inputs, except with a chance of
-about one in 10⁹ (Schwartz, 1980; Zippel, 1979). The converse does not hold: nothing is known about
-the other functions, so exp(log(x)) differs from x. Callers must treat "different" as "not known".
+Expressions that give the same result are then equal for all real inputs, except with a probability
+of about one in 10⁹ (Schwartz, 1980; Zippel, 1979). The converse does not hold. Nothing is known
+about the hashed functions, so exp(log(x)) differs from x. Callers must treat "different" as "not
+known to be equal".
 
-A *residue* is held as a float64 array. Integers and booleans that do not depend on any residue,
-such as an image's category, keep their own types and values, so that they can serve as indices.
+A *residue* is an integer modulo the prime, and is stored in a float64 array. Integers and booleans
+that do not depend on any residue, such as an image's category, keep their own types and values, so
+that they can serve as indices.
 """
 
 from __future__ import annotations
@@ -42,10 +44,13 @@ Residues = np.ndarray
 
 
 class Expression:
-    """A function of named arrays, which is evaluated exactly at a base point and near it.
+    """A function of named arrays that is evaluated exactly, in modular arithmetic.
+
+    It is evaluated at a base point, or at that point with some of the arrays changed.
 
     Args:
-        function: From a dict of arrays to any pytree. What it closes over is held constant.
+        function: A function from a dict of arrays to any pytree. Values that it closes over are
+            treated as constants.
         like: The shape and type of each array.
         base: Residues for some of the arrays. The others are chosen at random.
     """
@@ -79,7 +84,7 @@ def identical(first: Any, second: Any) -> bool:
 
 
 def random_residues(shape: tuple[int, ...], seed: str) -> Residues:
-    """The same seed always gives the same residues."""
+    """Return pseudo-random residues of this shape, which are determined by the seed."""
     return _hash(np.arange(math.prod(shape)).reshape(shape), zlib.crc32(seed.encode()))
 
 
@@ -96,7 +101,7 @@ def total(a: Residues, axes: Any = None) -> Residues:
 
 
 def determinant(matrices: Residues) -> Residues:
-    """By Gaussian elimination. Random residues need no pivoting."""
+    """Compute determinants by Gaussian elimination. Random residues need no pivoting."""
     if matrices.shape[-1] == 1:
         return matrices[..., 0, 0]
     multipliers = divide(matrices[..., 1:, :1], matrices[..., :1, :1])
@@ -141,7 +146,7 @@ def _residues(array: np.ndarray) -> Residues:
 
 
 def _encoded(constant: Any) -> np.ndarray:
-    """A floating-point number is a fraction, and so has a residue of its own."""
+    """Convert a constant to residues. A float is a rational number, so this is exact."""
     if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
         return _hash(*np.moveaxis(np.asarray(jax.random.key_data(constant)), -1, 0))
     if not _is_residue(constant := np.asarray(constant)):
@@ -164,7 +169,7 @@ def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) 
 
 
 def _dot(a: Residues, b: Residues, dimension_numbers: Any, **_: Any) -> Residues:
-    """Each factor is split in two, so that sums of products are exact in floating point."""
+    """Evaluate `dot_general`, splitting each factor in two to keep sums of products exact."""
     (summed_a, summed_b), (batch_a, batch_b) = dimension_numbers
     paired = dict(zip((*summed_b, *batch_b), (*summed_a, *batch_a), strict=True))
     of_a, of_b = range(a.ndim), [paired.get(axis, a.ndim + axis) for axis in range(b.ndim)]
@@ -178,7 +183,7 @@ def _dot(a: Residues, b: Residues, dimension_numbers: Any, **_: Any) -> Residues
 
 
 def _select(which: np.ndarray, *cases: np.ndarray) -> np.ndarray:
-    """An unknown choice is a mixture with unknown weights, so it stays linear in the cases."""
+    """Evaluate `select_n`, treating an unknown choice as a mixture that is linear in the cases."""
     if not _is_residue(which):
         return reduce(lambda x, k: np.where(which == k, cases[k], x), range(len(cases)), cases[0])
     first, *others = map(_residues, cases)
@@ -205,7 +210,8 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "optimization_barrier": lambda *xs: xs,
     **dict.fromkeys(["copy", "stop_gradient"], lambda x: x),
 }
-# These do too, at positions that their other arguments give. The value lists the data arguments.
+# These also only move entries, to or from positions that their other arguments give. Each value
+# lists which arguments hold the data.
 _INDEXED = {"gather": [0], "dynamic_slice": [0], "dynamic_update_slice": [0, 1], "pad": [0, 1]}
 _INDEXED |= {"scatter": [0, 2], "scatter-add": [0, 2]}
 
@@ -278,7 +284,10 @@ def _results(equation: Equation, arguments: list[np.ndarray]) -> Any:
 
 
 def _opaque(equation: Equation, arguments: list[Residues], salt: int) -> list[Residues]:
-    """Every output depends on every entry of every argument, apart from any axes of a batch."""
+    """Evaluate an unknown operation as a hash, so that each output depends on every input entry.
+
+    Entries in different batch positions stay independent.
+    """
     (primitive, params, _, outputs), rank = equation, 0
     if primitive.name in _OF_MATRICES:
         rank = arguments[0].ndim - 2
@@ -301,7 +310,7 @@ def _opaque(equation: Equation, arguments: list[Residues], salt: int) -> list[Re
 
 
 def _indexed(equation: Equation, arguments: list[np.ndarray]) -> np.ndarray | None:
-    """None if the positions are not known."""
+    """Evaluate an indexing operation, or return None if its indices are not known."""
     name, params = equation.primitive.name, equation.params
     if name == "gather" and _is_residue(index := arguments[1]):
         # A short table that is read at an unknown row is a choice among its rows.

@@ -1,7 +1,8 @@
-"""Making XLA run a loop of small steps at the speed of compiled code.
+"""Making XLA compile a loop of small steps into one fast native function.
 
-This is the only use of XLA's experimental features. `FUSED` is off if JAX lacks them, or if the
-environment has SHAREDPARTS_FUSED=0. The kernels are then slower, and give the same draws.
+This is the only module that uses XLA's experimental features. `FUSED` is false if JAX lacks them,
+or if the environment sets SHAREDPARTS_FUSED=0. The samplers are then slower, but give the same
+draws.
 """
 
 import importlib
@@ -36,17 +37,17 @@ def as_one_kernel(function: Callable[[], Result]) -> Result:
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
 
     def body(inputs: list[Array]) -> Any:
-        # XLA in JAX 0.10 aborts if it finds an input unused, so a sliver of each is returned.
+        # XLA in JAX 0.10 aborts if an input is unused, so return one element of each.
         slivers = [leaf.ravel()[:1] for leaf in inputs]
         return jax.core.eval_jaxpr(traced.jaxpr, inputs), slivers
 
-    # vmap would turn each slice update into a scatter, so chains take turns instead.
+    # vmap would turn each slice update into a scatter, so the chains run one after another instead.
     @jax.custom_batching.sequential_vmap
     def call(inputs: list[Array]) -> Any:
         outputs, _ = jax.jit(body)(inputs)
         return _as_one_call(outputs)
 
-    # It also aborts on some inputs that are constants, so it is kept from seeing that they are.
+    # XLA also aborts on some constant inputs, so a barrier hides the fact that they are constant.
     outputs = call(jax.lax.optimization_barrier(traced.consts))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
@@ -93,10 +94,10 @@ def gather(values: Array, indices: Array) -> Array:
 
 
 def unsigned(index: ArrayLike) -> ArrayLike:
-    """XLA keeps every index in range, which takes half the instructions if it has no sign."""
+    """Cast an index to unsigned, which halves the instructions that XLA needs to clamp it."""
     return index if isinstance(index, int) else jnp.asarray(index).astype(jnp.uint32)
 
 
 def increment(array: Array, index: ArrayLike, amount: ArrayLike) -> Array:
-    """`array.at[index].add(amount)`, likewise."""
+    """`array.at[index].add(amount)`, as a slice update rather than a scatter."""
     return write(array, index, read(array, index) + amount)

@@ -1,4 +1,8 @@
-"""Batches of small matrices of any size. `Entries` has one array per entry, as `plane.py` does."""
+"""Linear algebra for batches of small matrices, written as elementwise operations.
+
+`Entries` stores a batch of matrices as one array per matrix entry, as `plane.py` does in two
+dimensions.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import combinations_with_replacement
@@ -23,7 +27,7 @@ def inverse(
     axes, log_determinant = range(matrix.shape[-1]), xp.zeros(matrix.shape[:-2], matrix.dtype)
     table: Entries = [[xp.asarray(matrix[..., min(i, j), max(i, j)]) for j in axes] for i in axes]
     for k in axes:
-        # A pivot is held above the level at which rounding takes over.
+        # Bound the pivot below, so that rounding error cannot make it zero or negative.
         pivot = xp.maximum(table[k][k], xp.finfo(matrix.dtype).eps * matrix[..., k, k])
         log_determinant += xp.log(pivot)
         scaled = [-1 / pivot if i == k else table[i][k] / pivot for i in axes]
@@ -54,10 +58,10 @@ def trace_of_product(first: Entries, second: Sequence[Sequence[Array]]) -> Array
 
 
 def cholesky(matrix: Float[Array, "*batch size size"]) -> Array:
-    """The lower Cholesky factor, or NaN if the matrix is not positive definite.
+    """Return the lower Cholesky factor, or NaN if the matrix is not positive definite.
 
-    This and `solve_lower` stand in for LAPACK. Its batched routines wait for XLA's own threads, and
-    in jaxlib 0.10 two of them at once can wait for each other for ever.
+    This function and `solve_lower` replace LAPACK. Its batched routines wait for XLA's own threads,
+    and in jaxlib 0.10 two of them running at once can deadlock.
     """
     index = jnp.arange(matrix.shape[-1])
 
@@ -114,7 +118,7 @@ def product(first: Array, second: Array) -> Array:
 
 
 def _scan(step: Callable[[Array, Any], tuple[Array, Array]], state: Array, count: int) -> Array:
-    """A short loop is written out, since it then compiles to a single operation."""
+    """Scan over `range(count)`, unrolling a short loop so that it compiles to one operation."""
     if count > 3:
         return jax.lax.scan(step, state, jnp.arange(count))[1]
     results = []

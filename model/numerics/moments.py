@@ -1,4 +1,4 @@
-"""The count, mean and scatter of sets of points."""
+"""The count, mean and scatter of sets of points: a Gaussian's sufficient statistics."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Moments(NamedTuple):
 
     @classmethod
     def of_sums(cls, sums: Float[Array, "*batch 6"], anchor: Vector) -> Moments:
-        """From summed `powers` of the points' offsets from `anchor`."""
+        """Build from the summed `powers` of the points' offsets from `anchor`."""
         count, x, y, xx, xy, yy = jnp.unstack(sums, axis=-1)
         offset = Vector(x, y) * (1 / jnp.maximum(count, 1))
         scatter = Symmetric(xx, xy, yy) - offset.outer() * count
@@ -44,7 +44,7 @@ class Moments(NamedTuple):
 
     def minus(self, other: Moments) -> Moments:
         count, mean, scatter = self.plus(Moments(-other.count, other.mean, other.scatter * -1))
-        # What is left of an emptied set is rounding error.
+        # If the set is now empty, any remaining scatter is rounding error, so set it to zero.
         return Moments(count, mean, _nonnegative(scatter * (count > 0)))
 
     def pooled(self, groups: Int[Array, " set"], num_groups: int) -> Moments:

@@ -1,4 +1,4 @@
-"""Vectors and symmetric matrices of the plane, one array a component.
+"""Two-dimensional vectors and symmetric matrices, stored as one array per component.
 
 Written out like this, 2 × 2 algebra vectorises over parts and compiles to plain arithmetic.
 Batched `jnp.linalg` calls do neither.
@@ -21,6 +21,8 @@ Tree = TypeVar("Tree")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Vector:
+    """A batch of vectors in the plane."""
+
     x: Array
     y: Array
 
@@ -50,6 +52,8 @@ class Vector:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Symmetric:
+    """A batch of symmetric 2 × 2 matrices."""
+
     xx: Array
     xy: Array
     yy: Array
@@ -75,7 +79,7 @@ class Symmetric:
         return Vector(self.xx * v.x + self.xy * v.y, self.xy * v.x + self.yy * v.y)
 
     def determinant(self) -> Array:
-        """For a positive definite matrix: held above the level at which rounding takes over."""
+        """The determinant of a positive definite matrix, kept positive despite rounding."""
         diagonal = self.xx * self.yy
         return jnp.maximum(diagonal - self.xy * self.xy, jnp.finfo(diagonal.dtype).eps * diagonal)
 
@@ -111,10 +115,10 @@ class Gaussian:
 
 
 def take(tree: Tree, index: Any) -> Tree:
-    """Index every array of a pytree alike."""
+    """Apply the same index to every array of a pytree."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def stacked(trees: Sequence[Tree]) -> Tree:
-    """Like pytrees as one, whose NumPy arrays have a new first axis."""
+    """Stack pytrees of the same structure into one, whose NumPy arrays have a new first axis."""
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

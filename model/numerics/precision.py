@@ -1,4 +1,4 @@
-"""Living with float32: when it is too coarse for a corpus's positions, and when it underflows."""
+"""Choosing between float32 and float64, and logarithms that are safe and fast in float32."""
 
 import math
 from contextlib import AbstractContextManager
@@ -17,7 +17,11 @@ _LOG_RATIO = np.polyfit(_NODES, np.log1p(_NODES) / _NODES, 8).tolist()
 
 
 def needs_float64(positions: ArrayLike, spread: ArrayLike) -> bool:
-    """Whether the origin is far off (map coordinates), or determinants would leave the range."""
+    """Whether float32 is too coarse for positions with this spread.
+
+    It is if the positions are far from the origin, as map coordinates are, or if the spread is so
+    small or large that determinants could underflow or overflow.
+    """
     furthest, width = np.abs(np.asarray(positions)).max(initial=0), np.asarray(spread)
     return bool(furthest > 100 * width or not 1e-3 < width < 1e4)
 
@@ -27,12 +31,12 @@ def float64_is_on() -> bool:
 
 
 def precision(float64: bool) -> AbstractContextManager[None]:
-    """Switch this thread to float64 or float32 for a while."""
+    """Return a context in which this thread uses float64 or float32."""
     return jax.enable_x64(bool(float64))
 
 
 def in_present_precision(tree: Tree) -> Tree:
-    """As JAX's arrays, whatever precision they were made in."""
+    """Convert a pytree to JAX arrays in the current floating-point precision."""
     arrays = jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.asarray(x), tree)
     real = jax.dtypes.canonicalize_dtype(float)
     return jax.device_put(
@@ -41,7 +45,7 @@ def in_present_precision(tree: Tree) -> Tree:
 
 
 def safe_log(probabilities: jax.Array) -> jax.Array:
-    """A probability that underflowed must not make a density, or its gradient, undefined."""
+    """Return the logarithm, keeping it and its gradient finite if a probability underflowed."""
     return jnp.log(jnp.maximum(probabilities, jnp.finfo(probabilities.dtype).tiny))
 
 

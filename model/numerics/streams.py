@@ -1,7 +1,7 @@
-"""`jax.random`'s Threefry streams, with the cipher's rounds written out.
+"""Fast random numbers from `jax.random`'s Threefry generator, with its rounds unrolled.
 
-On a CPU, JAX compiles each use of its own as a loop over whole arrays. The loops were half of a
-sweep's compile time, and they run several times slower than straight code.
+On a CPU, JAX compiles each use of its own implementation as a loop over whole arrays. Those loops
+would take half of a sweep's compile time, and they run several times slower than unrolled code.
 """
 
 import math
@@ -17,7 +17,7 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
 def split(key: PRNGKeyArray, count: int = 2) -> PRNGKeyArray:
-    """`jax.random.split`."""
+    """A faster equivalent of `jax.random.split`."""
     if not _is_threefry(key):
         return jax.random.split(key, count)
     data, zero = jax.random.key_data(key), np.uint32(0)
@@ -30,10 +30,11 @@ def split(key: PRNGKeyArray, count: int = 2) -> PRNGKeyArray:
 def uniform(
     key: PRNGKeyArray, shape: tuple[int, ...], stream: ArrayLike = 0, first: ArrayLike = 0
 ) -> Array:
-    """Uniform numbers strictly between 0 and 1, so that their logs and quantiles are finite.
+    """Draw uniform numbers strictly between 0 and 1, so that their logs and quantiles are finite.
 
-    One key has many independent streams. Using them is quicker to compile than splitting the key.
-    The numbers begin at the stream's `first`, so that each device can make its own stretch of them.
+    One key has many independent streams, and choosing a `stream` compiles faster than splitting the
+    key. The numbers start at position `first` of the stream, so that each device can generate its
+    own section.
     """
     dtype = jax.dtypes.canonicalize_dtype(float)
     data = jax.random.key_data(key) if _is_threefry(key) else jax.random.bits(key, (2,), "uint32")
@@ -44,7 +45,8 @@ def uniform(
             return ((high ^ low) >> 9).astype(jnp.int32)
         return high.astype(jnp.int64) << 20 | (low >> 12).astype(jnp.int64)
 
-    # Left in the open, the cipher would be copied into every operation that uses its result.
+    # Without `as_one_kernel`, XLA would copy the generator into every operation that uses its
+    # result.
     return (as_one_kernel(steps).astype(dtype).reshape(shape) + 0.5) * jnp.finfo(dtype).eps
 
 

@@ -1,4 +1,4 @@
-"""Random variates in the forms that the sweeps need, where `jax.random` is too slow."""
+"""Categorical, gamma and Dirichlet variates for the sweeps, where `jax.random` is too slow."""
 
 import itertools
 import math
@@ -22,10 +22,11 @@ _POWER_OF_TWO = np.polyfit(_NODES, 2**_NODES, 5).tolist()
 
 
 def pick(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
-    """An index with probability proportional to `weights`, from one uniform number in [0, 1).
+    """Sample an index with probability proportional to `weights`, given a uniform in [0, 1).
 
-    A running total over all parts is a long chain of dependent additions, which would hold up a
-    sequential sampler. So this chooses a group of parts first, and then a part within that group.
+    A cumulative sum over all parts is a long chain of dependent additions, which would slow down a
+    sequential sampler. This function therefore chooses a group of parts first, and then a part
+    within that group.
     """
     if len(weights) <= _FEW_PARTS:  # Groups are runs of four neighbours.
         weights = jnp.pad(weights, (0, -len(weights) % 4))
@@ -48,7 +49,7 @@ def pick(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array
 
 
 def pick_each(weights: Float[Array, "row part"], uniforms: Float[Array, " row"]) -> Array:
-    """One `pick` per row. The rows are independent, so plain running totals hold nothing up."""
+    """Apply `pick` to each row. The rows are independent, so cumulative sums cause no delay."""
     if weights.shape[1] > _FEW_PARTS:
         return jax.vmap(pick)(weights, uniforms)
     totals = list(itertools.accumulate(jnp.unstack(weights, axis=1)))
@@ -56,7 +57,10 @@ def pick_each(weights: Float[Array, "row part"], uniforms: Float[Array, " row"])
 
 
 def pick_by_totals(weights: Float[Array, " part"], uniform: Float[Array, ""]) -> Int[Array, ""]:
-    """As `pick`, but quick to compile under `vmap`, where a long grid would take minutes."""
+    """Like `pick`, but fast to compile under `vmap`, where `pick` can take minutes for many parts.
+
+    It uses a single cumulative sum.
+    """
     totals = weights.cumsum()
     return jnp.sum(totals[:-1] < (1 - uniform) * totals[-1], dtype=jnp.int32)
 
@@ -96,7 +100,7 @@ def _exp(x: Float32[Array, "*batch"]) -> Array:
 
 
 def log_gammas(key: PRNGKeyArray, shapes: Array) -> Array:
-    """Logs of gamma variates, by Marsaglia and Tsang's (2000) rejection method.
+    """Sample the logs of gamma variates, by Marsaglia and Tsang's (2000) rejection method.
 
     `jax.random.loggamma` loops over the elements on a CPU. This proposes for all at once. It leaves
     the key's stream 0 to the caller.
@@ -119,7 +123,8 @@ def _propose(key: PRNGKeyArray, stream: ArrayLike, shapes: Array) -> Array:
         step = normal * jax.lax.rsqrt(9 * d)
         log_cube = 3 * jnp.log1p(step)
         excess = log_cube - step * (3 + step * (3 + step))
-        # Asked this way round, a NaN shape gives NaN instead of an endless loop.
+        # Testing for rejection rather than acceptance makes a NaN shape give NaN, not an endless
+        # loop.
         rejected = (step <= -1) | (jnp.log(uniforms[1]) >= normal**2 / 2 + d * excess)
         # Gamma(a) = Gamma(a + 1) U^(1/a), which in logs does not underflow however small a is.
         return jnp.where(rejected, jnp.inf, jnp.log(d) + log_cube + jnp.log(uniforms[2]) / shapes)
@@ -128,7 +133,10 @@ def _propose(key: PRNGKeyArray, stream: ArrayLike, shapes: Array) -> Array:
 
 
 def _until_accepted(key: PRNGKeyArray, shapes: Float[Array, "row column"], values: Array) -> Array:
-    """Few proposals are rejected, so each round proposes for only one entry of each column."""
+    """Replace the rejected proposals until all are accepted.
+
+    Rejections are rare, so each round proposes for only one entry per column.
+    """
 
     def retry(state: tuple[Array, Array]) -> tuple[Array, Array]:
         stream, values = state
@@ -146,6 +154,9 @@ def _until_accepted(key: PRNGKeyArray, shapes: Float[Array, "row column"], value
 
 
 def dirichlet(key: PRNGKeyArray, concentration: Float[Array, "*batch entry"]) -> Array:
-    """A tiny concentration underflows, so entries are held above zero, within the support."""
+    """Sample a Dirichlet variate whose entries are all positive.
+
+    With a tiny concentration an entry can underflow to zero, which is outside the support.
+    """
     logs = log_gammas(key, concentration)
     return jnp.maximum(jax.nn.softmax(logs), jnp.finfo(logs.dtype).tiny)
