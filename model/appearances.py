@@ -121,7 +121,7 @@ Appearance = WordTable | Looks
 
 
 def look_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> Look:
-    """Convert a distribution over descriptors, with batch shape (row, part), to its fastest form."""
+    """Convert a descriptor distribution, with batch shape (row, part), to its fastest form."""
     base, (size,) = unexpanded(distribution), distribution.event_shape
     if not (is_normal(base) and isinstance(base, dist.Independent)):
         return AnyFamily.of(base, owner, num_parts)

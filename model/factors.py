@@ -24,7 +24,7 @@ from sharedparts.model.places import is_normal, unexpanded
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Counts:
-    """Categorical observations summarised by their counts, with log density Σ counts · log probs."""
+    """Categorical observations summarised by counts, with log density Σ counts · log probs."""
 
     probs: Array
     counts: Array

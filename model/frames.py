@@ -78,7 +78,7 @@ def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
 
 
 def numbers_in(frame: pd.DataFrame, name: Hashable) -> NDArray[Any]:
-    """Return a column as an array, checking that it holds finite numbers. Integers stay integers."""
+    """Return a column's numbers, checking that they are finite. Integers stay integers."""
     import pandas as pd
 
     column = frame[name]

@@ -72,7 +72,7 @@ class Mark:
         return self.table.values.shape[1] if self.table else sum(x.num_parts for x in self.families)
 
     def point(self, value: Array) -> Array:
-        """Transform a value to the scale of `table` or `families`, filling it in if it is missing."""
+        """Transform a value to the scale of `table` or `families`, filling it in if missing."""
         value = jnp.where(jnp.isnan(value), self.stand_in, value)
         return jnp.log(jnp.where(value > 0, value, 1)) if self.is_log else value
 

@@ -63,7 +63,7 @@ class Mixture:
 
     @property
     def width(self) -> int:
-        """The approximate cost of one feature, in units of parts, which sets the size of batches."""
+        """The approximate cost of one feature, in units of parts, which sets the batch size."""
         size = self.looks[0].loc.values.shape[-1] if self.looks else 0
         return self.num_parts * (1 + size // 8)
 

@@ -71,7 +71,7 @@ class Parameters(NamedTuple):
 
     @classmethod
     def of_stock_sites(cls, sites: Mapping[str, ArrayLike]) -> Parameters:
-        """Build from the sites of a built-in model, for functions that are called without a model."""
+        """Build from the sites of a built-in model, for functions called without a model."""
         found = sites.keys() - {"assignments", "alpha", "beta", "reference"}
         if found not in [set(list(AXES)[:count]) for count in (2, 4, 6)]:
             raise ValueError(
@@ -80,7 +80,7 @@ class Parameters(NamedTuple):
         return cls.of(sites, jnp.ndim(sites["word_probs"]) > jnp.ndim(sites["part_weights"]))
 
     def by_role(self, unshared: bool) -> dict[str, Any]:
-        """Invert `of`. If shared parts vary with the category, they are averaged over categories."""
+        """Invert `of`. If shared parts vary with the category, they are averaged."""
 
         def unbanked(role: str, value: Any) -> Any:
             if unshared or "bank" not in AXES[role]:

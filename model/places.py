@@ -164,7 +164,7 @@ class AnyFamily:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whether the density applies only scalar arithmetic to a point, and so can be tabulated."""
+        """Whether the density applies only scalar arithmetic to a point, as tabulation needs."""
         return is_arithmetic(self.of_one_part)
 
     def density(self) -> Density:
@@ -208,7 +208,7 @@ def place_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> P
 
 
 def has_statistics(place: object) -> bool:
-    """Whether the count, mean and scatter of the points are sufficient statistics for this family."""
+    """Whether the count, mean and scatter of the points are the family's sufficient statistics."""
     return isinstance(place, Elliptical) and place.dof is None
 
 

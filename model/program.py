@@ -100,7 +100,7 @@ class Program:
 
     @property
     def priors(self) -> dict[str, SiteRecord]:
-        """The latent and observed sites that have a density, except those that `observe` records."""
+        """The latent and observed sites, except those that `observe` records."""
         return self.of_kind("continuous", "discrete", "observed")
 
     @property
@@ -110,7 +110,7 @@ class Program:
         return {name: each.index("image") for name, each in plates.items() if "image" in each}
 
     def sources(self, nodes: Any) -> set[str]:
-        """Return the sites that the nodes depend on, and `CATEGORY` or `OTHER_DATA` for the data."""
+        """Name the nodes' inputs: sites, and `CATEGORY` or `OTHER_DATA` for the corpus."""
         (corpus, values, _), found = self.traced.graph.inputs, sources_of(nodes)
         data = {
             CATEGORY: corpus.category_index,
@@ -141,7 +141,7 @@ class Program:
         ]
 
     def check_lookups(self) -> None:
-        """Raise a ValueError if a covariate indexes out of bounds, which JAX would silently clip."""
+        """Raise an error if a covariate indexes out of bounds, which JAX would silently clip."""
         for node, largest in self.lookups():
             if (
                 outside := (index := np.asarray(self.at()(node)))[(index < 0) | (index > largest)]

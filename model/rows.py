@@ -37,7 +37,7 @@ class Rows(Generic[Values]):
 
     @staticmethod
     def of(array: ArrayLike, owner: Owner, row_shape: tuple[int, ...]) -> Rows[Array]:
-        """Broadcast each row to `row_shape`. A single row gets the owner "all", and is not copied."""
+        """Broadcast each row to `row_shape`. A single row is shared by all, not copied."""
         array = jnp.asarray(array, float)
         count = len(array) if array.ndim > len(row_shape) else 1
         return Rows(jnp.broadcast_to(array, (count, *row_shape)), owner if count > 1 else "all")

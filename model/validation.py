@@ -36,7 +36,7 @@ def checked_images(
 def checked_covariates(
     names: Sequence[str], covariates: Mapping[str, ArrayLike]
 ) -> dict[str, NDArray[np.number]]:
-    """Validate the covariates. Integers keep their type, so that a model can use them as indices."""
+    """Validate the covariates. Integers keep their type, so that a model can index by them."""
     arrays = {key: np.asarray(rows) for key, rows in covariates.items()}
     for key, rows in arrays.items():
         if not isinstance(key, str) or rows.dtype.kind not in "biuf":

@@ -64,7 +64,7 @@ def renumbered(draws: Draw, orders: NDArray[np.intp], structure: Structure) -> D
 class Profiles(NamedTuple):
     """The quantities by which parts are matched. The part is the last batch axis of each array."""
 
-    users: Floats  # Its weight in each category.
+    users: Floats  # The part's weight in each category.
     words: Floats
     look: Floats  # The mean descriptor and marks, in standard deviations.
     mean: Floats

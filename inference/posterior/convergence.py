@@ -121,7 +121,7 @@ def _columns(
 
 
 def _figures(columns: Columns) -> tuple[float, ...]:
-    """Return the worst R-hat, bulk ESS and tail ESS, ignoring entries that vary only by rounding."""
+    """Return the worst R-hat, bulk ESS and tail ESS, ignoring numerically constant entries."""
     from arviz_stats.base import array_stats  # Slow to import, and predictions do without it.
 
     columns = columns[..., np.isfinite(columns).all(axis=(0, 1))]

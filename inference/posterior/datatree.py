@@ -131,7 +131,7 @@ def draw_numbers(tree: xr.DataTree) -> NDArray[np.integer]:
 
 
 def parameters_in(tree: xr.DataTree, structure: Structure) -> Parameters:
-    """Return the paper's parameters at each draw. Those that were held fixed are not in the tree."""
+    """Return the paper's parameters at each draw, except any that were held fixed."""
     sites = sites_in(tree, structure)
     by_role = {role: sites[name] for role, name in structure.roles.items() if name in sites}
     if structure.observes and not structure.roles:
@@ -155,7 +155,7 @@ def sample_stats(fields: Draw) -> xr.Dataset:
 
 
 def disputed_parts(tree: xr.DataTree) -> xr.DataArray:
-    """Return a mask of the parts that differ between chains, ignoring parts of very small weight."""
+    """Return a mask of the parts that differ between chains, ignoring those of tiny weight."""
     if "alignment" not in tree.children:
         return xr.DataArray(False)
     alignment = tree["alignment"].to_dataset()

@@ -70,7 +70,7 @@ class Scorer:
         method: Method = "integral",
         thorough: bool = True,
     ) -> tuple[Float[np.ndarray, "image state choice replicate"], Draw]:
-        """Return Monte Carlo replicates of `by_state`, and the best values of each image's sites."""
+        """Return replicates of `by_state`, and the best values of each image's own sites."""
         if self.structure.scoring == "stock":
             scores, references = score_states(corpus, self.parameters, categories, method)
             return scores[..., None], {"reference": references}

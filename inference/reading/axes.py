@@ -76,7 +76,7 @@ def _ancestors(program: Program, nodes: Any) -> set[str]:
 
 
 def with_distinct_axes(program: Program, structure: Structure) -> Structure:
-    """Number any axis whose name is already used by ArviZ, by the same site, or for another size."""
+    """Number any axis whose name is taken by ArviZ, by the same site, or for another size."""
     sizes, sites = {"chain": -1, "draw": -1, "part": structure.num_parts or None}, {}
     for name, (kind, dims) in structure.sites.items():
         named: list[str] = []

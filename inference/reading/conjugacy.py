@@ -50,7 +50,7 @@ def conjugate_structure(program: Program, plain: Structure) -> Structure:
 
 
 def cast_in_roles(program: Program, plain: Structure, roles: dict[str, str]) -> Structure:
-    """Give these sites their roles in the structure, or raise an `EditError` if a shape is wrong."""
+    """Record these roles in the structure, or raise an `EditError` if a shape is wrong."""
     corpus, shapes = program.corpus, {r: program.sites[x].value.shape for r, x in roles.items()}
     in_plates = program.sites[roles["part_weights"]].facts.plates
     by_image = "image" in in_plates or shapes["part_weights"][:1] != (corpus.num_categories,)

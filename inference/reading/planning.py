@@ -141,7 +141,7 @@ class Planner:
                 yield step._replace(terms=self._terms(*step.sites))
 
     def _shifts(self) -> Iterator[Step]:
-        """Yield the shift of the origin, and the shift of a category if its conditional is normal."""
+        """Yield the shift of the origin, and that of a category if its conditional is normal."""
         problem, corpus, origin = self.problem, self.problem.corpus, self.problem.structure.origin
         assert origin is not None
 
@@ -194,7 +194,7 @@ class Planner:
         return True
 
     def _rows(self, term: str, plate: str, cells: np.ndarray) -> np.ndarray:
-        """Return the row of the plate that each masked entry of a term belongs to, or −1 if none."""
+        """Return the row of the plate that each masked entry of a term belongs to, or −1."""
         index = dict(zip(self.outline.plates(term), np.nonzero(np.atleast_1d(cells)), strict=False))
         structure = self.problem.structure
         if plate == "part" and "component" in index:

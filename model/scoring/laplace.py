@@ -32,7 +32,6 @@ class Mode(NamedTuple):
         complete: The precision that r would have if the features' parts were known.
     """
 
-    # The logarithm keeps tiny masses from underflowing.
     log_mass: Array
     point: Vector
     precision: Symmetric

@@ -26,7 +26,7 @@ class Tiles(NamedTuple):
     """An image's features, shuffled into equal tiles so that each tile is a random sample."""
 
     seen: Shaped[Array, "tile feature *entry"]  # Words or descriptors.
-    axes: tuple[Float[Array, "tile feature"], ...]  # Of the positions, and then of any marks.
+    axes: tuple[Float[Array, "tile feature"], ...]  # The coordinates, followed by any marks.
     length: Int[Array, ""]
 
     @classmethod
@@ -75,7 +75,7 @@ class Tiles(NamedTuple):
 
 
 class Expansion(NamedTuple):
-    """A second-order expansion of a log density of r, with negative Hessian `complete - missing`."""
+    """A log density of r to second order. Its negative Hessian is `complete - missing`."""
 
     value: Array
     gradient: Vector
