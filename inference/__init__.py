@@ -1,4 +1,10 @@
-"""Samplers and baselines for the models, and their output for ArviZ."""
+"""Samplers for the shared-parts models, with diagnostics and export to ArviZ.
+
+`BlockedGibbs`, `CollapsedGibbs`, `CollapsedGibbsEM` and `TunedNUTS` are kernels for
+`numpyro.infer.MCMC`. `to_arviz` converts a finished run for ArviZ, and `diagnose` checks its
+convergence. `Move` adds an update of your own to `BlockedGibbs`, and `register` makes a sampler of
+your own available by name.
+"""
 
 from sharedparts.inference.gibbs.blocked import BlockedGibbs
 from sharedparts.inference.gibbs.collapsed import CollapsedGibbs

@@ -1,4 +1,10 @@
-"""What our kernels share, in order to run under NumPyro's `MCMC` and under `Chains` alike."""
+"""The base class that lets this package's kernels run under NumPyro's `MCMC` and under `Chains`.
+
+`MCMC` passes the model's arguments to a kernel at every step, whereas the kernels here work on a
+`Problem`, which holds the traced model and its data. `ProgramKernel` converts the one into the
+other. `Chains`, in chains.py, is the estimator's own sampling loop. It builds the `Problem` itself
+and calls `first_state` and `step` directly.
+"""
 
 from __future__ import annotations
 
@@ -26,46 +32,115 @@ from sharedparts.model.structure import Structure
 
 
 class ProgramKernel(MCMCKernel):
-    """A kernel whose steps see only a `Problem`, so that models can share compiled code."""
+    """An `MCMCKernel` whose steps depend on the model only through a `Problem`.
+
+    The steps never call the model function, so different models can share compiled code. A subclass
+    implements `check`, `first_state`, `step` and `sites`.
+
+    Attributes:
+        model: The NumPyro model.
+        approximate: Whether the kernel only approximates the posterior.
+    """
 
     approximate = False
-    _of_last_run: tuple[str, ...] = ("_structure",)  # These attributes are not settings.
+    # These attributes describe the latest run. They are not settings, so equality ignores them.
+    _of_last_run: tuple[str, ...] = ("_structure",)
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._structure: Any = None  # That of the last run to have been started.
+        # The structure of the model in the run that was started most recently.
+        self._structure: Any = None
 
     @abstractmethod
     def check(self, structure: Structure) -> None:
-        """Raise an `UnsupportedModelError` unless this sampler is right for the model."""
+        """Check that this sampler supports the model.
+
+        Args:
+            structure: What was read from the model about its sites and their conjugacy.
+
+        Raises:
+            UnsupportedModelError: If the sampler does not support the model.
+        """
 
     @abstractmethod
     def first_state(self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw) -> Any:
-        """The state of one chain, whose sites start at any values that are `given`."""
+        """Build the initial state of one chain.
+
+        Args:
+            key: A JAX random key.
+            problem: The model and its data.
+            num_warmup: The number of warm-up iterations that will follow.
+            given: Initial values by site name. It may be empty.
+
+        Returns:
+            The kernel's state before the first iteration.
+        """
 
     @abstractmethod
     def step(self, problem: Problem, state: Any) -> Any:
-        """One iteration of one chain, as a pure function."""
+        """Run one iteration of one chain, as a pure function.
+
+        Args:
+            problem: The model and its data.
+            state: The chain's current state.
+
+        Returns:
+            The chain's next state.
+        """
 
     @abstractmethod
     def sites(self, problem: Problem, sample: Draw) -> Draw:
-        """The model's latent and deterministic sites, from a state's `sample_field`."""
+        """Convert a sample to values of the model's sites.
+
+        Args:
+            problem: The model and its data.
+            sample: The field of a state that `sample_field` names.
+
+        Returns:
+            The values of the latent and deterministic sites, by name.
+        """
 
     def read(self, call: ModelCall) -> Structure:
-        """The model's structure, if this sampler is right for it."""
+        """Read the model's structure, and check that this sampler supports it.
+
+        Args:
+            call: The model with its arguments.
+
+        Returns:
+            The model's structure.
+        """
         self.check(structure := read_structure(call))
         return structure
 
     def first_problem(self, call: ModelCall, structure: Structure) -> Problem:
-        """The problem for which `init` starts the chains."""
+        """Build the problem from which `init` starts the chains.
+
+        Args:
+            call: The model with its arguments.
+            structure: The model's structure.
+
+        Returns:
+            The model and its data, as a `Problem`.
+        """
         return read_problem(call, structure)
 
     def program_of(self, call: ModelCall) -> Program:
-        """The model and corpus that `MCMC` builds into its compiled loop."""
+        """Choose the traced model and corpus that `MCMC` builds into its compiled loop.
+
+        Args:
+            call: The model with its arguments.
+
+        Returns:
+            The traced model, which holds the corpus.
+        """
         return call.program
 
     def without_model(self) -> Self:
-        """A copy that equals any other with these settings, and so can key compiled code."""
+        """Copy the kernel without its model, for use as a cache key of compiled code.
+
+        Returns:
+            A copy that equals any other such copy with the same class and settings.
+        """
         bare = copy.copy(self)
         bare.__dict__.update(vars(self), model=None)
         return bare
@@ -78,6 +153,18 @@ class ProgramKernel(MCMCKernel):
         model_args: tuple[Any, ...],
         model_kwargs: dict[str, Any],
     ) -> Any:
+        """Start one chain or a batch of chains. `MCMC` calls this method.
+
+        Args:
+            rng_key: A JAX random key, or one key per chain.
+            num_warmup: The number of warm-up iterations.
+            init_params: Initial values by site name, or None.
+            model_args: The model's positional arguments.
+            model_kwargs: The model's keyword arguments.
+
+        Returns:
+            The initial state. With several keys, it has a leading axis of chains.
+        """
         call = ModelCall(self.model, model_args, model_kwargs)
         self._structure = self.read(call)
         if not float64_is_on() and call.corpus.needs_float64():
@@ -92,7 +179,8 @@ class ProgramKernel(MCMCKernel):
 
         def start(key: PRNGKeyArray, given: Draw) -> Any:
             state = self.first_state(key, problem, num_warmup, given)
-            # `MCMC` cannot be stopped once it runs. The paper's model is always finite.
+            # `MCMC` cannot be stopped once it runs, so check the log density now. The paper's
+            # conjugate model needs no check, because its log density is always finite.
             if not (problem.structure.conjugate or isinstance(key, jax.core.Tracer)):
                 draw = sites_at(self.without_model(), problem, state)
                 check_finite(call.program, jax.device_get(draw))
@@ -104,9 +192,19 @@ class ProgramKernel(MCMCKernel):
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
 
     def sample(self, state: Any, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Any:
+        """Advance one chain or a batch of chains by one iteration. `MCMC` calls this method.
+
+        Args:
+            state: The current state.
+            model_args: The model's positional arguments.
+            model_kwargs: The model's keyword arguments.
+
+        Returns:
+            The next state.
+        """
         call = ModelCall(self.model, model_args, model_kwargs)
         structure = getattr(state, "structure", self._structure)
-        # A run can go on with other arguments, under which a site may no longer be conjugate.
+        # A run can be continued with other arguments, which may make a site non-conjugate.
         is_concrete = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(call.program))
         if is_concrete and self.read(call).steps != structure.steps:
             raise ValueError("The model's form has changed since this run began. Start a new run.")
@@ -116,11 +214,24 @@ class ProgramKernel(MCMCKernel):
     def postprocess_fn(
         self, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
     ) -> Callable[[Draw], Draw]:
+        """Make the function with which `MCMC` converts samples to values of sites.
+
+        Args:
+            model_args: The model's positional arguments.
+            model_kwargs: The model's keyword arguments.
+
+        Returns:
+            A function from one sample to the values of the latent and deterministic sites.
+        """
         call = ModelCall(self.model, model_args, model_kwargs)
         return lambda sample: self.sites(Problem(self.program_of(call), self._structure), sample)
 
     def _embedded(self, call: ModelCall, structure: Structure) -> Problem:
-        """`MCMC` embeds the corpus as a constant, which XLA would spend seconds folding."""
+        """Build the problem behind an optimisation barrier.
+
+        `MCMC` embeds the corpus as a constant. Without the barrier, XLA would spend seconds on
+        constant folding.
+        """
         return jax.lax.optimization_barrier(read_problem(call, structure, self.program_of(call)))
 
     def _settings(self) -> dict[str, Any]:
@@ -135,10 +246,10 @@ class ProgramKernel(MCMCKernel):
 
 @partial(run_rarely, static=(0,))
 def sites_at(kernel: Any, problem: Problem, state: Any) -> Draw:
-    """The model's sites in a state of the kernel."""
+    """Return the values of the model's sites at a state of the kernel."""
     return kernel.sites(problem, getattr(state, kernel.sample_field))
 
 
 def _is_batch(key: PRNGKeyArray) -> bool:
-    """`chain_method="vectorized"` brings a key for each of many chains."""
+    """Return whether there is one key per chain, as under `chain_method="vectorized"`."""
     return jax.random.key_data(key).ndim > 1

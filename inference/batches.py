@@ -1,8 +1,10 @@
-"""Features in small batches of one image and one part, for families without sufficient statistics.
+"""Fast sums of the features' log densities, for families without sufficient statistics.
 
-Such a family's density is summed over the features many times per sweep. Looking up a feature's
-parameters costs far more than the arithmetic, and so does adding up the derivatives. The features
-of a batch share their parameters, so that those costs are paid only once per batch.
+Such a family's log density must be summed over the features many times per sweep. Looking up a
+feature's parameters costs far more than the arithmetic, and so does accumulating the derivatives.
+This module therefore sorts the features into small batches. All features of a batch belong to the
+same *cell*, which is a pair of an image and a part. They share their parameters, so those costs are
+paid only once per batch.
 """
 
 from __future__ import annotations
@@ -22,13 +24,15 @@ _WIDTH = 8
 
 
 class Batches(NamedTuple):
-    """A table with a column per batch. Its empty slots repeat a feature, so that they stay finite.
+    """The features, arranged in a table with one column per batch and one slot per feature.
+
+    An unused slot repeats a real feature, so that its log density is finite.
 
     Attributes:
-        cells: Each batch's image times the number of parts, plus its part.
-        features: The feature in each slot.
-        is_filled: Whether the slot counts.
-        columns: Each axis of the features' positions, followed by each of their marks.
+        cells: Each batch's cell, numbered as `image * num_parts + part`.
+        features: The index of the feature in each slot.
+        is_filled: Whether each slot is in use, and so counts towards the sums.
+        columns: The features' values: one table per axis of the positions, then one per mark.
     """
 
     cells: Int[Array, " batch"]
@@ -38,9 +42,10 @@ class Batches(NamedTuple):
 
     @classmethod
     def of(cls, cells: Int[Array, " feature"], num_cells: int, points: Array) -> Batches:
-        """Sort the features by their cells. Those whose cell is out of range are left out."""
+        """Sort the features into batches by cell, leaving out any whose cell is out of range."""
         count = len(cells)
-        # With few features per cell most slots would be empty, and an accelerator looks up quickly.
+        # Give each feature its own batch if cells have so few features that most slots would be
+        # empty, or on an accelerator, where look-ups are cheap.
         if count < num_cells * _WIDTH // 2 or jax.default_backend() != "cpu":
             features, is_filled = jnp.arange(count)[None], (cells < num_cells)[None]
         else:
@@ -56,14 +61,28 @@ class Batches(NamedTuple):
 def batch_sums(
     density: Callable[[Array, Any], Array], entries: Any, points: Array, counts: Array
 ) -> Float[Array, " batch"]:
-    """Each batch's sum of `density(point, entries)`, over the slots where `counts` is true."""
+    """Sum `density(point, entries)` within each batch.
+
+    Args:
+        density: The log density of one point, given the parameters of its cell.
+        entries: The parameters of each batch's cell, as a pytree with a leading axis of batches.
+        points: The value in each slot, with leading axes (slot, batch).
+        counts: Whether each slot is included in the sum.
+
+    Returns:
+        One sum per batch.
+    """
     terms = jax.vmap(jax.vmap(density), (0, None))(points, entries)
     return _over_slots(terms, counts)
 
 
 @partial(batch_sums.defjvp, symbolic_zeros=True)
 def _batch_slopes(density: Callable[[Array, Any], Array], primals: Any, tangents: Any) -> Any:
-    """Sum each partial derivative over the slots first. XLA is ten times slower at JAX's way."""
+    """Compute the Jacobian-vector product of `batch_sums`.
+
+    Each partial derivative is summed over the slots before it is multiplied by its tangent. XLA
+    runs the rule that JAX would derive automatically ten times more slowly.
+    """
     (entries, points, counts), (leaves, tree) = primals, jax.tree.flatten(primals[0])
     changes = dict(enumerate(jax.tree.leaves(tangents[0])))
     changes = {place: x for place, x in changes.items() if not isinstance(x, SymbolicZero)}
@@ -83,12 +102,13 @@ def _batch_slopes(density: Callable[[Array, Any], Array], primals: Any, tangents
 
 
 def _over_slots(terms: Array, counts: Array) -> Array:
+    """Sum the terms over the slots of each batch, skipping those where `counts` is false."""
     first, *others = jnp.where(jnp.expand_dims(counts, [*range(2, terms.ndim)]), terms, 0)
     return sum(others, first)
 
 
 def _sorted(cells: Int[Array, " feature"], num_cells: int) -> Int[Array, "slot batch"]:
-    """The features in each batch, or −1, by a counting sort."""
+    """Return the index of the feature in each slot, or −1 if unused, by a counting sort."""
     num_batches = (len(cells) + num_cells * (_WIDTH - 1)) // _WIDTH
 
     def count(feature: Array, counts: Array) -> Array:
@@ -96,7 +116,7 @@ def _sorted(cells: Int[Array, " feature"], num_cells: int) -> Int[Array, "slot b
 
     def place(feature: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         table, free = state
-        # The slot is read after the update, or XLA would copy the array in order to keep it.
+        # Read the slot after the update. Otherwise XLA would copy the array to keep its old value.
         free = increment(free, cell := read(cells, feature), 1)
         return write(table, read(free, cell) - 1, jnp.int32(feature)), free
 

@@ -1,7 +1,10 @@
-"""Driving any `MCMCKernel` in jitted chunks, with one thread a chain.
+"""The estimator's sampling loop, which runs any `MCMCKernel` with one thread per chain.
 
-`MCMC` compiles anew at every run and cannot pause. This loop gives the same draws, and serves
-progress bars, checkpoints and time budgets.
+NumPyro's `MCMC` compiles again at every run and cannot pause. This loop gives the same draws, but
+runs the chains in *chunks*: compiled runs of several iterations that take about half a second.
+Between chunks, the caller can update a progress bar, save a checkpoint or stop at a time budget.
+
+Below, Θ̂ is the point estimate of the parameters given the assignments (see gibbs/estimates.py).
 """
 
 import time
@@ -34,13 +37,22 @@ from sharedparts.model.structure import Structure
 
 _SECONDS_PER_CHUNK = 0.5
 _LONGEST_CHUNK, _CHUNK_BYTES = 200, 2**23
-# Past this many features × parts, one NUTS trajectory can overrun a time budget by many seconds.
+# If features × parts exceeds this, one NUTS trajectory can overrun a time budget by many seconds.
 _SLOW_GRADIENT = 200_000
 _DENSITIES = {"log_joint", "potential_energy", "loss"}
 
 
 class Chains:
-    """Chains that have been started, or resumed from a `History`, and compiled."""
+    """A set of compiled chains, either newly started or resumed from a `History`.
+
+    Attributes:
+        plan: The length of the run, and what to keep of it.
+        kernel: The sampler.
+        history: Everything that has been kept of the run so far.
+        float64: Whether the chains run in double precision.
+        set_up_seconds: The time spent on finding a starting point and compiling.
+        sampling_seconds: The time spent on sampling since the set-up.
+    """
 
     def __init__(
         self,
@@ -54,7 +66,19 @@ class Chains:
         announce: Callable[[str], object] = str,
         given: Draw | None = None,
     ) -> None:
-        """`announce` is told of each stage of the wait. Every chain starts at what is `given`."""
+        """Start or resume the chains, and compile the sampler.
+
+        Args:
+            algorithm: The name of a registered algorithm.
+            call: The model with its arguments.
+            structure: The model's structure.
+            plan: The length of the run, and what to keep of it.
+            seed: The random seed.
+            history: An earlier run to resume, or None for a new run.
+            time_budget: The most seconds to spend on sampling, or None for no limit.
+            announce: A function that receives a message at each stage of the set-up.
+            given: Initial values by site name, which every chain uses.
+        """
         began = time.perf_counter()
         self.plan, self._time_budget, self._deadline = plan, time_budget, np.inf
         self.kernel = algorithms()[algorithm](call.model)
@@ -69,7 +93,8 @@ class Chains:
             announce("Finding a starting point")
             self._problem = read_problem(call, structure)
             self._states = self._start(call, seed, history, given)
-            # A subclass or a foreign kernel may rely on its own `sample`, and on its model.
+            # A user's subclass or a third-party kernel may rely on its own `sample` method and on
+            # its model, so it is called through NumPyro's interface.
             self._stepper = (
                 self.kernel.without_model()
                 if _is_ours(self.kernel)
@@ -83,10 +108,11 @@ class Chains:
 
     @property
     def finished(self) -> bool:
+        """Whether all planned iterations have been run."""
         return self.history.iteration >= self.plan.num_iterations
 
     def rounds(self) -> Iterator[int]:
-        """Advance all chains in step, and yield the iteration reached after each chunk."""
+        """Advance all chains together, and yield the iteration reached after each chunk."""
         count = 1
         with ThreadPoolExecutor(min(self.plan.num_chains, joblib.cpu_count())) as pool:
             while not self.finished:
@@ -97,7 +123,8 @@ class Chains:
                 results = list(pool.map(partial(self._advance, count=count), self._states))
                 seconds = time.perf_counter() - began
                 self.sampling_seconds += seconds
-                if self._out_of_time():  # The kernel may have broken off, so the chunk is void.
+                # The kernel may have cut a trajectory short, so this chunk must be discarded.
+                if self._out_of_time():
                     return
                 states, draws, stats = zip(*results, strict=True)
                 for state, found in zip(states, stats, strict=True):
@@ -112,34 +139,34 @@ class Chains:
                     )
                 elif self.plan.keeps_estimate(history.iteration):
                     history = history.plus_estimates(self._snapshot(states)[1])
-                # Set together and last, so that an interrupt finds them in agreement.
+                # Assign both at once and last, so that they agree after a keyboard interrupt.
                 self._states, self.history = states, history
                 yield history.iteration
                 wanted = count * _SECONDS_PER_CHUNK / seconds
                 count = int(np.clip(wanted, 1, min(2 * count, self._capacity)))
 
     def snapshot(self) -> tuple[np.ndarray | None, Draw]:
-        """Each chain's present assignments and Θ̂."""
+        """Return each chain's current assignments and point estimate Θ̂."""
         return self._snapshot(self._states)
 
     def present_draws(self) -> Draw:
-        """Each chain's latest draw."""
+        """Return each chain's latest draw."""
         with precision(self.float64):
             return stacked([sites_at(self._stepper, self._problem, x) for x in self._states])
 
     def last_states(self) -> Any:
-        """The kernel's state, with a leading axis of chains."""
+        """Return the kernel's latest state, with a leading axis of chains."""
         return stacked(self._states)
 
     def resumable(self) -> History:
-        """The history, with the states from which to go on."""
+        """Return the history, including the states that are needed to resume the run."""
         return self.history._replace(state=_named(self.last_states()))
 
     def _out_of_time(self) -> bool:
         return time.perf_counter() > self._deadline
 
     def _check_finite(self, state: Any, stats: Draw) -> None:
-        """The sampler's own figure says when to look for a term that is not finite."""
+        """If the sampler's own log density is not finite, find and report the site at fault."""
         if not all(np.isfinite(stats[name][-1]) for name in stats.keys() & _DENSITIES):
             with precision(self.float64):
                 draw = sites_at(self._stepper, self._problem, state)
@@ -148,6 +175,8 @@ class Chains:
     def _start(
         self, call: ModelCall, seed: int, history: History | None, given: Draw | None
     ) -> Any:
+        """Return one state per chain: a new one, or the one that is saved in `history`."""
+
         def start(key: jax.Array) -> Any:
             kernel, num_warmup = self.kernel, self.plan.num_warmup
             if not _is_ours(kernel):
@@ -156,11 +185,12 @@ class Chains:
             return jax.device_get(kernel.first_state(key, self._problem, num_warmup, given or {}))
 
         key, chains = jax.random.PRNGKey(seed), range(self.plan.num_chains)
-        if history is None:  # The keys are those that MCMC would use.
+        # Use the same keys as `MCMC` would, so that the draws are the same.
+        if history is None:
             return list(map(start, jax.random.split(key, len(chains)) if chains[1:] else [key]))
         like = start(key)
-        # What a sweep only reports is not saved, and neither is the tuning of a move that the
-        # run's release did not have. Those begin as they would in a new run.
+        # A saved run lacks the fields that a sweep only reports, and the tuning of any move that
+        # was added in a later release. Those fields start as they would in a new run.
         saved = {name: np.stack([leaf] * len(chains)) for name, leaf in _named(like).items()}
         for name in saved.keys() & history.state.keys():
             if not name.startswith("tuning") or history.state[name].shape == saved[name].shape:
@@ -169,7 +199,9 @@ class Chains:
         return [jax.tree.unflatten(jax.tree.structure(like), each) for each in leaves]
 
     def _advance(self, state: Any, count: int) -> tuple[Any, Draw, Draw]:
-        with precision(self.float64):  # The setting belongs to the thread.
+        """Run `count` iterations of one chain, and return its state, draws and statistics."""
+        # JAX's precision setting is local to each thread.
+        with precision(self.float64):
             state, made = advanced(self._stepper, self._problem, state, count)
         draws, stats = jax.tree.map(lambda values: np.asarray(values)[:count], made)
         if (words := self._problem.structure.roles.get("word_probs")) in draws:
@@ -183,28 +215,35 @@ class Chains:
 
 
 def advanced(kernel: Any, problem: Problem, state: Any, count: int) -> tuple[Any, Any]:
-    """The state after some steps of a kernel without its model, and what `_chunk` recorded."""
-    # A gradient method does many times a sweep's work, and is always worth optimising.
+    """Run `count` iterations of a kernel that has been stripped of its model.
+
+    Returns:
+        The new state, and the buffers of draws and sampler statistics that `_chunk` filled.
+    """
+    # `size` decides whether optimised compilation is worth its time. For a gradient method it
+    # always is, because one iteration does many times the work of a Gibbs sweep.
     size = work_of(problem.corpus, problem.structure) if isinstance(kernel, GibbsKernel) else np.inf
     return _chunk(kernel, _capacity(kernel, state), problem, state, count, size=size)
 
 
 def work_of(corpus: Corpus, structure: Structure) -> int:
-    """Roughly what a sweep costs."""
+    """Estimate the cost of a sweep as features × (parts + entries per descriptor)."""
     return corpus.num_features * (structure.num_parts + corpus.num_entries)
 
 
 def _capacity(kernel: Any, state: Any) -> int:
+    """Return the most iterations that a chunk may have, given the memory that a draw takes."""
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(getattr(state, kernel.sample_field)))
     return int(np.clip(_CHUNK_BYTES // size, 1, _LONGEST_CHUNK))
 
 
 def _is_ours(kernel: MCMCKernel) -> bool:
+    """Return whether the kernel's class is defined in this package."""
     return isinstance(kernel, ProgramKernel) and type(kernel).__module__.startswith("sharedparts.")
 
 
 class _Foreign:
-    """Gives any `MCMCKernel` the two methods of ours that are compiled."""
+    """Wraps any `MCMCKernel` in the `step` and `sites` methods that `_chunk` calls."""
 
     def __init__(self, kernel: MCMCKernel, call: ModelCall) -> None:
         self.kernel, self.call = kernel, call
@@ -223,7 +262,11 @@ class _Foreign:
 def _chunk(
     kernel: ProgramKernel | _Foreign, capacity: int, problem: Problem, state: Any, count: int
 ) -> Any:
-    """`count` steps, whose draws and statistics fill the first rows of buffers of one size."""
+    """Run `count` iterations, and record the draw and the scalar statistics of each.
+
+    The records fill the first `count` rows of buffers that always have `capacity` rows, so chunks
+    of different lengths share their compiled code.
+    """
     fields = [name for name in kernel.default_fields if name != kernel.sample_field]
     fields += ["adapt_state.step_size"] * hasattr(getattr(state, "adapt_state", 0), "step_size")
 
@@ -243,6 +286,7 @@ def _chunk(
 
 
 def _named(state: Any) -> Draw:
+    """Flatten a state into a dictionary of arrays, keyed by their dotted paths."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): leaf
         for path, leaf in jax.tree.leaves_with_path(state)

@@ -1,4 +1,18 @@
-"""What the collapsed samplers need of the paper's model: EM's two steps, and the evidence."""
+"""Closed-form results for the paper's conjugate model, which the collapsed samplers use.
+
+This module holds the E-step and M-step of the Gibbs/EM sampler, and the log joint density with the
+conjugate parameters integrated out. In the model, image m has a category o and a reference position
+r_m ~ Normal(ζ_o, Φ_o). Each of its features has a part z = j, a word w, and a position x ~
+Normal(r_m + μ_j, Λ_j). EM treats the reference positions as the missing data. Equation numbers
+refer to Sudderth et al. (2005), and docs/model.md gives the model in full.
+
+A *bank* is one set of parts: the shared model has one, and the unshared model has one per category.
+A *group* is the set of images that share a vector of part weights: a category, or a single image in
+LDA.
+
+Two arguments recur. `image_parts` holds the count, mean and scatter of the positions, per image and
+part. `belief` is the Gaussian posterior of each image's reference position.
+"""
 
 from typing import NamedTuple
 
@@ -18,37 +32,47 @@ from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.parameters import Parameters
 
 MeanAndCov = tuple[Vector, Symmetric]
-Gaussians = dict[str, MeanAndCov]  # (μ, Λ) as "part", and (ζ, Φ) as "reference".
+# The key "part" holds (μ, Λ), and the key "reference" holds (ζ, Φ).
+Gaussians = dict[str, MeanAndCov]
 
 
 class ReferencePosterior(NamedTuple):
-    """A Gaussian over reference positions, (r̂, R) of eq. (9). A sampled r has zero covariance."""
+    """A Gaussian distribution of each reference position r, as the E-step computes it.
+
+    The exact samplers use the same type for a sampled r, with a covariance of zero.
+
+    Attributes:
+        mean: The posterior mean, r̂ in eq. (9).
+        cov: The posterior covariance, R in eq. (9).
+    """
 
     mean: Vector
     cov: Symmetric
 
     @classmethod
     def exactly(cls, point: Vector) -> "ReferencePosterior":
+        """Return a point mass at `point`."""
         zero = jnp.zeros_like(point.x)
         return cls(point, Symmetric(zero, zero, zero))
 
     def moments(self) -> Moments:
-        """The expected moments of r, as one point."""
+        """Return the expected moments of r, counting each image as one observation."""
         return Moments(jnp.ones_like(self.mean.x), self.mean, self.cov)
 
     def relative(self, image_parts: Moments) -> Moments:
-        """The expected moments of x − r in each part."""
+        """Convert the moments of x in each part to the expected moments of x − r."""
         mean, cov = take(self, (..., None))
         count = image_parts.count
         return Moments(count, image_parts.mean - mean, image_parts.scatter + cov * count)
 
     def draw(self, key: PRNGKeyArray) -> Float[Array, "*batch 2"]:
+        """Draw each reference position from its Gaussian."""
         noise = Vector(*streams.normal(key, (2, *self.mean.x.shape)))
         return (self.mean + self.cov.root_times(noise)).array()
 
 
 def sampled_references(problem: Problem, draw: Draw) -> ReferencePosterior:
-    """The draw's r, or zero in an aligned model."""
+    """Return point masses at the draw's reference positions, or at zero if the model has none."""
     r = problem.parameters(draw).reference
     return ReferencePosterior.exactly(
         Vector.of(jnp.zeros((problem.corpus.num_images, 2)) if r is None else r)
@@ -56,24 +80,28 @@ def sampled_references(problem: Problem, draw: Draw) -> ReferencePosterior:
 
 
 def weight_counts(problem: Problem, statistics: Statistics) -> Float[Array, "group part"]:
-    """n_oj."""
+    """Return n_oj, the number of features that group o has in part j."""
     return sum_by(statistics.counts, problem.image_group, len(problem.priors.alpha))
 
 
 def part_moments(problem: Problem, image_parts: Moments, belief: ReferencePosterior) -> Moments:
-    """The moments of x − r over all images, for each bank and part."""
+    """Return the expected moments of x − r per bank and part, pooled over the images."""
     return belief.relative(image_parts).pooled(problem.image_bank, problem.num_banks)
 
 
 def reference_moments(problem: Problem, belief: ReferencePosterior) -> Moments:
-    """The moments of r in each category."""
+    """Return the expected moments of r per category."""
     return belief.moments().pooled(problem.corpus.category_index, problem.corpus.num_categories)
 
 
 def gaussian_data(
     problem: Problem, image_parts: Moments, belief: ReferencePosterior
 ) -> dict[str, tuple[NormalInverseWishart, Moments]]:
-    """The prior and the data of (μ, Λ) and of (ζ, Φ), for those that the model has."""
+    """Return the prior and the data's moments for each kind of Gaussian in the model.
+
+    The key "part" is for (μ, Λ) and the key "reference" is for (ζ, Φ). A key is absent if the model
+    lacks those parameters.
+    """
     found, priors = {}, problem.priors
     if priors.parts is not None:
         found["part"] = priors.parts, part_moments(problem, image_parts, belief)
@@ -83,7 +111,11 @@ def gaussian_data(
 
 
 def m_step(problem: Problem, image_parts: Moments, belief: ReferencePosterior) -> Gaussians:
-    """Eqs. (10) and (11), with the terms of the means' priors added."""
+    """Estimate the means and covariances of the parts and of the reference positions.
+
+    This is the M-step, eqs. (10) and (11). The paper gives the means flat priors, so the terms of
+    their normal priors are added to its formulas.
+    """
     data = gaussian_data(problem, image_parts, belief)
     return {owner: prior.given(seen).point_estimate() for owner, (prior, seen) in data.items()}
 
@@ -91,7 +123,19 @@ def m_step(problem: Problem, image_parts: Moments, belief: ReferencePosterior) -
 def reference_conditional(
     image_parts: Moments, parts: MeanAndCov, prior: MeanAndCov
 ) -> ReferencePosterior:
-    """Eq. (9), for one image or many: the last axis of `image_parts` and `parts` is the part."""
+    """Compute the Gaussian posterior of r, given the assignments and the parameters.
+
+    This is the E-step, eq. (9). With n_j features of mean position x̄_j in part j, the covariance
+    is R = (Φ⁻¹ + Σ_j n_j Λ_j⁻¹)⁻¹ and the mean is ζ + R Σ_j n_j Λ_j⁻¹ (x̄_j − μ_j − ζ).
+
+    Args:
+        image_parts: The moments of the positions in one image or many. The last axis is the part.
+        parts: (μ, Λ). The last axis is the part.
+        prior: (ζ, Φ) of each image's category.
+
+    Returns:
+        The posterior of each image's r.
+    """
     (part_mean, part_cov), (prior_mean, prior_cov) = parts, prior
     weights = part_cov.inverse() * image_parts.count
     gaps = image_parts.mean - part_mean - take(prior_mean, (..., None))
@@ -101,13 +145,14 @@ def reference_conditional(
 
 
 def e_step(problem: Problem, image_parts: Moments, gaussians: Gaussians) -> ReferencePosterior:
-    """Eq. (9) for every image."""
+    """Compute the posterior of every image's reference position, by `reference_conditional`."""
     parts = take(gaussians["part"], problem.image_bank)
     prior = take(gaussians["reference"], problem.corpus.category_index)
     return reference_conditional(image_parts, parts, prior)
 
 
 def gaussians_of(parameters: Parameters) -> Gaussians:
+    """Extract (μ, Λ) and (ζ, Φ) from the parameters, omitting a pair that the model lacks."""
     pairs = {
         "part": (parameters.part_mean, parameters.part_cov),
         "reference": (parameters.reference_mean, parameters.reference_cov),
@@ -120,7 +165,11 @@ def gaussians_of(parameters: Parameters) -> Gaussians:
 
 
 def collapsed_log_joint(problem: Problem, statistics: Statistics, draw: Draw) -> Float[Array, ""]:
-    """log p(w, x, z, r), with the conjugate parameters integrated out unless they are held."""
+    """Return log p(w, x, z, r), with the conjugate parameters integrated out.
+
+    A parameter that the model conditions on is not integrated out. If α or β is learned, the result
+    includes its log prior.
+    """
     priors, parameters = problem.priors, problem.parameters(draw)
     alpha, beta = priors.concentrations(parameters)
     log_joint = jnp.zeros(())

@@ -1,9 +1,16 @@
-"""The log density of any model around `observe`, given the assignments.
+"""The log density given the assignments z, for any model that is written with `observe`.
 
-Words, Gaussian places and normal looks see the features only through their `Statistics`, so however
-the sites are wired, this costs O(images × parts + parts × words). Other families visit each
-feature's own part. The density is kept as arrays of terms: in float32 they must be subtracted
-before they are summed, or rounding would swamp the difference.
+Words, Gaussian position distributions and normal descriptors depend on the features only through
+the sufficient statistics in `Statistics`. Their log density therefore costs O(images × parts +
+parts × words), however the model's sites are connected. Any other family is evaluated at every
+feature, but only under the part to which that feature is assigned.
+
+The log density is kept as named arrays of terms, and not as one number. In float32, two log
+densities must be subtracted term by term before summing, or rounding error would swamp their
+difference.
+
+The `owner` of a parameter says whether it has one value for all images, one per category or one per
+image. A *component* is a mixture component: a part, or a component for clutter.
 """
 
 from __future__ import annotations
@@ -43,19 +50,29 @@ from sharedparts.model.tabulation import Tabulated
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Term:
-    """Log densities, with the plate, if any, that each of their leading axes runs over."""
+    """One named factor of the joint density, as an array of log densities.
+
+    Attributes:
+        values: The log densities.
+        plates: For each leading axis of `values`, the name of the plate that it runs over, or None.
+    """
 
     values: Array
     plates: tuple[str | None, ...] = field(metadata={"static": True})
 
 
 Terms = dict[str, Term]
-# What a family describes in each slot of the batches, and whether that was observed.
+# A function that returns a family's data in each slot of the batches (positions, descriptors or a
+# mark), and whether each value was observed.
 Observed = Callable[[Corpus, Batches], tuple[Array, ArrayLike]]
 
 
 def likelihood_forms(mixture: Mixture, statistics: Statistics) -> dict[str, Counts | Gaussians]:
-    """The terms of log p(z, w, x | sites) that have sufficient statistics."""
+    """Return the terms of log p(z, w, x | sites) that have sufficient statistics.
+
+    Each term is returned as a *form*: a `Counts` or `Gaussians` object that pairs parameters with
+    their statistics. The conjugate moves compute their conditionals from these forms.
+    """
     weights, counts = mixture.weights.values, statistics.counts
     if mixture.weights.owner != "image":
         counts = sum_by(counts, mixture.categories, len(weights))
@@ -87,7 +104,7 @@ def likelihood_terms(
     statistics: Statistics,
     names: Collection[str] | None = None,
 ) -> Terms:
-    """log p(z, w, x | sites), or only the terms with these names."""
+    """Return the terms of log p(z, w, x | sites), or only those in `names` if it is given."""
     forms, owner = likelihood_forms(mixture, statistics), mixture.appearance.owner
     plates = {
         WEIGHTS: (mixture.weights.owner, "component"),
@@ -115,22 +132,31 @@ def likelihood_terms(
         for name, place, span in mark_families(mark):
             if names is None or name in names:
                 add(name, place, span, partial(_marks, mark, column))
-        if names is None:  # This is constant, so no move needs it.
+        # The Jacobian does not depend on the sites, so no move asks for it by name.
+        if names is None:
             jacobian = shards.map(partial(_log_jacobian, mark, len(mixture.categories)))
             terms[f"<Jacobian of {mark.name}>"] = Term(jacobian, ())
     return terms
 
 
 def total(terms: Terms) -> Float[Array, ""]:
+    """Sum all terms to one log density."""
     return sum((term.values.sum() for term in terms.values()), jnp.zeros(()))
 
 
 def difference(new: Terms, old: Terms) -> Terms:
+    """Subtract term by term, which loses less to rounding than subtracting the totals."""
     return jax.tree.map(jnp.subtract, new, old)
 
 
 def by_row(terms: Terms, plate: str | None, structure: Structure, corpus: Corpus) -> Array:
-    """The total of each row of a plate. A term that belongs to no one row raises a LookupError."""
+    """Sum the terms separately for each row of a plate, such as each image or each part.
+
+    A row is one index of the plate. If `plate` is None, the result has one entry, the grand total.
+
+    Raises:
+        LookupError: If some term cannot be divided among the rows of the plate.
+    """
 
     def rows(term: Term) -> Array:
         def along(name: str | None) -> Array:
@@ -157,7 +183,10 @@ def _feature_terms(
     shard: Shard,
     batches: Batches,
 ) -> Float[Array, "image part"]:
-    """The sum of the features' log densities under their own parts, for the parts in `span`."""
+    """Sum the features' log densities per image and part, for the parts in `span`.
+
+    Each feature is evaluated only under the part to which it is assigned.
+    """
     images, parts = jnp.divmod(batches.cells, mixture.num_parts)
     is_own = (parts >= span.start) & (parts < span.stop)
     parts, density = jnp.where(is_own, parts - span.start, 0), family.density()
@@ -187,6 +216,7 @@ def _marks(mark: Mark, column: int, corpus: Corpus, batches: Batches) -> tuple[A
 
 
 def _log_jacobian(mark: Mark, num_images: int, shard: Shard) -> Float[Array, ""]:
+    """Sum the log Jacobian of a mark's transformation over the features, skipping padding."""
     terms = mark.log_jacobian(shard.corpus.mark_values[mark.name])
     return shard.total(jnp.where(shard.corpus.image_index < num_images, terms, 0).sum())
 
@@ -194,6 +224,7 @@ def _log_jacobian(mark: Mark, num_images: int, shard: Shard) -> Float[Array, ""]
 def _descriptor_form(
     mixture: Mixture, look: Diagonal, span: slice, statistics: Statistics
 ) -> Gaussians:
+    """Pair a diagonal normal appearance with the statistics of the descriptors."""
     assert statistics.look_sums is not None
     assert statistics.look_anchors is not None
     count = statistics.counts[:, span, None]
@@ -211,7 +242,10 @@ def _descriptor_form(
 def _gaussian_form(
     mixture: Mixture, place: Place, span: slice, sums: Array, anchors: Any
 ) -> Gaussians:
-    """Points are measured from the anchors, so that float32 loses little to rounding."""
+    """Pair a Gaussian distribution of positions or marks with its statistics.
+
+    Means are measured from the anchors (see `Statistics`), which limits rounding error in float32.
+    """
     size, sums = anchors.shape[-1], sums[:, span]
     count, mean = sums[..., 0], sums[..., 1 : 1 + size] / jnp.maximum(sums[..., :1], 1)
     scatter = [[count] * size for _ in range(size)]

@@ -1,4 +1,4 @@
-"""Stopping a fit whose log density is not finite, and naming the term that is at fault."""
+"""A check that stops a fit whose log density is not finite, and names the site at fault."""
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,7 @@ def check_finite(program: Program, draw: Draw) -> None:
 
 @run_rarely
 def _totals(program: Program, draw: Draw) -> tuple[Draw, jax.Array]:
+    """Return each site's total log density, and the smallest mixture weight."""
     values_of, mixture = program.at(draw), program.recording.mixture
     terms = values_of({name: x.log_prob for name, x in program.sites.items() if x.log_prob})
     weights = jnp.zeros(1) if mixture is None else values_of(mixture.weights.values)

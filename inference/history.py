@@ -1,7 +1,10 @@
-"""What a run keeps of its chains, within a bound on memory.
+"""The draws and estimates that a run keeps, thinned to stay within a limit on memory.
 
-Draws and point estimates are kept at strides that are powers of two. So what a short run kept
-includes all that a longer one would keep of those draws, and extending equals running on.
+The thinning interval, or stride, is always a power of two. Whatever a long run would keep of its
+early draws has therefore also been kept by a shorter run. Extending a run thus gives the same
+result as running for longer in the first place.
+
+Θ̂ is the point estimate of the parameters given the assignments (see gibbs/estimates.py).
 """
 
 from __future__ import annotations
@@ -16,16 +19,27 @@ from numpy.typing import NDArray
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics.plane import stacked
 
-_FEWEST_KEPT = 4  # However large a draw is.
+# At least this many draws per chain are allowed, however much memory they take.
+_FEWEST_KEPT = 4
 _LARGE_TABLE = 100_000
 
 
 class Plan(NamedTuple):
+    """The length of a run, and the rules for what to keep of it.
+
+    Attributes:
+        num_chains: The number of chains.
+        num_warmup: The number of warm-up iterations per chain.
+        num_samples: The number of iterations per chain after the warm-up.
+        draws_bytes: The memory allowed for the kept draws of all chains, in bytes.
+        averages: Whether Θ̂ is averaged over all draws, instead of being kept for a few.
+    """
+
     num_chains: int
     num_warmup: int
     num_samples: int
     draws_bytes: float
-    averages: bool  # Whether Θ̂ is summed over all draws.
+    averages: bool
 
     @property
     def num_iterations(self) -> int:
@@ -33,22 +47,30 @@ class Plan(NamedTuple):
 
     @property
     def estimate_stride(self) -> int:
-        """Θ̂ is kept at the largest power of two before the last draw, and at the last."""
+        """The largest power of two below `num_samples`, or 1 if there is none.
+
+        Θ̂ is kept after this many draws, and after the last draw.
+        """
         return 2 ** max((self.num_samples - 1).bit_length() - 1, 0)
 
     def draw_stride(self, bytes_per_draw: int) -> int:
+        """Return the smallest power of two by which thinning keeps the draws within memory."""
         most, stride = max(self.draws_bytes // (self.num_chains * bytes_per_draw), _FEWEST_KEPT), 1
         while self.num_samples // stride > most:
             stride *= 2
         return stride
 
     def keeps_estimate(self, iteration: int) -> bool:
-        """Every power of two is taken, since an extended run may want the present last draw."""
+        """Return whether to keep Θ̂ at this iteration.
+
+        It is kept at every power of two from `estimate_stride` on. That can include the last draw,
+        whose estimate a later extension of the run may need.
+        """
         number = iteration - self.num_warmup
         return number >= self.estimate_stride and number.bit_count() == 1
 
     def next_stop(self, iteration: int) -> int:
-        """The next iteration at which a chunk must end."""
+        """Return the next iteration at which sampling must pause, to compute Θ̂ or to finish."""
         if self.averages:
             return max(iteration, self.num_warmup) + 1
         stop = self.num_warmup + self.estimate_stride
@@ -56,28 +78,42 @@ class Plan(NamedTuple):
 
 
 class History(NamedTuple):
-    """Draws as sampled. Arrays are chain × draw × ..., in blocks that are joined when needed."""
+    """What has been kept of a run, before any relabelling of the parts.
+
+    Arrays of draws and statistics have the leading axes (chain, draw).
+
+    Attributes:
+        iteration: The number of iterations run so far, including the warm-up.
+        float64: Whether the run uses double precision.
+        blocks: The kept draws, in consecutive blocks that `draws` concatenates.
+        numbers: The index of each kept draw, counted from 0 after the warm-up.
+        stats: The sampler's statistics at every iteration, including the warm-up.
+        estimates: Each chain's Θ̂, keyed by iteration.
+        estimate_sums: The running sum of Θ̂. It is empty unless the plan averages.
+        state: The arrays of each chain's last state, by name.
+    """
 
     iteration: int
     float64: bool
     blocks: tuple[Draw, ...]
-    numbers: NDArray[np.int64]  # Of the kept draws, counted from 0 after warm-up.
-    stats: Draw  # Of every iteration, warm-up included.
-    estimates: dict[int, Draw]  # Θ̂ of each chain, by iteration.
-    estimate_sums: Draw  # Empty unless the plan averages.
-    state: Draw  # The leaves of each chain's last state, by name.
+    numbers: NDArray[np.int64]
+    stats: Draw
+    estimates: dict[int, Draw]
+    estimate_sums: Draw
+    state: Draw
 
     @classmethod
     def empty(cls, plan: Plan, draws: Draw, stats: Draw, float64: bool) -> History:
-        """`draws` and `stats` have no rows, and only give the names and shapes."""
+        """Return an empty history. `draws` and `stats` have length 0 and only supply shapes."""
         draws, stats = stacked([draws] * plan.num_chains), stacked([stats] * plan.num_chains)
         return cls(0, float64, (draws,), np.zeros(0, np.int64), stats, {}, {}, {})
 
     def draws(self) -> Draw:
+        """Return all kept draws, as one array per site."""
         return _joined(self.blocks)
 
     def plus(self, plan: Plan, draws: Sequence[Draw], stats: Sequence[Draw]) -> History:
-        """With one more chunk from each chain."""
+        """Return the history with more iterations appended, given their records per chain."""
         count = len(next(iter(draws[0].values())))
         numbers = self.iteration - plan.num_warmup + np.arange(count)
         kept = (numbers >= 0) & ((numbers + 1) % self._stride(plan) == 0)
@@ -90,14 +126,16 @@ class History(NamedTuple):
         )
 
     def plus_estimates(self, estimates: Draw) -> History:
+        """Return the history with Θ̂ recorded at the current iteration."""
         return self._replace(estimates=self.estimates | {self.iteration: estimates})
 
     def plus_to_sums(self, estimates: Draw) -> History:
+        """Return the history with Θ̂ added to the running sums."""
         sums = {name: self.estimate_sums.get(name, 0) + x for name, x in estimates.items()}
         return self._replace(estimate_sums=sums)
 
     def thinned_for(self, plan: Plan) -> History:
-        """Without what a run of this longer plan would not have kept."""
+        """Drop the draws and estimates that a run with this longer plan would not have kept."""
         kept = (self.numbers + 1) % self._stride(plan) == 0
         return self._replace(
             blocks=({name: values[:, kept] for name, values in self.draws().items()},),
@@ -111,9 +149,11 @@ class History(NamedTuple):
 
 
 def coarsened(probabilities: NDArray[np.floating]) -> NDArray[np.floating]:
-    """A large table with eight bits of each entry, which a file holds in a third of the space.
+    """Round a large table of probabilities to eight significant bits, to save disk space.
 
-    That is within 0.4%, far inside the posterior's spread. A row's largest entry keeps the sum 1.
+    The rounded table takes a third of the space in a file. The rounding error is at most 0.4%, far
+    less than the posterior's spread. The largest entry of each probability vector is adjusted so
+    that the vector still sums to 1. A small table is returned unchanged.
     """
     if math.prod(probabilities.shape[1:]) < _LARGE_TABLE:
         return probabilities

@@ -1,4 +1,16 @@
-"""What a Gibbs sampler works on: the corpus, the model, and any conjugate priors read from it."""
+"""`Problem`, the fixed input of a sampler: the model, the corpus and any conjugate priors.
+
+The inference code uses these terms:
+
+- A *bank* is one set of parts. The shared model has one bank, which all categories use. The
+  unshared model has one bank per category.
+- A *group* is the set of images that share a vector of part weights. It is a category, or a single
+  image in LDA.
+- A *role* is the name of one of the paper's parameters, such as "part_mean". `structure.roles` maps
+  each role to the site that plays it, since a user may have renamed the sites.
+- A *held* parameter is one that is fixed at a value instead of being sampled, for example because
+  the model conditions on it.
+"""
 
 from __future__ import annotations
 
@@ -28,18 +40,27 @@ from sharedparts.model.structure import Structure
 
 
 class ConjugatePriors(NamedTuple):
-    """The priors that the collapsed samplers integrate over. Those that a model lacks are None.
+    """The priors of the parameters that the collapsed samplers integrate out.
 
-    If α or β is learned, that site multiplies the table here.
+    If α or β is learned, the table here is multiplied by the value of that site.
+
+    Attributes:
+        alpha: The Dirichlet concentration α of the part weights, with axes (group, part).
+        beta: The Dirichlet concentration β of the word probabilities, with axes (bank, word, part).
+            The last axis has length 1 if the model states one vector for all parts.
+        parts: The prior of each part's mean and covariance, with axes (bank, part). It is None if
+            the model has no positions.
+        references: The prior of the mean and covariance of the reference positions, per category.
+            It is None if the model has no reference positions.
     """
 
-    alpha: Array  # group × part
-    beta: Array  # bank × word × part, with one part if the model states it once for all
-    parts: NormalInverseWishart | None  # bank × part
-    references: NormalInverseWishart | None  # category
+    alpha: Array
+    beta: Array
+    parts: NormalInverseWishart | None
+    references: NormalInverseWishart | None
 
     def concentrations(self, parameters: Parameters) -> tuple[Array, Array]:
-        """α and β, at the parameters' values if they are learned."""
+        """Return α and β, using their values in `parameters` if they are learned."""
         alpha, beta = (1 if x is None else x for x in (parameters.alpha, parameters.beta))
         return self.alpha * alpha, self.beta * beta
 
@@ -47,14 +68,15 @@ class ConjugatePriors(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
-    """What every move is given, besides the state. It is the same at every sweep.
-
-    Parts come in *banks*: one for all categories, or one each in the unshared model. Part weights
-    belong to *groups*: categories, or images in LDA.
+    """The model and its data, which every move receives. They do not change between sweeps.
 
     Attributes:
-        held: The values of the paper's parameters that the model conditions on, by site.
-        stated_priors: The `Priors` among the model's arguments, which guide the search for a start.
+        program: The traced model, which can evaluate any site's value or log density.
+        structure: What was read from the model: its sizes, its sites and how to update each.
+        held: The values of the paper's parameters that the model conditions on, by site name.
+        conjugate_priors: The priors, if the model is the paper's conjugate one, or else None.
+        stated_priors: The `Priors` among the model's arguments, if any. The search for a starting
+            point uses them.
         on_mesh: The features, if they are divided among devices. The corpus may then lack them.
     """
 
@@ -67,15 +89,17 @@ class Problem:
 
     @property
     def corpus(self) -> Corpus:
+        """The training data."""
         return self.program.corpus
 
     @property
     def shards(self) -> Shards:
-        """The features, wherever they are."""
+        """The features, whether they are on one device or divided among several."""
         return self.on_mesh or Shards(self.corpus)
 
     @property
     def priors(self) -> ConjugatePriors:
+        """The conjugate priors. Reading this raises a `ValueError` if the model has none."""
         if self.conjugate_priors is None:
             raise ValueError(f"This model's priors are not conjugate: {self.structure.edit}.")
         return self.conjugate_priors
@@ -86,36 +110,44 @@ class Problem:
 
     @property
     def num_banks(self) -> int:
+        """The number of sets of parts: one per category if they are unshared, or else 1."""
         return self.corpus.num_categories if self.structure.unshared else 1
 
     @property
     def image_bank(self) -> Int[Array, " image"]:
+        """For each image, the index of the set of parts that it uses."""
         return self.corpus.category_index * self.structure.unshared
 
     @property
     def image_group(self) -> Int[Array, " image"]:
+        """For each image, the index of the vector of part weights that it uses."""
         if self.structure.weights_by_image:
             return jnp.arange(self.corpus.num_images, dtype=jnp.int32)
         return self.corpus.category_index
 
     def on(self, corpus: Corpus) -> Problem:
-        """The same problem for other data of the same shapes."""
+        """Return the same problem with another corpus, whose arrays have the same shapes."""
         return dataclasses.replace(self, program=dataclasses.replace(self.program, corpus=corpus))
 
     def parameters(self, draw: Draw) -> Parameters:
-        """The paper's parameters, whatever their sites are called, and held or not."""
+        """Collect the paper's parameters by role, from the draw and from the held values."""
         values = draw | self.held
         by_role = {role: values[name] for role, name in self.structure.roles.items()}
         return Parameters.of(by_role, self.structure.unshared)
 
     def updated(self, draw: Draw, **parameters: ArrayLike) -> Draw:
-        """The draw with new values of some `Parameters`. Held ones stay as they are."""
+        """Return the draw with new values for some fields of `Parameters`, ignoring held ones."""
         structure = self.structure
         by_role = Parameters(**parameters).by_role(structure.unshared)
         return draw | {structure.roles[r]: x for r, x in by_role.items() if structure.samples(r)}
 
     def holding(self, structure: Structure, values: Draw) -> Problem:
-        """A conjugate problem with some more sites held, which `structure` therefore lacks."""
+        """Return a copy of a conjugate problem in which more sites are held fixed.
+
+        Args:
+            structure: The new structure, which must no longer list those sites as sampled.
+            values: The values at which to hold them, by site name.
+        """
         held, priors = self.held | values, self.priors
         by_role = {role: held[name] for role, name in structure.roles.items() if name in held}
         fixed = Parameters.of(by_role, structure.unshared)
@@ -135,16 +167,20 @@ class Problem:
 
     @property
     def prior_sites(self) -> list[str]:
-        """The sites whose densities multiply the mixture's to make the joint density."""
+        """The sites whose densities, multiplied by the mixture's, give the joint density."""
         stands_in = self.structure.has_mixture and not self.structure.observes
         return [x for x in self.program.priors if not (stands_in and x in ("word", "position"))]
 
     def at(self, draw: Draw, free: Mapping[str, Any] = {}) -> Callable[[Any], Any]:
-        """`Program.at`, with the held sites set too."""
+        """Return a function that evaluates nodes of the program at the draw and held values."""
         return self.program.at(draw | self.held, free)
 
     def mixture(self, draw: Draw, free: Mapping[str, Any] = {}) -> Mixture:
-        """Eq. (2) at the draw."""
+        """Return the mixture distribution of the features at the draw.
+
+        In the paper's model this is eq. (2): a feature chooses a part by the part weights, and then
+        draws its word and its position from that part's distributions.
+        """
         values_of, structure = self.at(draw, free), self.structure
         if not structure.roles:
             return values_of(self.program.mixture)
@@ -159,11 +195,15 @@ class Problem:
     def statistics(
         self, draw: Draw, assignments: Int[Array, " feature"], left_out: Array | None = None
     ) -> Statistics:
-        """The statistics from scratch. The draw only says roughly where the parts lie."""
+        """Compute the sufficient statistics of the assignments by a pass over the features.
+
+        The draw only supplies the points about which sums are taken, to limit rounding error. The
+        features of any images that `left_out` marks are not counted.
+        """
         return Statistics.of(self.mixture(draw), self.shards, assignments, left_out)
 
     def forms(self, draw: Draw, statistics: Statistics, names: Collection[str]) -> dict[str, Any]:
-        """Those of the named terms of the log density that have a conjugate form."""
+        """Return those of the named terms of the log density that have a conjugate form."""
         sites = self.program.sites
         found = self.at(draw)({name: sites[name].form for name in names if name in sites})
         if any(map(is_likelihood, names)):
@@ -173,6 +213,7 @@ class Problem:
     def prior_terms(
         self, draw: Draw, names: Collection[str] | None = None, free: Mapping[str, Any] = {}
     ) -> Terms:
+        """Return the log density of each site in `prior_sites`, or only of those in `names`."""
         values_of, terms = self.at(draw, free), {}
         for name in self.prior_sites:
             if names is None or name in names:
@@ -191,10 +232,17 @@ class Problem:
         names: Collection[str] | None = None,
         free: Mapping[str, Any] = {},
     ) -> Terms:
-        """The model's own log density at a draw and these assignments, or some terms of it.
+        """Return the terms of the model's log joint density, at a draw and its assignments.
 
-        The `statistics` must be those of the assignments, for which they stand in.
-        Sites in `free` are given by their unconstrained coordinates, and not by the draw.
+        Args:
+            draw: The values of the latent sites.
+            assignments: The part of each feature. They enter only through `statistics`.
+            statistics: The sufficient statistics of those assignments.
+            names: The terms to compute, or None for all of them.
+            free: Unconstrained coordinates of some sites, which override their values in the draw.
+
+        Returns:
+            The terms, by name.
         """
         terms = self.prior_terms(draw, names, free)
         if names is None or any(map(is_likelihood, names)):
@@ -204,7 +252,7 @@ class Problem:
 
 
 def read_problem(call: ModelCall, structure: Structure, program: Program | None = None) -> Problem:
-    """Gather the numbers that go with a model's structure, in the present precision."""
+    """Build the `Problem` for a model and its arguments, in the current precision."""
     stated = next((each for each in call.arguments if isinstance(each, Priors)), None)
     problem = Problem(program or call.program, structure, stated_priors=stated)
     if structure.roles:
@@ -213,7 +261,7 @@ def read_problem(call: ModelCall, structure: Structure, program: Program | None 
 
 
 def with_roles(problem: Problem) -> Problem:
-    """The problem with the values of its held parameters, and any conjugate priors."""
+    """Return the problem with its held values and any conjugate priors filled in."""
     program, structure, roles = problem.program, problem.structure, problem.structure.roles
     held = program.at()(
         {x: program.sites[x].value for x in roles.values() if x not in structure.sites}
@@ -221,7 +269,8 @@ def with_roles(problem: Problem) -> Problem:
     if not structure.conjugate:
         return dataclasses.replace(problem, held=held)
 
-    # With unit covariances and multipliers, the priors that depend on them show their constants.
+    # Some priors depend on other sites, as μ ~ Normal(0, Λ / κ) does. Setting covariances to the
+    # identity, and a learned α or β to 1, reveals the constants in those priors.
     units = {roles[role]: jnp.ones(()) for role in ("alpha", "beta") if role in roles}
     shapes = {role: program.sites[name].value.shape for role, name in roles.items()}
     units |= {roles[x]: jnp.broadcast_to(jnp.eye(2), shapes[x]) for x in roles if x.endswith("cov")}
@@ -231,7 +280,8 @@ def with_roles(problem: Problem) -> Problem:
         for role in ("part_weights", "word_probs")
     )
     if forms["word_probs"].concentration.ndim == 1:
-        beta = beta[..., :1, :]  # A full table would crowd the counts out of the processor's cache.
+        # A copy of β per part would push the counts out of the processor's cache.
+        beta = beta[..., :1, :]
 
     def gaussian_prior(owner: str, batch: tuple[int, ...]) -> NormalInverseWishart | None:
         if f"{owner}_cov" not in roles:

@@ -1,4 +1,4 @@
-"""Inference algorithms by name."""
+"""The registry of inference algorithms, from which the estimator chooses one by name."""
 
 from collections.abc import Callable
 
@@ -25,9 +25,25 @@ _BUILT_IN = frozenset({*_ALGORITHMS, "auto"})
 
 
 def register(name: str, algorithm: Algorithm) -> None:
-    """Name a function from a model to an `MCMCKernel`, for the estimator and `compare` to use.
+    """Make an inference algorithm available by name to the estimator and to `compare`.
 
-    A kernel may set `approximate = True` for the diagnosis, or `needs_float64 = True`.
+    The kernel's state must be a pytree of arrays with a field `rng_key`. The kernel may set
+    `approximate = True` to tell the diagnostics that it is not exact, and `needs_float64 = True` to
+    be run in double precision.
+
+    Args:
+        name: The name to pass as `inference`. Registering a name again replaces its algorithm.
+        algorithm: A function from a model to an `MCMCKernel`, such as a kernel's class.
+
+    Raises:
+        ValueError: If the name is that of a built-in algorithm, or is "auto".
+        TypeError: If the algorithm is not callable.
+
+    Example:
+        Use NumPyro's NUTS with short trajectories::
+
+            register("shallow-nuts", lambda model: NUTS(model, max_tree_depth=4))
+            run = SharedParts(4, inference="shallow-nuts").fit(corpus)
     """
     if name in _BUILT_IN:
         raise ValueError(f"{name!r} is a built-in algorithm. Choose another name.")
@@ -37,7 +53,10 @@ def register(name: str, algorithm: Algorithm) -> None:
 
 
 def algorithms() -> dict[str, Algorithm]:
-    """Every registered algorithm.
+    """List the built-in and registered algorithms.
+
+    Returns:
+        A new dictionary from each algorithm's name to the function that makes its kernel.
 
     >>> list(algorithms())[:5]
     ['gibbs-em', 'collapsed', 'blocked', 'nuts', 'svi']
@@ -46,7 +65,7 @@ def algorithms() -> dict[str, Algorithm]:
 
 
 def resolved(name: str, structure: Structure) -> str:
-    """The name "auto" is the paper's sampler where that can run, and otherwise the blocked one."""
+    """Replace "auto" by "gibbs-em" for a conjugate model, and by "blocked" for any other."""
     if name != "auto":
         return name
     return "gibbs-em" if structure.conjugate else "blocked"

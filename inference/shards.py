@@ -1,8 +1,9 @@
-"""Dividing a corpus's features among the devices of a mesh, a whole image at a time.
+"""Data parallelism: dividing a corpus's features among the devices of a JAX mesh.
 
-Only three kinds of work visit the features: assigning them, summing their statistics, and summing
-their densities. Each is written for one `Shard`, and runs through `Shards.map`. Without a mesh,
-the whole corpus is the only shard.
+A *shard* is the set of features on one device, and it always consists of whole images. Only three
+computations read the features: assigning them to parts, summing their statistics, and summing their
+log densities. Each is written for one `Shard`, and `Shards.map` runs it on every device. Without a
+mesh, the whole corpus is the only shard.
 """
 
 from __future__ import annotations
@@ -27,13 +28,15 @@ FEATURE_FIELDS = "words", "positions", "descriptors", "mark_values", "image_inde
 
 
 class Shard(NamedTuple):
-    """What one device sees of the corpus.
+    """One device's share of the corpus, with functions that combine results across devices.
 
     Attributes:
-        corpus: Its features. Any whose image is out of range are padding, and must not count.
-        first: The place of its first feature in the whole corpus.
-        total: Sums a pytree of arrays over all devices.
-        joined: Turns an array with an entry per feature here into one for the whole corpus.
+        corpus: This device's features. A feature whose image index is out of range is padding, and
+            must not be counted.
+        first: The index in the whole corpus at which this device's arrays start.
+        total: A function that sums a pytree of arrays over all devices.
+        joined: A function that gathers an array with one entry per local feature into an array with
+            one entry per feature of the whole corpus.
     """
 
     corpus: Corpus
@@ -42,7 +45,7 @@ class Shard(NamedTuple):
     joined: Callable[[Array], Array] = lambda values: values
 
     def own(self, values: Array) -> Array:
-        """This shard's stretch of an array that has an entry per feature of the whole corpus."""
+        """Return this shard's slice of an array with one entry per feature of the whole corpus."""
         return jax.lax.dynamic_slice_in_dim(values, self.first, self.corpus.num_features)
 
 
@@ -52,11 +55,11 @@ class Shards:
     """A corpus's features, on one device or divided among several.
 
     Attributes:
-        corpus: On a mesh it has only the `FEATURE_FIELDS`. Each device holds a stretch of them of
-            the same length, which covers its own images and is filled up with padding.
-        mesh: The devices, or None.
-        bounds: Device d owns the features `bounds[d]:bounds[d + 1]` of the whole corpus.
-        checksums: Those of the features that each process was given.
+        corpus: The features. On a mesh it has only the `FEATURE_FIELDS`. Every device holds a slice
+            of the same length, which consists of its own images' features and padding.
+        mesh: The devices, or None for a single device.
+        bounds: Device d is responsible for features `bounds[d]:bounds[d + 1]` of the whole corpus.
+        checksums: For each process, a checksum of the features that it was given.
     """
 
     corpus: Corpus
@@ -72,9 +75,13 @@ class Shards:
         """Call `function(shard, *local)` on every device.
 
         Args:
-            function: It must return the same on every device, through `total` or `joined`.
+            function: The computation for one shard. Unless `stays_local` is set, it must return the
+                same value on every device, by using `shard.total` or `shard.joined`.
             *local: Results of an earlier call with `stays_local`.
-            stays_local: Whether each device keeps its own result instead.
+            stays_local: Whether each device keeps its own result.
+
+        Returns:
+            The function's result.
         """
         if self.mesh is None:
             return function(Shard(self.corpus), *local)
@@ -97,16 +104,18 @@ class Shards:
 
 
 def divided(corpus: Corpus, mesh: Mesh) -> tuple[Shards, dict[str, Any]]:
-    """Put each device's features on it. Every process of the mesh must call this at once.
+    """Place each device's features on it. All processes of the mesh must call this together.
 
     Args:
-        corpus: Either the whole corpus, or all of its images with only this process's features.
+        corpus: The whole corpus, or one that lists all images but has only this process's features.
         mesh: The devices.
 
     Returns:
-        The shards, and those fields of the whole corpus in which this process's differs from it.
+        The shards, and a dictionary of the whole corpus's values for those fields in which this
+        process's corpus differs from it. The dictionary is empty if every process has the whole
+        corpus.
     """
-    # Without explicit axis types, the rest of a sweep need not know about the mesh.
+    # Rebuild the mesh without explicit axis types, so that the rest of a sweep can ignore it.
     mesh, corpus = Mesh(mesh.devices, mesh.axis_names), jax.device_get(corpus)
     processes = [device.process_index for device in mesh.devices.flat]
     gathered = process_allgather if len({*processes}) > 1 else lambda x: np.asarray(x)[None]
@@ -148,7 +157,7 @@ def divided(corpus: Corpus, mesh: Mesh) -> tuple[Shards, dict[str, Any]]:
 
 
 def check_alike(problem: Any, shards: Shards) -> None:
-    """Refuse to go on if the processes, which hold different features, disagree on the model."""
+    """Raise a `ValueError` if processes that hold different features have different models."""
     if len({*shards.checksums}) > 1 and np.ptp(process_allgather(_checksum(problem))):
         raise ValueError(
             "The processes were given different priors or other arguments of the model. Do not "
@@ -157,25 +166,28 @@ def check_alike(problem: Any, shards: Shards) -> None:
 
 
 def without_features(corpus: Corpus) -> Corpus:
-    """The corpus with no entries in its `FEATURE_FIELDS`, for a program that reads none."""
+    """Return the corpus with its `FEATURE_FIELDS` emptied, for a program that reads none."""
     features = {name: getattr(corpus, name) for name in FEATURE_FIELDS}
     return dataclasses.replace(corpus, **jax.tree.map(lambda x: x[:0], features))
 
 
 def _stretches(bounds: Any) -> tuple[list[int], int]:
-    """Where each device's stretch starts, and their common length. None runs past the end."""
+    """Return the start of each device's slice of the features, and the slices' common length.
+
+    A slice starts early if it would otherwise run past the end of the corpus.
+    """
     length = int(np.diff(bounds).max())
     return [min(low, bounds[-1] - length) for low in bounds[:-1]], length
 
 
 def _cuts(offsets: np.ndarray, count: int) -> list[int]:
-    """The ends of `count` runs of whole images, with nearly equal numbers of features."""
+    """Split the images into `count` runs with similar numbers of features, and return the ends."""
     targets = np.linspace(0, offsets[-1], count + 1)[1:]
     return [int(offsets[np.abs(offsets - target).argmin()]) for target in targets]
 
 
 def _bounds_by_process(lengths: np.ndarray, processes: list[int]) -> list[int]:
-    """Each process divides the features that it was given among its own devices."""
+    """Return `Shards.bounds` when each process divides its own features among its devices."""
     bounds, last_image = [0], -1
     for process, devices in itertools.groupby(processes):
         images = np.flatnonzero(lengths[process])
@@ -190,10 +202,10 @@ def _bounds_by_process(lengths: np.ndarray, processes: list[int]) -> list[int]:
 
 
 def _pooled_scales(corpus: Corpus, gathered: Callable[[Any], np.ndarray]) -> dict[str, Any]:
-    """The summaries of all processes' features that unstated priors follow."""
+    """Pool over all processes the spreads of the features, which set the default priors."""
 
     def of_all(values: Any) -> np.ndarray:
-        """As bytes, since JAX would round the numbers to float32."""
+        """Gather values from all processes as bytes, since JAX would round them to float32."""
         return gathered(np.atleast_1d(np.asarray(values, float)).view(np.uint8)).view(float)
 
     counts, axes = of_all(corpus.num_features)[:, 0], corpus.positions.T
@@ -209,6 +221,7 @@ def _pooled_scales(corpus: Corpus, gathered: Callable[[Any], np.ndarray]) -> dic
 
 
 def _shared_facts(corpus: Corpus) -> Any:
+    """Return the labels, covariates and sizes on which all processes must agree."""
     sizes = corpus.categories, corpus.num_words, corpus.word_names, corpus.levels, corpus.num_axes
     return corpus.category_index, corpus.covariates, np.frombuffer(repr(sizes).encode(), np.uint8)
 

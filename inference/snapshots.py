@@ -1,4 +1,4 @@
-"""The assignments and the point estimate Θ̂ that go with any kernel's state."""
+"""Extraction of the assignments and the point estimate Θ̂ from the state of any kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,19 @@ from sharedparts.model.numerics.compilation import run_rarely
 def snapshot(
     problem: Problem, state: Any, sites: Callable[[Problem, Any], Draw]
 ) -> tuple[Array | None, Draw]:
-    """If the Gibbs samplers refuse the model, a draw stands in for Θ̂, and z may be unknown."""
+    """Return the assignments z and the point estimate Θ̂ for one chain's state.
+
+    A Gibbs state holds z. For any other kernel, z is drawn given the state's sites.
+
+    Args:
+        problem: The model and its data.
+        state: The state of one chain.
+        sites: A function that returns the values of the model's sites at a state.
+
+    Returns:
+        The assignments, or None if no mixture could be read from the model, and Θ̂. If the Gibbs
+        samplers do not support the model, the current draw is returned in place of Θ̂.
+    """
     if isinstance(state, GibbsState):
         return state.assignments, estimate(problem, state.assignments, state.draw, state.belief)
     draw, structure = sites(problem, state), problem.structure

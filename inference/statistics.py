@@ -1,4 +1,12 @@
-"""The sufficient statistics of an assignment of features to parts."""
+"""The sufficient statistics of an assignment z of features to parts.
+
+Most moves depend on the data only through these counts and sums, so they never have to read the
+features. Sums are taken about *anchors*, which are points near each part's mean, because raw second
+moments would lose their precision to cancellation in float32.
+
+In the shapes below, the axis "row" runs over the copies of an appearance parameter. There is one
+row if all images share the parameter, and otherwise one per category or one per image.
+"""
 
 from __future__ import annotations
 
@@ -21,22 +29,28 @@ from sharedparts.model.numerics.plane import Vector
 from sharedparts.model.places import has_statistics
 from sharedparts.model.rows import Owner, Rows, joined, row_of
 
-_TILE = 512  # Descriptors are long, so a few at a time stay in the processor's cache.
+# Descriptors are long vectors, so they are summed in tiles that fit in the processor's cache.
+_TILE = 512
 
-# From a feature's image, part and value to its bin, and the amount that it adds there.
+# A function from a feature's image, part and value to its bin and the amount that it adds there.
 Term = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
 class Statistics(NamedTuple):
-    """All that most moves need of z, so that they never visit the features.
+    """The counts and sums that summarise the features, given their assignments.
 
     Attributes:
-        word_counts: With a row for each row of the mixture's appearance. Empty for descriptors.
-        sums: The `powers` of the features' offsets from the anchors.
-        anchors: Roughly where the parts lie. Sums about these points lose little to rounding.
-        look_sums: Of the descriptors' offsets from `look_anchors`, and of their squares.
-        mark_sums: For each mark, over the features that have it: counts like `word_counts` if it is
-            categorical, and otherwise sums like `sums`, about its `mark_anchors`.
+        word_counts: How often each word is assigned to each part. It is empty if the features have
+            descriptors instead of words.
+        sums: Per image and part, the summed `powers` of the positions' offsets from the anchor: the
+            count, the sums of the offsets, and the sums of their pairwise products.
+        anchors: The approximate position of each part in each image.
+        look_sums: The sums of the descriptors' offsets from `look_anchors`, and of their squares.
+            It is None if the features have words.
+        look_anchors: The mean of each part's appearance distribution, for descriptors.
+        mark_sums: One array per mark, over the features for which that mark is observed. It is like
+            `word_counts` for a categorical mark, and like `sums` for any other.
+        mark_anchors: The anchors of each mark's sums, or None for a categorical mark.
         batches: The features themselves, if some family has no sufficient statistics.
     """
 
@@ -57,7 +71,7 @@ class Statistics(NamedTuple):
         assignments: Int[Array, " feature"],
         left_out: Bool[Array, " image"] | None = None,
     ) -> Statistics:
-        """Sum over all features, except those of any images that are `left_out`."""
+        """Compute the statistics of all features, except those of images that are `left_out`."""
         num_images, num_parts = len(mixture.categories), mixture.num_parts
 
         def features(shard: Shard) -> tuple[Array, Array, Array, Array]:
@@ -87,7 +101,7 @@ class Statistics(NamedTuple):
         images: Int[Array, " feature"],
         assignments: Int[Array, " feature"],
     ) -> Statistics:
-        """A feature whose image is out of range counts for nothing, as padding must."""
+        """Sum over one shard's features, skipping any whose image is out of range (padding)."""
         shape, num_axes = (len(mixture.categories), mixture.num_parts), points.shape[1]
         num_axes -= len(mixture.marks)
 
@@ -139,26 +153,26 @@ class Statistics(NamedTuple):
         )
         if isinstance(table := mixture.appearance, WordTable):
             return found._replace(word_counts=counts_in(table.probs, seen))
-        means = _look_anchors(mixture)
+        means = _descriptor_anchors(mixture)
         rows = row_of(table.owner, images, mixture.categories[images])
         rows = jnp.where(images < shape[0], rows, jnp.iinfo(jnp.int32).max)
         return found._replace(
-            look_sums=_look_sums(means, seen, rows, assignments), look_anchors=means
+            look_sums=_descriptor_sums(means, seen, rows, assignments), look_anchors=means
         )
 
     def map_sums(self, function: Callable[[Array], Array]) -> Statistics:
-        """With a function applied to every sum and count, and the anchors as they are."""
+        """Apply a function to every array of sums or counts, leaving the anchors unchanged."""
         names = "word_counts", "sums", "look_sums", "mark_sums"
         return self._replace(**{x: jax.tree.map(function, getattr(self, x)) for x in names})
 
     @property
     def counts(self) -> Float[Array, "image part"]:
-        """n_mj."""
+        """n_mj, the number of features of image m that are assigned to part j."""
         return self.sums[..., 0]
 
     @property
     def image_parts(self) -> Moments:
-        """The moments of each image's positions in each part, in the plane."""
+        """The count, mean and scatter of two-dimensional positions, per image and part."""
         return Moments.of_sums(self.sums, Vector.of(self.anchors))
 
 
@@ -176,17 +190,23 @@ def _tally(size: int, num_features: int, term: Callable[[Array], tuple[Array, Ar
     return jax.lax.platform_dependent(cpu=lambda: as_one_kernel(in_turn), default=at_once)
 
 
-def _look_anchors(mixture: Mixture) -> Float[Array, "row part entry"]:
-    """The looks' means. A scale may have more rows than its mean, so each joins in with no part."""
+def _descriptor_anchors(mixture: Mixture) -> Float[Array, "row part entry"]:
+    """Return the means of the appearance distributions, as anchors for the descriptors.
+
+    A scale may have more rows than its mean, for example one per image against one in all. Joining
+    in an empty slice of each scale broadcasts the means to that number of rows.
+    """
     scales = [Rows(look.scale.values[:, :0], look.scale.owner) for look in mixture.looks]
     return joined([*(look.loc for look in mixture.looks), *scales], mixture.categories).values
 
 
-def _look_sums(anchors: Array, descriptors: Array, rows: Array, parts: Array) -> Array:
+def _descriptor_sums(anchors: Array, descriptors: Array, rows: Array, parts: Array) -> Array:
+    """Sum the descriptors' offsets from their anchors, and the squares, per row and part."""
     count, size = len(parts), min(_TILE, len(parts))
 
     def add_tile(index: Array, sums: Array) -> Array:
-        first = jnp.minimum(index * size, count - size)  # The last tile overlaps the one before.
+        # The last tile overlaps the one before. Its repeated features are dropped below.
+        first = jnp.minimum(index * size, count - size)
         own, row, part = (
             jax.lax.dynamic_slice_in_dim(x, first, size) for x in (descriptors, rows, parts)
         )

@@ -1,4 +1,8 @@
-"""A sweep is a list of moves. Each changes the state, and leaves the posterior as it is."""
+"""The building blocks of a Gibbs sampler: moves, their state, and the sweep that runs them.
+
+A *move* updates some sites, or the assignments z of features to parts, in a way that leaves the
+posterior invariant. A *sweep* makes each of a sampler's moves once, and is one MCMC iteration.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +23,17 @@ from sharedparts.model.numerics.moments import sum_by
 
 
 class State(NamedTuple):
-    """What passes from move to move.
+    """The state of a chain, which each move receives and returns.
 
     Attributes:
         draw: The value of each latent site of the model.
         assignments: The part z of each feature.
-        statistics: Those of the assignments. A move that changes z must replace them.
-        belief: Gibbs/EM's Gaussian over each reference position. None for the exact samplers.
-        tuning: What moves have adapted, by their labels.
-        adapting: Whether this is the warm-up, the only time at which `tuning` may change.
+        statistics: The sufficient statistics of the assignments. A move that changes z must replace
+            them.
+        belief: The Gaussian posterior of each reference position, which Gibbs/EM maintains. It is
+            None for the exact samplers.
+        tuning: The adapted parameters of the moves, such as step sizes, keyed by each move's label.
+        adapting: Whether the chain is in its warm-up. `tuning` must not change at any other time.
     """
 
     draw: Draw
@@ -40,9 +46,17 @@ class State(NamedTuple):
     def metropolis(
         self, key: PRNGKeyArray, problem: Problem, proposal: Draw, correction: ArrayLike = 0.0
     ) -> tuple[State, Array]:
-        """Accept or reject new values of some sites, under the model's density given z.
+        """Make a Metropolis-Hastings test of a proposal, under the model's density given z.
 
-        `correction` is the log of the Hastings ratio, with any Jacobian.
+        Args:
+            key: A JAX random key.
+            problem: The model and its data.
+            proposal: The proposed values of some sites, by name.
+            correction: The log of the Hastings ratio, including any Jacobian. It is zero for a
+                symmetric proposal.
+
+        Returns:
+            The state after the test, and the probability with which the proposal was accepted.
         """
         new, old = (
             problem.log_terms(draw, self.assignments, self.statistics)
@@ -54,22 +68,24 @@ class State(NamedTuple):
         return self.with_values(chosen), probability
 
     def with_values(self, values: Draw) -> State:
-        """The state with new values of some sites."""
+        """Return the state with new values for some sites."""
         return self._replace(draw=self.draw | values)
 
 
 def acceptance(log_odds: Array) -> Array:
+    """Convert a log Metropolis ratio to an acceptance probability. A NaN ratio gives 0."""
     return jnp.where(jnp.isnan(log_odds), 0, jnp.exp(jnp.minimum(log_odds, 0)))
 
 
 class Info(NamedTuple):
-    """What a sweep reports. No move reads it.
+    """Diagnostics of one sweep. They do not affect the chain.
 
     Attributes:
-        log_joint: log p(w, x, z, r), with the conjugate parameters integrated out. For an edited
-            model it is the density of z and all sites.
-        occupied_parts: How many parts have a feature.
-        acceptance: The acceptance probability of each move, by its label.
+        log_joint: The log density of the words, positions, assignments and reference positions,
+            with the conjugate parameters integrated out. For a model that is not conjugate, it is
+            the joint log density of the data, the assignments and all sites.
+        occupied_parts: The number of parts that have at least one feature.
+        acceptance: The acceptance probability of each move, keyed by its label.
     """
 
     log_joint: Float[Array, ""]
@@ -79,16 +95,35 @@ class Info(NamedTuple):
 
 @dataclass(frozen=True)
 class Move:
-    """One step of a Gibbs sweep. docs/architecture.md shows how to write one.
+    """One update within a Gibbs sweep, which must leave the posterior invariant.
+
+    Pass your own moves to `BlockedGibbs`. docs/architecture.md shows how to write and test one.
 
     Attributes:
-        name: What it does, for the table of moves.
-        sites: The sites that it changes.
-        update: A pure JAX function of a key, the problem and the state. It returns the new state
-            and its acceptance probability, which is 1 for a draw from a conditional.
-        replaces: Whether, passed to `BlockedGibbs`, it ousts the usual moves of these sites alone.
-        tuning: Gives its first entry in `state.tuning`, if it adapts.
-        mode: Gives the draw with its sites at their conditional mode, for the start and for Θ̂.
+        name: A short description, which `describe_moves` shows.
+        sites: The names of the sites that the move changes.
+        update: A pure JAX function `update(key, problem, state)`. It returns the new state and the
+            acceptance probability, which is 1 for a draw from a full conditional.
+        replaces: Whether the move replaces the built-in moves of its sites. `BlockedGibbs` drops a
+            built-in move only if all of that move's sites are replaced.
+        tuning: For a move that adapts, a function `tuning(problem, state)` that returns the initial
+            value of `state.tuning[move.label]`. The move may change that value only while
+            `state.adapting` is true.
+        mode: An optional function `mode(problem, state)` that returns the conditional mode of the
+            move's sites. The built-in moves use it for the starting point and the point estimate.
+            It is not called for a move of your own.
+
+    Example:
+        Add a random-walk Metropolis update of the part means::
+
+            def jitter(key, problem, state):
+                noise_key, test_key = jax.random.split(key)
+                means = state.draw["part_mean"]
+                proposal = means + 0.01 * jax.random.normal(noise_key, means.shape)
+                return state.metropolis(test_key, problem, {"part_mean": proposal})
+
+
+            kernel = BlockedGibbs(shared_parts, moves=[Move("jitter", ["part_mean"], jitter)])
     """
 
     name: str
@@ -105,18 +140,19 @@ class Move:
 
     @property
     def label(self) -> str:
+        """The move's name and sites as one string, which is its key in `state.tuning`."""
         return label_of(self.name, self.sites)
 
 
 def label_of(name: str, sites: Sequence[str]) -> str:
-    """A move's key in `state.tuning` and in the acceptance rates."""
+    """Return the key of a move in `state.tuning` and in the acceptance rates."""
     return f"{name}: {', '.join(sites)}"
 
 
 def run_sweep(
     moves: Sequence[Move], keys: Sequence[PRNGKeyArray], problem: Problem, state: State
 ) -> tuple[State, Info]:
-    """Make each move in turn, with a key of its own."""
+    """Make each move in turn with its own key, and return the new state and its diagnostics."""
     rates = {}
     for move, key in zip(moves, keys, strict=True):
         state, accepted = move.update(key, problem, state)
@@ -125,7 +161,8 @@ def run_sweep(
         log_joint = collapsed_log_joint(problem, state.statistics, state.draw)
     else:
         log_joint = total(problem.log_terms(state.draw, state.assignments, state.statistics))
-        log_joint += 0 * problem.mixture(state.draw).shares().values.sum()  # NaN, if they are.
+        # Adding zero times the mixture weights makes the log joint NaN if any weight is NaN.
+        log_joint += 0 * problem.mixture(state.draw).shares().values.sum()
     used = state.statistics.counts[:, problem.structure.part_span]
     occupied = sum_by(used, problem.image_bank, problem.num_banks) > 0
     return state, Info(log_joint, occupied.sum(dtype=jnp.int32), rates)

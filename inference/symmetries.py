@@ -1,4 +1,14 @@
-"""Applying a model's symmetries to its sites: new numbers, a new origin or size, a reflection."""
+"""Transformations of a model's sites that leave its likelihood unchanged.
+
+There are four: relabelling the parts, shifting the origin, reflecting, and rescaling. Samplers use
+them to move along directions that the data do not constrain, and summaries use them to align chains
+with each other.
+
+A feature's expected position is r + μ, where r is its image's reference position and μ is its
+part's mean. ζ is the mean of r in a category. Adding a vector c to every μ, and subtracting it from
+every r and ζ, is a *shift of the origin*. Each *bank*, or set of parts, has its own origin. The
+shared model has one bank, and the unshared model has one per category.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,9 +29,17 @@ def reordered(
     dims: Mapping[str, Sequence[str]],
     span: slice = slice(None),
 ) -> Draw:
-    """Apply the orders along each axis named "part", and along this span of any "component".
+    """Relabel the parts in every site that has an axis named "part" or "component".
 
-    `orders` has the draws' leading axes, and then an axis of categories if each has its own parts.
+    Args:
+        draws: The values of the sites, with any leading axes of chains and draws.
+        orders: The permutations of the parts. They have the draws' leading axes, followed by an
+            axis of categories if each category has its own parts.
+        dims: The names of each site's axes.
+        span: The slice of a "component" axis that holds the parts. The rest is not permuted.
+
+    Returns:
+        The relabelled draws.
     """
 
     def reorder(values: np.ndarray, names: Sequence[str]) -> np.ndarray:
@@ -46,7 +64,7 @@ def reordered(
 def shifted(
     draws: Draw, origin: Origin, shift: Array | np.ndarray, categories: Array | np.ndarray
 ) -> Draw:
-    """Add `shift` to μ, and take it from ζ and r. It has a row for each bank of parts."""
+    """Add `shift` to μ, and subtract it from ζ and r. `shift` has one vector per bank."""
     means = draws[origin.parts]
     moved = {origin.parts: means + (shift[..., None, :] if means.ndim > shift.ndim else shift)}
     if origin.categories:
@@ -58,21 +76,23 @@ def shifted(
 
 
 def origin_path(problem: Problem, draw: Draw) -> Callable[[Array], Draw]:
-    """The sites of the origin as a function of its shift c, which has a row per bank of parts.
+    """Return a function from a shift c, one vector per bank, to the shifted sites.
 
-    If an image scales or turns its parts, its r moves so as to make up for that.
+    If an image scales or rotates its parts, then adding c to μ moves them by something other than c
+    in that image. Its r is moved by that amount instead, to compensate.
     """
     origin, corpus = problem.structure.origin, problem.corpus
     assert origin is not None
     sites = {name: draw[name] for name in origin[:3] if isinstance(name, str)}
 
-    def mean_places(shift: Array) -> Array:
+    def mean_positions(shift: Array) -> Array:
         zeros = jax.tree.map(jnp.zeros_like, sites)
         mixture = problem.mixture(draw | zeros | {origin.parts: zeros[origin.parts] + shift})
         return mixture.locations()[:, problem.structure.part_span].mean(axis=1)
 
-    # Taken at zero, these do not depend on the sites that move, so the shifts form a group.
-    slopes = None if origin.free else jax.jacfwd(mean_places)(jnp.zeros(corpus.num_axes))
+    # The slopes are evaluated with the moving sites at zero, so they do not depend on those sites.
+    # Successive shifts therefore add up, as a valid move along this path requires.
+    slopes = None if origin.free else jax.jacfwd(mean_positions)(jnp.zeros(corpus.num_axes))
 
     def moved(shift: Array) -> Draw:
         found = shifted(sites, origin, shift, corpus.category_index)
@@ -87,7 +107,12 @@ def origin_path(problem: Problem, draw: Draw) -> Callable[[Array], Draw]:
 def category_shifted(
     draws: Draw, origin: Origin, shift: Any, shares: Any, chosen: Any, categories: Any
 ) -> Draw:
-    """Take `shift` from ζ and r of the `chosen` categories, and add these `shares` of it to μ."""
+    """Subtract `shift` from ζ and r of some categories, and add a fraction of it to each μ.
+
+    `chosen` is 1 for those categories and 0 for the others, `shares` holds each part's fraction,
+    and `categories` holds each image's category. Unlike a shift of the origin, this can change the
+    likelihood.
+    """
     assert origin.categories is not None
     weights = {origin.parts: shares, origin.categories: -chosen}
     if origin.images:
@@ -96,7 +121,7 @@ def category_shifted(
 
 
 def mirrored(draws: Draw, mirror: Mirror, chosen: Bool[np.ndarray, "*batch"]) -> Draw:
-    """Toggle every flip and reflect the parts in x, in the chosen ones among the draws."""
+    """Toggle every image's flip and reflect the parts in x, in the draws that are `chosen`."""
     reflected = {mirror.flip: 1 - draws[mirror.flip]}
     for name in (*mirror.points, *mirror.matrices):
         signs = np.where(np.arange(draws[name].shape[-1]) == 0, -1, 1).astype(draws[name].dtype)
@@ -110,7 +135,10 @@ def mirrored(draws: Draw, mirror: Mirror, chosen: Bool[np.ndarray, "*batch"]) ->
 
 
 def rescaled(draw: Draw, powers: Mapping[str, int], change: Array | float) -> Draw:
-    """Multiply each site by exp(change) to its power. A power of 0 marks a log, which adds."""
+    """Multiply each site by `exp(power * change)`.
+
+    A power of 0 marks a site that is a logarithm, to which `change` is added instead.
+    """
     return {
         name: draw[name] * np.e ** (power * change) if power else draw[name] + change
         for name, power in powers.items()

@@ -1,1 +1,1 @@
-"""The three Gibbs samplers. Each is a choice of moves."""
+"""The three Gibbs samplers. Each is a `GibbsKernel` that lists the moves of its sweep."""

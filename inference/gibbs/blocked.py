@@ -1,4 +1,4 @@
-"""The exact blocked sampler: every z at once given the sites, then the sites given z."""
+"""The blocked Gibbs sampler, which alternates between all assignments and the sites."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,17 +20,27 @@ from sharedparts.model.structure import Structure
 
 
 class BlockedGibbs(GibbsKernel):
-    """Exact Gibbs sampling of any model that is written with `observe`.
+    """An exact Gibbs sampler for any model that is written with `observe`.
 
-    Sites that are conjugate given the assignments are drawn from their conditionals, and the others
-    by slice sampling or Hamiltonian Monte Carlo. `describe_moves` says which got which.
+    Each sweep draws the parts of all features in parallel given the sites, and then updates the
+    sites given those assignments. A site that is conjugate given the assignments is drawn from its
+    full conditional. Other continuous sites are updated by slice sampling or Hamiltonian Monte
+    Carlo. `describe_moves` reports which update each site received.
 
     Args:
         model: `shared_parts`, a related model, or your own.
-        mesh: Devices, perhaps of several processes, among which `MCMC` is to divide the images.
-            Each device holds only its own images' features. A process may be given the whole
-            corpus, or all of its images with the features of the other processes' left out.
-        moves: Moves of your own, to end each sweep with.
+        mesh: A JAX mesh of devices, perhaps in several processes, among which to divide the images
+            under `MCMC`. Each device holds only its own images' features. Give each process either
+            the whole corpus, or a corpus that lists all images but has only that process's
+            features.
+        moves: Your own `Move` objects, which are made at the end of each sweep.
+
+    Example:
+        Sample a model with four parts::
+
+            mcmc = MCMC(BlockedGibbs(shared_parts), num_warmup=200, num_samples=200)
+            mcmc.run(jax.random.key(0), corpus, num_parts=4)
+            assignments = mcmc.last_state.assignments
     """
 
     _of_last_run = "_structure", "_checksums", "_of_whole_corpus"
@@ -66,15 +76,26 @@ class BlockedGibbs(GibbsKernel):
                 )
 
     def moves(self, structure: Structure) -> list[Move]:
+        """List the moves of one sweep.
+
+        Args:
+            structure: The model's structure.
+
+        Returns:
+            The moves of any discrete sites, of the assignments and of the other sites, in that
+            order, followed by the user's own moves.
+        """
         given_z, replaced = exact_moves(structure), self._replaced()
-        # A site that a step integrates out must be drawn afresh, whatever else moves it.
+        # A site that another step integrates out must be redrawn afterwards, so its built-in move
+        # is kept even if the user asked to replace it.
         replaced -= {
             x.sites[0]
             for step in structure.steps
             if step.kind in ("slice", "hmc")
             for x in step.integrated
         }
-        # A site that is drawn with z summed out must be followed at once by a new z.
+        # Discrete sites are drawn with the assignments summed out, so the assignments must be
+        # redrawn immediately after them.
         discrete = [move for move in given_z if structure.sites[move.sites[0]].kind == "discrete"]
         usual = [
             *discrete,
@@ -96,7 +117,8 @@ class BlockedGibbs(GibbsKernel):
         problem = read_problem(call, structure, self.program_of(call))
         check_alike(problem, shards)
         problem = dataclasses.replace(problem, on_mesh=shards)
-        # The search for a start may use the whole corpus, which stays on the host unless it does.
+        # The search for a starting point may need the whole corpus, so attach it if this process
+        # has it. It stays in host memory unless the search uses it.
         return problem if self._of_whole_corpus else problem.on(call.program.corpus)
 
     def program_of(self, call: ModelCall) -> Program:
@@ -111,7 +133,8 @@ class BlockedGibbs(GibbsKernel):
         is_current = state.shards and state.shards.checksums == self._checksums and not is_traced
         if self.mesh is None or is_current:
             return super().sample(state, model_args, model_kwargs)
-        # The features in the state may not be those of this corpus, so they cannot be used.
+        # The sharded features in the state may belong to another corpus, so this step must run
+        # without the mesh.
         if self._of_whole_corpus:
             raise ValueError(
                 "A run whose processes hold different features cannot use jit_model_args, nor go "
@@ -122,10 +145,14 @@ class BlockedGibbs(GibbsKernel):
         return after._replace(shards=state.shards)
 
     def _reads_features(self, program: Program) -> bool:
-        """Whether anything besides the likelihood needs the features, as their mean might."""
+        """Return whether anything but the likelihood may read the features.
+
+        A prior that is centred on their mean position does so, and any move of the user's might.
+        """
         sites = program.of_kind("continuous", "discrete", "observed", "deterministic")
         nodes = [program.recording.mixture, *map(sites.get, sorted(sites))]
         return bool(self.own_moves) or any(program.depends_on(nodes, x) for x in FEATURE_FIELDS)
 
     def _replaced(self) -> set[str]:
+        """Return the sites whose built-in moves the user has asked to replace."""
         return {site for move in self.own_moves if move.replaces for site in move.sites}

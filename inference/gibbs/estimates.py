@@ -1,8 +1,11 @@
-"""From assignments to the point estimate Θ̂, and from a draw of the sites to assignments.
+"""Point estimates given the assignments z, and draws of z given the sites.
 
-Θ̂ means the same for every model, so that all are scored alike: the sites that a new image's density
-depends on are at their mode given z, in unconstrained coordinates. Hyperparameters and the training
-images' own sites stay as drawn. For a conjugate model that is the paper's Θ̂.
+New images are scored under a point estimate, which the paper calls Θ̂. It has one definition for
+every model, so that all models are scored alike. The sites on which a new image's density depends
+are set to their mode given z, in unconstrained coordinates. Hyperparameters, and sites that belong
+to the training images, keep their sampled values. For a conjugate model this gives the paper's Θ̂.
+
+The same search for a conditional mode gives the values from which a chain starts.
 """
 
 from collections.abc import Collection
@@ -43,11 +46,28 @@ def sample_assignments(
     model: Model | None = None,
     **model_kwargs: object,
 ) -> Int[Array, " feature"]:
-    """Each feature's part, given one draw of the sites: how to recover z after NUTS or SVI.
+    """Draw the part of every feature, given one draw of the sites.
 
-    `by_image` says that part weights belong to images, as in LDA. It is only needed for a model
-    without positions, on a corpus with as many images as categories. An edited model must be passed
-    as `model`, with its arguments, as for `log_likelihood`.
+    NUTS and SVI sum the assignments out of the likelihood. Use this function to recover them.
+
+    Args:
+        rng_key: A JAX random key.
+        draw: One value per site, without axes for chains or draws.
+        corpus: The corpus to which the model was fitted.
+        by_image: Whether the part weights belong to images, as in LDA, instead of categories. It is
+            inferred, except for a model without positions on a corpus with as many images as
+            categories.
+        model: The model that was fitted. It is required if it is not a built-in model.
+        **model_kwargs: The model's other arguments, as for `log_likelihood`.
+
+    Returns:
+        An integer array that holds the part of each feature.
+
+    Example:
+        Recover the assignments for the last draw of a run::
+
+            draw = {name: values[-1] for name, values in mcmc.get_samples().items()}
+            parts = sample_assignments(jax.random.key(1), draw, corpus)
     """
     if model is not None and model not in MODELS.values():
         call, _ = call_for(
@@ -78,6 +98,7 @@ def sample_assignments(
 
 @run_rarely
 def draw_assignments(key: PRNGKeyArray, mixture: Mixture, corpus: Corpus) -> Int[Array, " feature"]:
+    """Draw each feature's part independently, from its conditional under the mixture."""
     log_joints = mixture.log_joints()
 
     def assign(feature: tuple[Array, ...]) -> Array:
@@ -94,16 +115,26 @@ def estimate(
     belief: ReferencePosterior | None = None,
     left_out: Bool[np.ndarray, " image"] | None = None,
 ) -> Draw:
-    """Θ̂ given z, and given Gibbs/EM's belief about r or else the draw's r.
+    """Compute the point estimate Θ̂ given the assignments.
 
-    The features of images that are `left_out` are not counted.
+    Args:
+        problem: The model and its data.
+        assignments: The part of each feature.
+        draw: The current values of the sites. Sites that are not estimated keep these values.
+        belief: Gibbs/EM's posterior of the reference positions. If it is None, the estimate is
+            conditional on the reference positions in the draw.
+        left_out: For each image, whether to ignore its features.
+
+    Returns:
+        The values of the latent and deterministic sites.
     """
     structure = problem.structure
     draw = {name: draw[name] for name in structure.latent}
     left_out = np.zeros(problem.corpus.num_images, bool) if left_out is None else left_out
     own = {*structure.image_sites}
     free = {name: name in _sites_behind(structure, own) for name in draw}
-    # The paper's θ of each image, in LDA, is part of its estimate.
+    # Sites of the training images keep their values, except that LDA's part weights per image are
+    # estimated.
     free |= dict.fromkeys(own - {structure.roles.get("part_weights")}, False)
     passes = 1 if structure.conjugate else _PASSES_FROM_A_DRAW
     draw = _conditional_mode(problem, assignments, draw, free, left_out, passes)
@@ -113,7 +144,10 @@ def estimate(
 def first_draw(
     key: PRNGKeyArray, problem: Problem, given: Draw
 ) -> tuple[Draw, Int[Array, " feature"]]:
-    """The sites and assignments from which a chain starts: those `given`, and Θ̂ for the others."""
+    """Return the values of the sites and the assignments from which a chain starts.
+
+    Values in `given` are used as they are. Other sites are set to Θ̂ given the first assignments.
+    """
     structure, follows = problem.structure, _sets_the_parts(problem, given)
     assignments, guesses = first_assignments(key, problem, given, may_search=not follows)
     given, needed = guesses | given, _sites_behind(structure, {*structure.image_sites})
@@ -122,7 +156,8 @@ def first_draw(
     if structure.marks and may_reassign:
         assignments = _permitted(key, problem, draw, assignments)
     free = {name: name in needed and name not in given for name in draw}
-    if not structure.conjugate:  # Priors of the images' sites would shrink to fit a rough guess.
+    # Do not optimise the priors of per-image sites, which would shrink to fit rough guesses.
+    if not structure.conjugate:
         free |= dict.fromkeys(needed - _sites_behind(structure, set()), False)
     nobody = np.zeros(problem.corpus.num_images, bool)
     passes = 2 if structure.conjugate else _PASSES_FROM_SCRATCH
@@ -134,7 +169,7 @@ def first_draw(
 
 
 def at_prior_modes(problem: Problem, draw: Draw, sites: Collection[str]) -> Draw:
-    """The draw, with these sites at their modes given the others and no features."""
+    """Return the draw with these sites at their modes given the other sites and no data."""
     free, everybody = {name: name in sites for name in draw}, np.ones(len(problem.corpus), bool)
     nowhere = np.zeros(problem.corpus.num_features, np.int32)
     found = _conditional_mode(problem, nowhere, draw, free, everybody, _PASSES_FROM_A_DRAW)
@@ -143,7 +178,7 @@ def at_prior_modes(problem: Problem, draw: Draw, sites: Collection[str]) -> Draw
 
 @run_rarely
 def _permitted(key: PRNGKeyArray, problem: Problem, draw: Draw, assignments: Array) -> Array:
-    """A feature whose marks rule its part out takes one that they allow, at random."""
+    """Reassign each feature whose marks are impossible under its part to a random allowed one."""
     mixture = problem.mixture(draw)
     of_marks, (_, points, images) = mixture.mark_log_densities(), mixture.features(problem.corpus)
 
@@ -159,7 +194,10 @@ def _permitted(key: PRNGKeyArray, problem: Problem, draw: Draw, assignments: Arr
 
 
 def _sites_behind(structure: Structure, sites: set[str]) -> set[str]:
-    """Those on which the likelihood depends, or the density of these sites."""
+    """Return the sites that enter the likelihood or the density of one of `sites`.
+
+    Only sites whose move can find a conditional mode are included, and α never is.
+    """
     return {
         name
         for step in structure.steps
@@ -170,7 +208,10 @@ def _sites_behind(structure: Structure, sites: set[str]) -> set[str]:
 
 
 def _sets_the_parts(problem: Problem, given: Draw) -> bool:
-    """Whether the given values tell the parts apart, so that the assignments can follow them."""
+    """Return whether given or held values distinguish the parts from each other.
+
+    If they do, the first assignments should be drawn to match those values.
+    """
     structure = problem.structure
     fixed = [name for name in (*given, *problem.held) if name != "assignments"]
     of_parts = [structure.roles.get(role) for role in ("word_probs", "part_mean")]
@@ -183,7 +224,7 @@ _mixture = run_rarely(Problem.mixture)
 
 @run_rarely
 def _start_values(problem: Problem, given: Draw) -> Draw:
-    """The given values, and the centre of the support for the other sites."""
+    """Return the given values, with every other latent site at the centre of its support."""
     values = problem.program.values(given | problem.held)
     return {name: values[name] for name in problem.structure.latent}
 
@@ -192,7 +233,7 @@ def _start_values(problem: Problem, given: Draw) -> Draw:
 def _given_belief(
     problem: Problem, assignments: Array, draw: Draw, belief: ReferencePosterior, left_out: Array
 ) -> Draw:
-    """Gibbs/EM's Gaussians are those of an M-step, which allows for the uncertainty of r."""
+    """Set the Gaussians by an M-step, which allows for the uncertainty of r, and r to its mean."""
     image_parts = problem.statistics(draw, assignments, left_out).image_parts
     for owner, (mean, cov) in m_step(problem, image_parts, belief).items():
         draw = problem.updated(draw, **{f"{owner}_mean": mean.array(), f"{owner}_cov": cov.array()})
@@ -208,11 +249,14 @@ def _conditional_mode(
     left_out: Array,
     passes: int,
 ) -> Draw:
-    """Take the `free` sites to their conditional modes in turn, several times over."""
+    """Maximise by coordinate ascent over the sites that are marked as `free`.
+
+    Each of the `passes` moves every such site to, or towards, its mode given the other sites and z.
+    """
     structure = problem.structure
     needed = _sites_behind(structure, {*structure.image_sites})
     steps = [step for step in dict.fromkeys(structure.steps) if needed.issuperset(step.sites)]
-    # Spreads come last, since one that is set before its mean is far too wide.
+    # Update means before scales, since a scale about a poor mean would be far too large.
     steps.sort(key=lambda step: not step.kind.startswith("normal"))
     modes = [mode for step in steps if (mode := move_for(step).mode)]
 

@@ -1,4 +1,4 @@
-"""The paper's sampler (secs. 3.1 and 3.2)."""
+"""The Gibbs/EM sampler of Sudderth et al. (2005), sections 3.1 and 3.2."""
 
 from typing import Literal
 
@@ -18,16 +18,28 @@ _references = run_rarely(sampled_references)
 
 
 class CollapsedGibbsEM(GibbsKernel):
-    """Gibbs sampling of each z with θ and φ collapsed, while EM tracks the Gaussians' mode.
+    """The paper's approximate sampler, which combines collapsed Gibbs sampling with EM.
 
-    It approximates the posterior. Each stored draw takes r from the E-step's Gaussian and the
-    parameters from their conditionals given z and r. The chain does not use those draws,
-    except that of θ when there are so many parts that features choose from shortlists.
+    Each sweep draws the part z of each feature in turn, with the part weights θ and the word
+    probabilities φ integrated out. Meanwhile EM keeps the Gaussians' means and covariances at their
+    posterior mode, treating the reference positions r as missing data. The chain therefore only
+    approximates the posterior.
+
+    Each stored draw takes r from the E-step's Gaussian, and the parameters from their conditionals
+    given z and r. These draws are not fed back into the chain. The exception is θ in a model with
+    so many parts that each feature chooses from a shortlist of them, which is made from θ.
 
     Args:
         model: `shared_parts`, a related model, or a copy with other hyperparameters.
-        schedule: Run an EM iteration after each "image", or after each "feature" as the paper
-            does, which is slower.
+        schedule: When to run an EM iteration: after each "image", or after each "feature". The
+            paper does the latter, which is slower.
+
+    Example:
+        Follow the paper's schedule::
+
+            kernel = CollapsedGibbsEM(shared_parts, schedule="feature")
+            mcmc = MCMC(kernel, num_warmup=200, num_samples=200)
+            mcmc.run(jax.random.key(0), corpus, num_parts=4)
     """
 
     approximate = True

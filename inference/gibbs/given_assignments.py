@@ -1,4 +1,8 @@
-"""The moves that follow the assignments in a sweep, for any model."""
+"""The moves that update a model's sites, as opposed to its assignments.
+
+Reading a model yields a list of `Step` records, each of which says how to update some sites. This
+module turns each record into the `Move` that carries it out.
+"""
 
 from sharedparts.inference.gibbs.moves.dirichlet import dirichlet_draw
 from sharedparts.inference.gibbs.moves.discrete import discrete_draw
@@ -26,10 +30,12 @@ _MAKERS = {
 
 
 def exact_moves(structure: Structure) -> list[Move]:
+    """Return one move per step of the structure, skipping sites with no known update."""
     return [move_for(step) for step in structure.steps if step.kind != "none"]
 
 
 def move_for(step: Step) -> Move:
+    """Return the move for a step. Kinds that are not in `_MAKERS` use slice sampling."""
     if step.kind == "origin" and step.block:
         return origin_draw(step)
     return _MAKERS.get(step.kind, slice_step)(step)

@@ -1,4 +1,4 @@
-"""From a list of moves to an `MCMCKernel`."""
+"""The base class of the Gibbs samplers, which turns a list of moves into an `MCMCKernel`."""
 
 from __future__ import annotations
 
@@ -26,16 +26,26 @@ from sharedparts.model.structure import Structure
 
 
 class GibbsState(NamedTuple):
-    """A sweep's `State` and `Info` side by side, since `extra_fields` names fields of one tuple.
+    """The state of a Gibbs chain between sweeps.
 
-    It holds no statistics. They are rebuilt from z at each sweep, so rounding errors cannot pile
-    up, and a resumed run never sees stale priors.
+    It combines the fields of a sweep's `State` and `Info` in one tuple, so that `extra_fields` can
+    name any of them. It holds no sufficient statistics. Those are recomputed from the assignments
+    in each sweep, so that rounding errors cannot accumulate and a resumed run never uses stale
+    priors.
 
     Attributes:
+        draw: The value of each latent site.
+        assignments: The part of each feature.
+        belief: Gibbs/EM's posterior of the reference positions, or None for the exact samplers.
+        log_joint: The log joint density after the latest sweep, as `Info` defines it.
+        occupied_parts: The number of parts that have at least one feature.
+        rng_key: The random key for the next sweep.
+        tuning: The adapted parameters of the moves, keyed by each move's label.
         acceptance: Each move's mean acceptance probability since the warm-up.
-        iteration: How many sweeps have followed the warm-up. It is negative within that.
-        shards: On a mesh, the features. `MCMC` would copy its arguments to every device, but it
-            leaves a state where it is.
+        iteration: The number of sweeps since the warm-up ended. It is negative during the warm-up.
+        structure: The structure of the model that the chain samples.
+        shards: The features, if they are divided among devices. They are kept here because `MCMC`
+            copies the model's arguments to every device, but leaves a state where it is.
     """
 
     draw: Draw
@@ -52,9 +62,9 @@ class GibbsState(NamedTuple):
 
 
 class GibbsKernel(ProgramKernel):
-    """A sampler is a subclass that chooses its `moves`.
+    """The base class of the Gibbs samplers. A subclass only has to define `moves`.
 
-    `init_params`, if given, holds `"assignments"`, values of any sites, or both.
+    The `init_params` of `MCMC.run` may hold `"assignments"`, values of any sites, or both.
     """
 
     sample_field = "draw"
@@ -62,13 +72,28 @@ class GibbsKernel(ProgramKernel):
 
     @abstractmethod
     def moves(self, structure: Structure) -> list[Move]:
-        """The moves of one sweep, in order."""
+        """List the moves of one sweep.
+
+        Args:
+            structure: The model's structure.
+
+        Returns:
+            The moves, in the order in which they are made.
+        """
 
     def check(self, structure: Structure) -> None:
         if not structure.conjugate:
             raise self.refusal(structure)
 
     def refusal(self, structure: Structure) -> UnsupportedModelError:
+        """Build the error for a model that this sampler does not support.
+
+        Args:
+            structure: The model's structure.
+
+        Returns:
+            An error that gives the reason, and names the samplers that can be used instead.
+        """
         advice = 'Use BlockedGibbs, or inference="blocked".'
         if not structure.observes:
             advice = (
@@ -83,7 +108,8 @@ class GibbsKernel(ProgramKernel):
     def first_state(
         self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw
     ) -> GibbsState:
-        # A draw of an earlier run also holds the deterministic sites, which follow from the others.
+        # A draw from an earlier run includes deterministic sites. Drop them, since they are
+        # recomputed from the others.
         given = {x: given[x] for x in given.keys() - problem.program.of_kind("deterministic")}
         check_given(given, problem)
         return self.start(key, problem, given)._replace(
@@ -91,7 +117,16 @@ class GibbsKernel(ProgramKernel):
         )
 
     def start(self, key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
-        """The first state. Its log joint is −∞ until the first sweep."""
+        """Find a starting point and build a state from it.
+
+        Args:
+            key: A JAX random key.
+            problem: The model and its data.
+            given: Initial values of any sites, and perhaps of `"assignments"`.
+
+        Returns:
+            The initial state. Its `log_joint` is −∞ until the first sweep.
+        """
         key, subkey = _two_keys(key)
         return _state_at(self.without_model(), problem, key, *first_draw(subkey, problem, given))
 
@@ -99,11 +134,19 @@ class GibbsKernel(ProgramKernel):
         return problem.program.with_deterministic(sample)
 
     def step(self, problem: Problem, state: GibbsState) -> GibbsState:
-        """One sweep, as a pure function."""
+        """Run one sweep, as a pure function.
+
+        Args:
+            problem: The model and its data.
+            state: The chain's current state.
+
+        Returns:
+            The state after the sweep.
+        """
         problem = dataclasses.replace(problem, on_mesh=state.shards)
         moves = self.moves(problem.structure)
         key, *keys = streams.split(state.rng_key, 1 + len(moves))
-        # Unless the first move uses these statistics, they are never computed.
+        # XLA removes this computation if the moves replace the statistics before reading them.
         statistics = problem.statistics(state.draw, state.assignments)
         before = State(
             state.draw,
@@ -131,6 +174,14 @@ class GibbsKernel(ProgramKernel):
         )
 
     def get_diagnostics_str(self, state: GibbsState) -> str:
+        """Describe a state for NumPyro's progress bar.
+
+        Args:
+            state: The chain's current state.
+
+        Returns:
+            A line with the log joint density and the number of occupied parts.
+        """
         return f"log joint {state.log_joint:.1f}, {state.occupied_parts} parts occupied"
 
 
@@ -141,6 +192,7 @@ _two_keys = run_rarely(lambda key: tuple(streams.split(key)))
 def _state_at(
     kernel: GibbsKernel, problem: Problem, key: PRNGKeyArray, draw: Draw, assignments: Array
 ) -> GibbsState:
+    """Build a state at the given values, with each move's initial tuning."""
     state = State(draw, assignments, problem.statistics(draw, assignments), None, {}, True)
     moves, zero = kernel.moves(problem.structure), jnp.zeros((), jnp.int32)
     return GibbsState(

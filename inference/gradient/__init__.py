@@ -1,1 +1,1 @@
-"""NUTS and SVI, with z summed out."""
+"""NUTS and SVI, which work on the likelihood with the assignments of features summed out."""

@@ -1,8 +1,10 @@
-"""The unconstrained coordinates in which NUTS and SVI move.
+"""The unconstrained coordinates in which NUTS and SVI work.
 
-The likelihood is flat along a ridge: add c to every μ and take it from every r and ζ. Here c is
-a coordinate of its own, so a diagonal mass matrix or a mean-field guide can fit the posterior.
-The change is linear with a unit Jacobian, which makes it valid for edited models too.
+The likelihood is flat along a ridge. It does not change if a vector c is added to every part's mean
+μ, and subtracted from every reference position r and from their category means ζ. A diagonal mass
+matrix or a mean-field guide cannot follow such a ridge, so these coordinates make c a coordinate of
+its own. The change of variables is linear and has a unit Jacobian, so it is also valid for edited
+models.
 """
 
 import jax
@@ -20,7 +22,10 @@ from sharedparts.model.structure import Structure
 
 
 class GradientKernel(ProgramKernel):
-    """What NUTS and SVI have in common: a state that holds these coordinates."""
+    """The base class of NUTS and SVI, whose states hold these coordinates in the field `z`.
+
+    The name `z` is NumPyro's. It does not refer to the assignments, which are summed out.
+    """
 
     sample_field = "z"
     needs_float64 = True
@@ -38,7 +43,7 @@ class GradientKernel(ProgramKernel):
 
 
 def potential(problem: Problem, coordinates: Draw) -> Array:
-    """The negative log density, with the assignments summed out."""
+    """Return the negative log density at the coordinates, with the assignments summed out."""
     program, free = problem.program, _moved(problem, coordinates, to_sites=True)
     values_of = program.at({}, free)
     pairs = values_of([(x.log_prob, x.scale) for x in program.sites.values() if x.log_prob])
@@ -48,9 +53,10 @@ def potential(problem: Problem, coordinates: Draw) -> Array:
 
 
 def start(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]:
-    """A point in these coordinates, and a rough posterior variance for each.
+    """Return a starting point in these coordinates, and a rough posterior variance for each.
 
-    It is the `given` values of all sites, or if there are none, the Θ̂ of a preliminary run.
+    If values are `given`, they must cover every site, and the variances are 1. Otherwise the point
+    estimate and the variances come from a short preliminary Gibbs run.
     """
     if given and (missing := [name for name in problem.program.latent if name not in given]):
         raise ValueError(f"init_params needs a value for every site, and lacks {missing[0]!r}.")
@@ -59,6 +65,8 @@ def start(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]
 
 @run_rarely
 def _as_coordinates(problem: Problem, point: Draw, draws: Draw) -> tuple[Draw, Draw]:
+    """Convert a point to these coordinates, and estimate their variances from the draws."""
+
     def converted(values: Draw) -> Draw:
         return _moved(problem, problem.program.coordinates(values), to_sites=False)
 
@@ -67,12 +75,19 @@ def _as_coordinates(problem: Problem, point: Draw, draws: Draw) -> tuple[Draw, D
     )
     spread = jax.vmap(converted)(draws) if draws else jax.tree.map(lambda x: x[None], position)
     variances = jax.tree.map(lambda values: values.var(axis=0), spread)
-    # A draw can underflow to the edge of the simplex, and a new site has no draws at all.
+    # Fall back on a variance of 1. A draw can underflow to the edge of the simplex, and a site that
+    # the preliminary run lacked has no draws at all.
     return position, jax.tree.map(lambda v: jnp.where((v > 1e-20) & (v < jnp.inf), v, 1), variances)
 
 
 def _moved(problem: Problem, values: Draw, *, to_sites: bool) -> Draw:
-    """Reflect r so that one image's slot holds the mean of all, and measure μ and ζ from that."""
+    """Convert the sites' own unconstrained values to these coordinates, or back if `to_sites`.
+
+    A Householder reflection of the reference positions puts a multiple of their mean in the first
+    image's entry, and contrasts between images in the other entries. μ and ζ are then expressed
+    relative to that mean, so moving along the ridge changes only the first entry. This is done
+    separately for each *bank*, or set of parts: the unshared model has one per category.
+    """
     corpus, structure = jax.tree.map(jnp.asarray, problem.corpus), problem.structure
     origin, unshared = structure.origin, structure.unshared
     if origin is None or origin.categories is None or origin.images is None:

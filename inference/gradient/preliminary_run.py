@@ -1,4 +1,4 @@
-"""A starting point for gradient methods, from a short Gibbs run."""
+"""A short Gibbs run that gives NUTS and SVI their starting point and initial scales."""
 
 from functools import partial
 from typing import Any
@@ -21,18 +21,33 @@ NUM_KEPT = 20
 
 
 def starting_point(model: Model, rng_key: PRNGKeyArray, *args: Any, **kwargs: Any) -> Draw:
-    """Θ̂ after 60 Gibbs sweeps from the start that all the Gibbs kernels share.
+    """Find initial values for a gradient method, by running 60 Gibbs sweeps.
 
-    Pass it to `numpyro.infer.init_to_value`. `args` and `kwargs` are the model's. If the Gibbs
-    kernels refuse the model, the sweeps run on the nearest built-in one, and sites that it lacks
-    are left out.
+    The sweeps begin where all the Gibbs kernels do. If those kernels do not support the model, the
+    sweeps run on the most similar built-in model, and any site that it lacks is left out.
+
+    Args:
+        model: `shared_parts`, a related model, or your own.
+        rng_key: A JAX random key.
+        *args: The model's positional arguments.
+        **kwargs: The model's keyword arguments.
+
+    Returns:
+        The point estimate given the last assignments, by site name, for
+        `numpyro.infer.init_to_value`. It is empty if no built-in model resembles this one.
+
+    Example:
+        Start NumPyro's own NUTS::
+
+            values = starting_point(shared_parts, jax.random.key(0), corpus, num_parts=4)
+            kernel = NUTS(shared_parts, init_strategy=init_to_value(values=values))
     """
     call = ModelCall(model, args, kwargs)
     return preliminary_run(read_problem(call, read_structure(call)), rng_key)[0]
 
 
 def preliminary_run(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
-    """Θ̂ after the sweeps, and the last few draws."""
+    """Run the Gibbs sweeps, and return the point estimate and the last `NUM_KEPT` draws."""
     structure, sites = problem.structure, problem.program.latent
     if not (structure.has_estimates or (structure.has_parameters and problem.corpus.num_words)):
         return {}, {}
@@ -50,6 +65,7 @@ def preliminary_run(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
 
 
 def _nearest_built_in(problem: Problem) -> Problem:
+    """Return the problem for the built-in model that is most like this one."""
     structure, corpus = problem.structure, jax.device_get(problem.corpus)
     model = unshared_parts if structure.unshared else shared_parts
     if not structure.has_positions:
@@ -62,6 +78,8 @@ def _nearest_built_in(problem: Problem) -> Problem:
 
 @partial(compiled, static=(0,))
 def _sweeps(kernel: GibbsKernel, problem: Problem, state: GibbsState) -> tuple[GibbsState, Draw]:
+    """Run `NUM_SWEEPS` sweeps, keeping the latest draws in a circular buffer."""
+
     def sweep(index: Array, carry: tuple[GibbsState, Draw]) -> tuple[GibbsState, Draw]:
         state = kernel.step(problem, carry[0])
         return state, jax.tree.map(

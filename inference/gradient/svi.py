@@ -1,4 +1,4 @@
-"""Stochastic variational inference behind the interface of a sampler."""
+"""Stochastic variational inference as an `MCMCKernel`, so that it can run like a sampler."""
 
 from typing import Any, NamedTuple
 
@@ -21,8 +21,20 @@ _OPTIMISER = Adam(lambda step: 0.2 / jnp.sqrt(1 + step / 5))
 
 
 class SVIState(NamedTuple):
+    """The state of the optimisation, and the latest draw from the guide.
+
+    Attributes:
+        z: The latest draw, in the unconstrained coordinates of coordinates.py.
+        loss: The latest estimate of the negative ELBO, up to a constant.
+        iterations_left: The number of warm-up iterations left. The guide is fixed after them.
+        origin: The starting point as one vector, from which the guide's mean is measured.
+        unit: A rough posterior standard deviation per coordinate, which is the guide's unit.
+        optimiser: The state of Adam, which includes the guide's means and log scales.
+        rng_key: The random key for the next iteration.
+    """
+
     z: Draw
-    loss: Array  # The negative ELBO, up to a constant.
+    loss: Array
     iterations_left: Array
     origin: Array
     unit: Array
@@ -31,9 +43,10 @@ class SVIState(NamedTuple):
 
 
 class MeanFieldSVI(GradientKernel):
-    """Each warm-up iteration takes ten Adam steps on a diagonal normal guide. Draws come from it.
+    """Fits a diagonal normal guide during the warm-up, and then draws from it.
 
-    It starts where `TunedNUTS` does and works in the same coordinates.
+    Each warm-up iteration takes ten Adam steps. The fit starts where `TunedNUTS` does, and works in
+    the same coordinates.
     """
 
     default_fields = ("z", "loss")
@@ -64,6 +77,7 @@ def _init(position: Draw, variances: Draw, num_warmup: int, key: PRNGKeyArray) -
 
 
 def _step(problem: Problem, state: SVIState) -> SVIState:
+    """Improve the guide if the warm-up is still running, and then draw from it once."""
     key, fit_key, draw_key = jax.random.split(state.rng_key, 3)
     _, unravel = ravel_pytree(state.z)
 

@@ -1,1 +1,1 @@
-"""The search for a starting point."""
+"""The search for a starting point. `first_assignments` chooses among the methods."""

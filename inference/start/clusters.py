@@ -1,4 +1,4 @@
-"""The start of a model of descriptors: assignments by k-means, and the flips that suit them."""
+"""The starting point for a model of descriptors: assignments by k-means, and the images' flips."""
 
 from functools import partial
 
@@ -18,7 +18,20 @@ _TRIAL_CLUSTERS = 48
 def clustered(
     key: PRNGKeyArray, corpus: Corpus, num_parts: int, clutter: tuple[int, int]
 ) -> Int[Array, " feature"]:
-    """With clutter, the features are first halved, so that no part is spent on the background."""
+    """Assign the features to components by k-means on their descriptors.
+
+    If the model has clutter components, the features are first divided into a foreground half and a
+    background half, which are clustered separately. No part is then wasted on the background.
+
+    Args:
+        key: A JAX random key.
+        corpus: A corpus with descriptors.
+        num_parts: The number of parts.
+        clutter: The numbers of clutter components that come before and after the parts.
+
+    Returns:
+        The component of each feature.
+    """
     descriptors, keys = corpus.descriptors - corpus.descriptors.mean(0), jax.random.split(key, 3)
     everywhere = jnp.ones(corpus.num_features, bool)
     if not sum(clutter):
@@ -33,9 +46,12 @@ def clustered(
 def initial_flips(
     corpus: Corpus, assignments: Int[Array, " feature"], num_parts: int, first_part: int
 ) -> Int[Array, " image"]:
-    """Which images are flipped: a side of the main way in which their parts' x differs.
+    """Guess which images are mirrored, from the horizontal positions of their parts.
 
-    From no flips, a chain would not get there, since some features are tied to the frame.
+    Each image is described by how far each of its parts lies from that part's average x. The sign
+    of the first principal component of these offsets divides the images in two, and the smaller set
+    is marked as flipped. A chain that started with no flips would not find this division, because
+    some features are tied to the image's frame.
     """
     parts = assignments - first_part
     own = (parts >= 0) & (parts < num_parts)
@@ -48,7 +64,12 @@ def initial_flips(
 
 
 def _is_stray(clusters: Array, corpus: Corpus) -> Array:
-    """A part is in one place in its image. Background is scattered there, and lies further out."""
+    """Mark about half of the features as background, a whole cluster at a time.
+
+    A part is concentrated at one position within an image, whereas background is scattered and lies
+    further from the centre. Clusters are therefore ranked by their variance within images times
+    their mean squared distance from the centre, and the highest are marked.
+    """
     offsets = corpus.positions - corpus.positions.mean(axis=0)
     cells = corpus.image_index * _TRIAL_CLUSTERS + clusters
     powers = jnp.ones(len(cells)), offsets, jnp.sum(offsets**2, axis=1)
@@ -66,7 +87,10 @@ def _is_stray(clusters: Array, corpus: Corpus) -> Array:
 def _k_means(
     key: PRNGKeyArray, points: Float[Array, "feature entry"], among: Array, count: int
 ) -> Int[Array, " feature"]:
-    """Each point's nearest centre, in the best of a few tries on a sample of some of them."""
+    """Cluster the points that `among` marks, and return the nearest centre of every point.
+
+    The `count` centres are the best of a few runs of k-means on a random sample of those points.
+    """
     sample_key, key = jax.random.split(key)
     size = min(_MOST_SAMPLED, 2 * len(points))
     sample = points[jax.random.choice(sample_key, len(points), (size,), p=among + 1e-9)]
@@ -75,7 +99,7 @@ def _k_means(
         return points @ centres.T - jnp.sum(centres**2, axis=1) / 2
 
     def seed(distances: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
-        """k-means++ (Arthur and Vassilvitskii, 2007)."""
+        """Choose the next initial centre by k-means++ (Arthur and Vassilvitskii, 2007)."""
         centre = sample[jax.random.choice(key, size, p=distances / distances.max() + 1e-9)]
         return jnp.minimum(distances, jnp.sum((sample - centre) ** 2, axis=1) + 1e-30), centre
 

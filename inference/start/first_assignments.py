@@ -1,4 +1,4 @@
-"""The assignments from which all algorithms start."""
+"""The initial assignments of features to parts, from which all algorithms start."""
 
 import dataclasses
 from functools import partial
@@ -26,17 +26,27 @@ from sharedparts.model.numerics.precision import in_present_precision
 def first_assignments(
     key: PRNGKeyArray, problem: Problem, given: Draw, may_search: bool
 ) -> tuple[Int[Array, " feature"], Draw]:
-    """Assignments that occupy every part, unless they are given, and guesses at the images' sites.
+    """Choose initial assignments that occupy every part, and guess the images' own sites.
 
-    Descriptors are clustered. With words, a small problem is searched for the best mode of the
-    paper's model, and a large one starts from random assignments.
+    Descriptors are clustered by k-means. With words, a small problem is searched for the best mode
+    of the paper's model, and a large one starts from random assignments.
+
+    Args:
+        key: A JAX random key.
+        problem: The model and its data.
+        given: The user's initial values. If they include "assignments", those are returned.
+        may_search: Whether the search for the best mode is allowed.
+
+    Returns:
+        The part of each feature, and guesses of any reference positions and flips, by site name.
     """
     structure, corpus = problem.structure, problem.corpus
     reference = structure.roles["reference"] if structure.samples("reference") else None
     guesses = {reference: _centroids(problem.shards, corpus.lengths)} if reference else {}
     if "assignments" in given:
         return given["assignments"].astype(jnp.int32), guesses
-    if corpus.num_features < (count := problem.shards.num_features):  # No process has them all.
+    # The features are divided among processes, so no process can cluster or search them all.
+    if corpus.num_features < (count := problem.shards.num_features):
         return _dealt(key, count, structure.num_parts, structure.clutter[0]), guesses
     if structure.appearance == "descriptor":
         assignments = clustered(key, corpus, structure.num_parts, structure.clutter)
@@ -46,7 +56,8 @@ def first_assignments(
             )
         return assignments, guesses
     sizes, first_part = (structure.num_parts, structure.unshared), structure.clutter[0]
-    # The search takes all parts to be alike, which held ones are not.
+    # The search assumes that the parts are exchangeable, which is false if their covariances are
+    # fixed.
     may_search &= structure.has_positions and structure.roles.get("part_cov") not in problem.held
     if not (may_search and reference not in given and num_rounds(corpus, *sizes)):
         return _dealt(key, corpus.num_features, structure.num_parts, first_part), guesses
@@ -55,9 +66,13 @@ def first_assignments(
 
 
 def _paper_model_near(problem: Problem) -> tuple[Corpus, ConjugatePriors]:
-    """The corpus in the plane of its greatest spread, and the priors of one part and category.
+    """Approximate the problem by the paper's model, which is what the search can fit.
 
-    An edited model gets the `Priors` among its arguments, or else the default ones.
+    A model that is not conjugate gets the `Priors` among its arguments, or else the default priors.
+    Positions that are not two-dimensional are projected onto their first two principal axes.
+
+    Returns:
+        The corpus, and the priors of a single part and a single category.
     """
     corpus, stated, known = jax.device_get(
         (problem.corpus, problem.stated_priors, problem.conjugate_priors)
@@ -92,7 +107,7 @@ def _paper_model_near(problem: Problem) -> tuple[Corpus, ConjugatePriors]:
 
 
 def check_given(given: Draw, problem: Problem) -> None:
-    """Refuse `init_params` that do not fit the model."""
+    """Raise a `ValueError` if `init_params` has a wrong name, shape or part number."""
     structure, count = problem.structure, problem.shards.num_features
     shapes = {name: site.value for name, site in problem.program.latent.items()}
     for name in given.keys() - {"assignments"}:
@@ -120,7 +135,10 @@ def _searched(
     unshared: bool,
     first_part: int,
 ) -> tuple[Array, Array]:
-    """An empty part would rarely revive by itself, so each is given a feature."""
+    """Run the search for the best mode, and then give one feature to each empty part.
+
+    A part that started empty would rarely gain features by itself.
+    """
     references = _centroids(Shards(corpus), corpus.lengths) * (priors.references is not None)
     assignments, references = search(key, corpus, priors, references, num_parts, unshared)
     parts = jnp.arange(num_parts, dtype=jnp.int32)
@@ -132,7 +150,7 @@ def _searched(
 
 @run_rarely
 def _centroids(shards: Shards, lengths: Int[Array, " image"]) -> Float[Array, "image 2"]:
-    """Each image's mean position, measured from that of the corpus."""
+    """Return each image's mean position, relative to the mean position of the whole corpus."""
 
     def summed(origin: Array | float, shard: Shard) -> Array:
         corpus = shard.corpus
@@ -148,10 +166,10 @@ def _centroids(shards: Shards, lengths: Int[Array, " image"]) -> Float[Array, "i
 def _dealt(
     key: PRNGKeyArray, num_features: int, num_parts: int, first_part: int
 ) -> Int[Array, " feature"]:
-    """Deal the parts out like cards, each round from a random part.
+    """Assign the features to the parts in rotation, starting each round at a random part.
 
-    All parts start broad and alike, and draw apart gradually. That finds better modes than
-    starting from spatial clusters, which tend to stay split or merged.
+    All parts then start broad and alike, and separate gradually. That finds better modes than
+    starting from spatial clusters, whose wrong splits and merges tend to persist.
     """
     rounds, places = jnp.divmod(jnp.arange(num_features, dtype=jnp.int32), num_parts)
     firsts = (streams.uniform(key, (num_features // num_parts + 1,)) * num_parts).astype(jnp.int32)

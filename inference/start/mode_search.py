@@ -1,9 +1,16 @@
-"""A search for the best mode of a small problem, so that chains start in the same one.
+"""A split-and-merge search for the best mode of a small problem, so that chains start in it.
 
-Gibbs sweeps cannot separate two merged parts while a third is split in two, nor move an image
-whose features all sit on the wrong parts. This runs EM on a sample of the features, in rounds:
-split every part in two, then merge the most alike pairs until the right number is left.
-Meanwhile each image tries other reference positions.
+Gibbs sweeps cannot escape from some local modes. They cannot separate two merged parts while a
+third is split in two, nor move an image whose features are all assigned to the wrong parts.
+
+This search runs EM on a sample of the features, in rounds. Each round splits every part in two,
+runs some EM steps, and then merges the most similar pairs until the right number of parts is left.
+At every step, each image also tries another reference position r. The search restarts every few
+rounds, and keeps the best fit at the end of any round.
+
+In this file, `shares` are EM's responsibilities: the probability of each part for each feature. A
+*slot* holds one sampled feature of an image. A *bank* is one set of parts. The unshared model has
+one bank per category, and each is searched separately.
 """
 
 from functools import partial
@@ -23,21 +30,34 @@ from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Gaussian, Tree, Vector, take
 from sharedparts.model.scoring.placement import CategoryDensity
 
-_MOST_PARTS = 10  # With more, there are too many good modes for a search to find the same one.
+# With more parts, there are too many good modes for separate searches to find the same one.
+_MOST_PARTS = 10
 _SAMPLED_FEATURES, _FEWEST_PER_IMAGE = 4000, 30
 _STEPS_AFTER_SPLIT, _STEPS_AFTER_MERGES = 10, 3
 _FEWEST_ROUNDS, _ROUNDS_PER_RESTART, _MOST_ROUNDS = 3, 6, 18
-# In evaluations of a feature under a part. About two seconds of one core.
+# The work allowed, in evaluations of one feature under one part. It takes about two seconds on one
+# core.
 _BUDGET = 2e8
 
 
 class _Sample(NamedTuple):
-    """Equally many slots for each image, and the priors of an average part."""
+    """A sample of the features, with the same number of slots per image, and the priors.
+
+    Attributes:
+        words: The word in each slot.
+        points: The position in each slot.
+        used: Whether each slot holds a feature that counts towards the fit.
+        members: Each image's category, as a one-hot vector.
+        alpha: The Dirichlet concentration of the part weights.
+        beta: The Dirichlet concentration of the word probabilities.
+        parts: The prior of a part's mean and covariance, which is the same for all parts.
+        references: The prior of the mean and covariance of r, or None if the model has no r.
+    """
 
     words: Int[Array, "image slot"]
     points: Vector
     used: Bool[Array, "image slot"]
-    members: Float[Array, "image category"]  # One-hot.
+    members: Float[Array, "image category"]
     alpha: Float[Array, ""]
     beta: Float[Array, "word 1"]
     parts: Any
@@ -45,7 +65,18 @@ class _Sample(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    """A mixture with room for twice the parts. Its weights are each image's `log_weights`."""
+    """The state of EM. Its arrays have room for twice the number of parts, to allow splitting.
+
+    Attributes:
+        mixture: The parts' word and position distributions. Its own weights are not used.
+        log_weights: The log part weights of each image, which are −∞ for inactive parts.
+        belief: The Gaussian posterior of each image's r.
+        reference_prior: The estimated distribution of r, which all categories share here.
+        moments: The expected moments of each part's positions, relative to r.
+        word_counts: The expected count of each word in each part.
+        category_counts: The expected number of features per category and part.
+        score: The log density of the sample. It is filled in only for the best fit.
+    """
 
     mixture: CategoryDensity
     log_weights: Float[Array, "image part"]
@@ -58,7 +89,7 @@ class _Fit(NamedTuple):
 
 
 def num_rounds(corpus: Corpus, num_parts: int, unshared: bool) -> int:
-    """As many as the budget allows, which is none for a large corpus or for many parts."""
+    """Return how many rounds the budget allows. It is 0 for a large corpus or many parts."""
     if not 2 <= num_parts <= min(_MOST_PARTS, corpus.num_features):
         return 0
     of_steps = _round_length(num_parts) * 4 * len(corpus) * _num_slots(corpus) * num_parts
@@ -78,13 +109,15 @@ def search(
     num_parts: int,
     unshared: bool,
 ) -> tuple[Int[Array, " feature"], Float[Array, "image 2"]]:
-    """Each feature's most likely part and each image's r, under the best fit found.
+    """Return each feature's most likely part and each image's r, under the best fit found.
 
-    The search takes all parts to be alike, so `priors` are those of one part and one category.
+    The search treats the parts as exchangeable, so `priors` are those of one part and one category.
+    `references` are the values of r from which each restart begins.
     """
     num_slots, rounds = _num_slots(corpus), num_rounds(corpus, num_parts, unshared)
     slots, lengths = jnp.arange(num_slots), corpus.lengths[:, None]
-    # Slots step through a long image by the golden ratio, so that no order of features biases it.
+    # If an image has more features than slots, sample them at golden-ratio steps, so that no
+    # ordering of the features biases the sample.
     spread_out = (slots * 0.618034 % 1 * lengths).astype(slots.dtype)
     chosen = corpus.offsets[:-1, None] + jnp.where(lengths > num_slots, spread_out, slots)
     words, points = take((corpus.words, Vector.of(corpus.positions)), chosen)
@@ -107,21 +140,27 @@ def search(
 
 
 def _num_slots(corpus: Corpus) -> int:
+    """Return the number of features to sample per image."""
     wanted = max(_SAMPLED_FEATURES // len(corpus), _FEWEST_PER_IMAGE)
     return min(wanted, -(-corpus.num_features // len(corpus)))
 
 
 def _round_length(num_parts: int) -> int:
+    """Return the number of EM steps per round, which includes one step per merge."""
     return _STEPS_AFTER_SPLIT + num_parts + _STEPS_AFTER_MERGES
 
 
 def _best_fit(
     key: PRNGKeyArray, sample: _Sample, references: Vector, num_parts: int, rounds: int
 ) -> _Fit:
-    """One flat loop of EM steps, because each appearance of a step would be compiled anew."""
+    """Run all rounds of the search on one sample, and return the best fit.
+
+    The rounds are flattened into one loop, in which `phase` is the step's index within its round.
+    Nested loops would repeat the EM step in the code, and each copy would be compiled separately.
+    """
     round_length, room = _round_length(num_parts), jnp.arange(2 * num_parts)
     restart_length, num_steps = round_length * _ROUNDS_PER_RESTART, round_length * rounds
-    # Steps read overlapping windows of these, which is random enough for a search.
+    # The steps read overlapping windows of one random vector, which is random enough for a search.
     sizes = len(sample.words), (3 + len(sample.beta) + sample.members.shape[1]) * num_parts
     uniforms = streams.uniform(key, (num_steps + max(sizes),))
 
@@ -162,9 +201,14 @@ def _either(condition: Array, chosen: Tree, other: Tree) -> Tree:
 def _place(
     sample: _Sample, fit: _Fit, index: Array, levels: Array
 ) -> tuple[ReferencePosterior, Array, Array]:
-    """Move each image to where one feature's word suggests, if that fits it better.
+    """Try another reference position for each image, and compute the responsibilities.
 
-    Also returns each feature's shares in the parts, and the log density of the whole sample.
+    One feature per image draws a part given its word alone. The candidate r is the one that puts
+    that part's mean on the feature, and it is kept if it gives the image a higher density.
+
+    Returns:
+        The posterior of r with its new means, each feature's responsibilities, and the log density
+        of the whole sample.
     """
     mixture, belief = fit.mixture, fit.belief
     candidates = take(belief.mean, None)
@@ -192,7 +236,7 @@ def _place(
 
 
 def _maximise(sample: _Sample, shares: Array, belief: ReferencePosterior, active: Array) -> _Fit:
-    """The parts given their shares of the features, and then r given the parts."""
+    """Estimate the parts from the responsibilities, and then the posterior of r from the parts."""
     anchors = take(sample.points, (slice(None), slice(1)))
     sums = jnp.einsum("msp,msk->mpk", shares, powers(sample.points - anchors), precision="highest")
     image_parts = _soft_moments(sums, anchors)
@@ -215,7 +259,7 @@ def _maximise(sample: _Sample, shares: Array, belief: ReferencePosterior, active
 
 
 def _soft_moments(sums: Array, anchors: Vector) -> Moments:
-    """`Moments.of_sums` for counts that may be below one."""
+    """Convert sums to moments, like `Moments.of_sums`, for counts that may be below one."""
     count = sums[..., 0]
     _, mean, cov = Moments.of_sums(sums / (count[..., None] + 1e-20), anchors)
     return Moments(count, mean, cov * count)
@@ -228,7 +272,11 @@ def _pooled(moments: Moments) -> Moments:
 def _split(
     sample: _Sample, fit: _Fit, shares: Array, offsets: Vector, noise: Array, restart: Array
 ) -> Array:
-    """Divide each part by a random score of the word, and of the position or the category."""
+    """Divide each part's responsibilities between two parts, by a random soft rule.
+
+    The rule depends on a feature's word, and on either its position or its image's category. At a
+    restart it depends on the word alone.
+    """
     half = shares.shape[-1] // 2
     noise = (2 * noise - 1).reshape(-1, half)
     mean, cov = take((fit.mixture.mean, fit.mixture.cov), slice(half))
@@ -242,14 +290,18 @@ def _split(
 
 
 def _merger(sample: _Sample, fit: _Fit, active: Array) -> Float[Array, "part part"]:
-    """The map of parts that joins the best pair, and moves the last part into the gap."""
+    """Return the matrix that merges the best pair of parts in the responsibilities.
+
+    The best pair is the one whose merger gives the highest marginal likelihood. The last active
+    part moves into the index that the merger frees.
+    """
 
     def log_evidence(moments: Moments, word_counts: Array, uses: Array) -> Array:
         of_words = gammaln(word_counts + sample.beta[:, 0]).sum(axis=-1)
         of_words -= gammaln(moments.count + sample.beta.sum())
         return sample.parts.log_evidence(moments) + of_words + gammaln(uses + sample.alpha).sum(-1)
 
-    # A last, empty partner gives each part's evidence by itself.
+    # Append an empty part. Merging with it gives each part's own marginal likelihood.
     own = fit.moments, fit.word_counts.T, fit.category_counts.T
     partners = jax.tree.map(lambda leaf: jnp.concatenate([leaf, 0 * leaf[:1]]), own)
     moments, word_counts, uses = take(own, (slice(None), None))

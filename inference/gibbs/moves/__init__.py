@@ -1,1 +1,1 @@
-"""The moves, a file each. docs/architecture.md shows how to add one."""
+"""The moves of the Gibbs samplers and their support. docs/architecture.md shows how to add one."""

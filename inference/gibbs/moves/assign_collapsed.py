@@ -1,4 +1,12 @@
-"""Draw each feature's part in turn, with θ, φ, μ and Λ integrated out: Student-t predictives."""
+"""The assignment move of `CollapsedGibbs`, which draws each feature's part in turn.
+
+The part weights θ, word probabilities φ, and part means μ and covariances Λ are all integrated out.
+Given the other features of a part, a feature's position x relative to its image's reference
+position r then has a Student-t predictive distribution. This module keeps those distributions up to
+date, while collapsed_pass.py runs the loop and keeps the counts.
+
+A *bank* is one set of parts. The shared model has one, and the unshared model one per category.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +39,7 @@ def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, f
         moments = part_moments(problem, state.statistics.image_parts, belief)
     elif priors is not None:
         mean, cov = take(gaussians_of(problem.parameters(state.draw))["part"], problem.image_bank)
-        tracker = _FixedPlaces(Gaussian.of(mean + take(belief.mean, (..., None)), cov))
+        tracker = _FixedGaussians(Gaussian.of(mean + take(belief.mean, (..., None)), cov))
     uniforms = streams.uniform(key, state.assignments.shape)
     return collapsed_pass(uniforms, problem, state, tracker, moments)[0], 1.0
 
@@ -40,8 +48,11 @@ assign_collapsed = Move("assign in turn, collapsed", ("assignments",), _update)
 
 
 @dataclass(frozen=True)
-class _FixedPlaces(Tracker):
-    """If μ or Λ is held, neither is integrated out, and the draw's Gaussians serve."""
+class _FixedGaussians(Tracker):
+    """Uses the draw's Gaussians as the position distributions, if μ or Λ is held fixed.
+
+    Neither parameter is integrated out in that case.
+    """
 
     densities: Gaussian  # image × part
 
@@ -53,14 +64,14 @@ class _FixedPlaces(Tracker):
 
 
 class _Local(NamedTuple):
-    """The parts while one image is visited.
+    """The parts' statistics while the features of one image are being reassigned.
 
     Attributes:
-        sums: The summed `powers` of x − r in each part, measured from its centre.
-        centres: Each part's mean when the image was opened. Sums about it lose little to rounding.
-        predictives: Each part's distribution of a new x − r.
-        prior: That of the parts in this image's bank.
-        reference: This image's r.
+        sums: The summed `powers` of x − r in each part, measured from the part's centre.
+        centres: Each part's mean before this image. Sums about it lose little to rounding.
+        predictives: Each part's predictive distribution of a new x − r.
+        prior: The prior of the parts that this image uses.
+        reference: This image's reference position r.
     """
 
     sums: Float[Array, "part 6"]
@@ -72,7 +83,11 @@ class _Local(NamedTuple):
 
 @dataclass(frozen=True)
 class StudentTracker(Tracker):
-    """Keeps the moments of x − r in each part, and refreshes only the two that a move changes."""
+    """Maintains each part's moments of x − r, and its Student-t predictive distribution.
+
+    Reassigning a feature updates only the part that it leaves and the part that it joins. The
+    shared cache holds the moments per bank and part.
+    """
 
     priors: NormalInverseWishart
     image_bank: Array
@@ -99,6 +114,7 @@ class StudentTracker(Tracker):
 
 
 def _changed(local: _Local, point: Vector, part: Array, sign: int) -> _Local:
+    """Add a point to a part (`sign` 1) or remove it (−1), and update that part's predictive."""
     centre = read(local.centres, part)
     sums = increment(local.sums, part, sign * powers(point - local.reference - centre))
     predictive = read(local.prior, part).given(_moments(read(sums, part), centre)).predictive()
@@ -106,5 +122,5 @@ def _changed(local: _Local, point: Vector, part: Array, sign: int) -> _Local:
 
 
 def _moments(sums: Float[Array, "*batch 6"], centres: Vector) -> Moments:
-    """What is left in the sums of an emptied part is rounding error."""
+    """Convert sums to moments, discarding the rounding error that is left in an emptied part."""
     return Moments.of_sums(jnp.where(sums[..., :1] > 0, sums, 0), centres)

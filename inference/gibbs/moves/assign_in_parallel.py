@@ -1,4 +1,12 @@
-"""Draw every feature's part at once, given all the sites."""
+"""The assignment move of `BlockedGibbs`, which draws the parts of all features at once.
+
+Given the sites, the assignments are independent. A feature chooses each part with a probability
+proportional to the part's weight times the feature's density under that part. With many parts, it
+chooses only among a shortlist of them (see shortlists.py).
+
+The features are processed in *tiles*, or consecutive slices, so that the whole features × parts
+table is never stored. In this file, a *kernel* is one fused piece of code that XLA compiles.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,21 +27,21 @@ from sharedparts.model.numerics.loops import as_one_kernel, gather, read, write
 from sharedparts.model.numerics.variates import pick, pick_by_totals, pick_each, relative_weights
 from sharedparts.model.places import AnyFamily
 
-# An accelerator takes the features in tiles of at most this many feature × part entries.
+# The most feature × part entries per tile, on an accelerator and on a CPU.
 _TILE_ENTRIES, _CPU_TILE_ENTRIES = 2**25, 2**15
 _KERNEL_TILE, _MOST_UNROLLED_PARTS = 64, 256
 
 
 class Feature(NamedTuple):
-    """What decides the next part of one feature, or of many.
+    """The inputs for reassigning one feature, or many if the fields have a leading axis.
 
     Attributes:
-        seen: Its word or descriptor.
+        seen: The feature's word or descriptor.
         point: Its position, followed by any marks.
-        image: Its image.
-        part: Its present part.
-        uniform: The random number by which it chooses.
-        shortlist: The number of its shortlist, counting through all categories, if it has one.
+        image: The index of its image.
+        part: Its current part.
+        uniform: The uniform random number that determines its choice.
+        shortlist: The index of its shortlist among those of all categories, or None.
     """
 
     seen: Array
@@ -49,7 +57,9 @@ Weights = Callable[[Feature], Float[Array, " choice"]]
 
 def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
     mixture, lists = problem.mixture(state.draw), Shortlists.of(problem, state.draw)
-    # After a draw with z summed out, such as a flip, the present part may be hopeless.
+    # Weights are computed relative to the current part's, which saves finding the largest. That is
+    # unsafe after a discrete site such as a flip has been drawn with z summed out, because the
+    # current part may then have a negligible probability.
     present_is_likely = all(step.kind != "discrete" for step in problem.structure.steps)
 
     def assign(shard: Shard) -> Int[Array, " feature"]:
@@ -70,6 +80,7 @@ assign_in_parallel = Move("assign in parallel", ("assignments",), _update)
 
 
 def _from_all(mixture: Mixture, present_is_likely: bool, features: Feature) -> Array:
+    """Draw each feature's part from among all parts."""
     log_joints = mixture.log_joints()
 
     def weights(feature: Feature) -> Float[Array, " part"]:
@@ -83,6 +94,7 @@ def _from_all(mixture: Mixture, present_is_likely: bool, features: Feature) -> A
 def _from_shortlists(
     mixture: Mixture, lists: Shortlists, levels: Array, features: Feature
 ) -> Array:
+    """Choose each feature's shortlist by the uniform `levels`, and draw its part from it."""
     log_joints, (_, num_blocks, size) = mixture.log_joints(), lists.factors.shape
     parts = jax.vmap(jax.vmap(listed, (None, 0)), (0, None))(lists.order, jnp.arange(num_blocks))
     parts, factors = parts.reshape(-1, size), lists.factors.reshape(-1, size)
@@ -90,7 +102,7 @@ def _from_shortlists(
     numbers = categories * num_blocks + jax.vmap(lists.block)(categories, features.part, levels)
 
     def weights(feature: Feature) -> Float[Array, " entry"]:
-        # XLA merges the lookup with the arithmetic, so that it computes only the listed entries.
+        # XLA fuses the look-up with the arithmetic, so only the listed parts are evaluated.
         logs, (on_list, factor) = (
             log_joints(*feature[:3]),
             read((parts, factors), feature.shortlist),
@@ -104,12 +116,13 @@ def _from_shortlists(
 
 
 def _is_arithmetic(mixture: Mixture) -> bool:
-    """Whether its densities call no library, so that a loop over them can be one kernel."""
+    """Return whether the densities need no library calls, so that their loop can be fused."""
     others = [family for family in mixture.families if isinstance(family, AnyFamily)]
     return not mixture.looks and all(family.is_elementwise for family in others)
 
 
 def _choose(weights: Weights, width: int, fits_one_kernel: bool, features: Feature) -> Array:
+    """Draw one index per feature in proportion to `weights`, by the best loop for the device."""
     on_cpu = partial(in_tiles, weights, _CPU_TILE_ENTRIES // width)
     return jax.lax.platform_dependent(
         features,
@@ -119,6 +132,8 @@ def _choose(weights: Weights, width: int, fits_one_kernel: bool, features: Featu
 
 
 def in_tiles(weights: Weights, size: int, features: Feature) -> Int[Array, " feature"]:
+    """Draw one index per feature in proportion to `weights`, vectorised over `size` features."""
+
     def choose(feature: Feature) -> Array:
         found = weights(feature)
         way = pick if len(found) <= _MOST_UNROLLED_PARTS else pick_by_totals
@@ -128,7 +143,11 @@ def in_tiles(weights: Weights, size: int, features: Feature) -> Int[Array, " fea
 
 
 def _in_one_kernel(weights: Weights, features: Feature) -> Array:
-    """A tile's weights are computed in vectors of parts, and its choices in vectors of features."""
+    """Do the work of `in_tiles` in one fused loop, for a CPU.
+
+    Within a tile, the weights are vectorised over parts and the choices are vectorised over
+    features.
+    """
     uniforms, like = features.uniform, jax.eval_shape(lambda: weights(read(features, 0)))
     size = min(_KERNEL_TILE, len(uniforms))
 
@@ -140,7 +159,7 @@ def _in_one_kernel(weights: Weights, features: Feature) -> Array:
         def fill(row: Array, rows: Array) -> Array:
             return write(rows, row, weights(read(features, first + row)))
 
-        # Unrolling saves a twentieth of a sweep, which repays its compiling on a large corpus.
+        # Unrolling saves 5% of a sweep, which repays the extra compilation on a large corpus.
         table = jax.lax.fori_loop(0, size, fill, table, unroll=2 if len(uniforms) > SMALL else 1)
         levels = jax.lax.dynamic_slice_in_dim(uniforms, first, size)
         chosen = pick_each(table, levels)

@@ -1,4 +1,15 @@
-"""Draw each feature's part in turn, while incremental EM tracks the Gaussians' mode (sec. 3.2)."""
+"""The moves of the paper's Gibbs/EM sampler (Sudderth et al., 2005, section 3.2).
+
+Each feature's part is drawn in turn by collapsed_pass.py, while incremental EM keeps the Gaussian
+parameters at their posterior mode. The E-step computes a Gaussian posterior Normal(r̂, R) of an
+image's reference position r, which the code calls its `belief`. The M-step estimates the parts'
+means μ and covariances Λ, and the mean and covariance of r in each category.
+
+Incremental EM repeats the E-step for the current image only, and uses cached moments for all other
+images. With M images and P parts, an iteration then costs O(P) instead of O(MP).
+
+A *bank* is one set of parts. The shared model has one, and the unshared model one per category.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -32,7 +43,7 @@ from sharedparts.model.numerics.plane import Gaussian, Vector, take
 
 
 def assign_with_em(per_feature: bool) -> Move:
-    """An EM iteration follows each feature, or each image."""
+    """Make the assignment move, with one EM iteration per feature or else one per image."""
     schedule = PerFeatureEM if per_feature else PerImageEM
     return Move("assign in turn, with EM", ("assignments",), partial(_update, schedule))
 
@@ -54,7 +65,10 @@ def _update(
 
 
 def em_iteration(reference: str) -> Move:
-    """One direct EM iteration for all images, in O(MP), and a draw of r from the new belief."""
+    """Make the move that runs one full EM iteration, and draws r from the E-step's Gaussian.
+
+    The iteration covers all images, and costs O(MP). `reference` is the name of the site of r.
+    """
 
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
         assert state.belief is not None
@@ -66,10 +80,16 @@ def em_iteration(reference: str) -> Move:
 
 
 class Cache(NamedTuple):
-    """Every image's belief, and the expected moments that the M-step needs, summed over images."""
+    """The results of the E-step for the whole corpus, which incremental EM keeps up to date.
+
+    Attributes:
+        belief: The posterior of each image's reference position r.
+        parts: The expected moments of x − r per bank and part, pooled over the images.
+        categories: The expected moments of r per category.
+    """
 
     belief: ReferencePosterior
-    parts: Moments  # bank × part
+    parts: Moments
     categories: Moments
 
     @classmethod
@@ -79,7 +99,15 @@ class Cache(NamedTuple):
 
 
 class _Others(NamedTuple):
-    """All that is not one image: the other images' moments, and the posteriors given those."""
+    """The contribution of all images except the current one.
+
+    Attributes:
+        parts: Their expected moments of x − r in each part.
+        category: Their expected moments of r in the current image's category.
+        part_posterior: The posterior of the parts' means and covariances, given `parts`.
+        category_posterior: The posterior of the mean and covariance of r, given `category`. It is
+            None if r is not sampled.
+    """
 
     parts: Moments
     category: Moments
@@ -88,19 +116,30 @@ class _Others(NamedTuple):
 
 
 class _Local(NamedTuple):
+    """The state of EM while the features of one image are being reassigned.
+
+    Attributes:
+        others: The contribution of the other images.
+        image_parts: The moments of this image's positions in each part.
+        belief: The posterior of this image's reference position.
+        densities: Each part's position distribution in this image.
+        ranked: With shortlists, the same distributions in the category's order of the parts.
+    """
+
     others: _Others
     image_parts: Moments
     belief: ReferencePosterior
     densities: Gaussian
-    ranked: Gaussian | None = None  # The densities in the order of the category's shortlists.
+    ranked: Gaussian | None = None
 
 
 @dataclass(frozen=True)
 class PerImageEM(Tracker):
-    """Incremental EM: one O(P) iteration after each image, with the other images' beliefs fixed."""
+    """Runs one incremental EM iteration after each image, with the other images fixed."""
 
     problem: Problem
-    image_parts: Moments  # Before the sweep, which visits each image once.
+    # The moments from before the sweep. An image's entry is still current when its turn comes.
+    image_parts: Moments
     image_bank: Array
     shortlists: Shortlists | None = None
 
@@ -140,7 +179,7 @@ class PerImageEM(Tracker):
 
 
 class PerFeatureEM(PerImageEM):
-    """The paper's schedule: an iteration for each feature, with that feature taken out."""
+    """Runs one EM iteration per feature, with that feature removed, as the paper does."""
 
     def remove(self, local: _Local, point: Vector, part: Array) -> _Local:
         return _iterate(local, local.image_parts.minus(_only_in(part, point, local)))
@@ -150,11 +189,12 @@ class PerFeatureEM(PerImageEM):
 
 
 def _only_in(part: Array, point: Vector, local: _Local) -> Moments:
+    """Return moments per part that hold one point in `part`, and nothing in the others."""
     return Moments.of_point(point, jnp.arange(len(local.image_parts.count)) == part)
 
 
 def _iterate(local: _Local, image_parts: Moments) -> _Local:
-    """An M-step, and then the E-step for this image alone."""
+    """Run an M-step, and then the E-step for the current image alone."""
     others, belief = local.others, local.belief
     parts = others.part_posterior.given(belief.relative(image_parts)).point_estimate()
     if others.category_posterior is not None:
@@ -164,6 +204,9 @@ def _iterate(local: _Local, image_parts: Moments) -> _Local:
 
 
 def _densities(parts: MeanAndCov, belief: ReferencePosterior) -> Gaussian:
-    """Eq. (12)."""
+    """Return each part's predictive distribution of a position, Normal(r̂ + μ, R + Λ).
+
+    This is eq. (12) of the paper. It is the part's Gaussian, with r integrated over its posterior.
+    """
     mean, cov = parts
     return Gaussian.of(mean + belief.mean, cov + belief.cov)

@@ -1,4 +1,18 @@
-"""One pass over the features with θ and φ collapsed, for both collapsed samplers."""
+"""The loop that reassigns each feature in turn, for both collapsed samplers.
+
+The part weights θ and the word probabilities φ are integrated out. With a feature removed from all
+counts, the conditional distribution of its part z is eq. (7) of Sudderth et al. (2005)::
+
+    p(z = j | rest) ∝ (n_oj + α) (n_jw + β) / (n_j + Fβ) p_j(x)
+
+Here n_oj counts the features of group o in part j, n_jw counts the occurrences of the feature's
+word w in part j, and n_j counts all features in part j. F is the number of words, and α and β are
+the Dirichlet concentrations. p_j(x) is part j's predictive density at the feature's position. The
+two samplers differ in p_j, so each supplies it through a `Tracker`.
+
+A *group* is the set of images that share part weights: a category, or a single image in LDA. A
+*bank* is one set of parts: the shared model has one, and the unshared model one per category.
+"""
 
 from typing import Any, NamedTuple
 
@@ -25,22 +39,23 @@ from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Gaussian, Vector
 from sharedparts.model.numerics.variates import pick, relative_weights
 
-# With more parts, XLA's library code takes over the sums across parts. Dispatch is minor by then.
+# Up to this many parts, the whole pass is compiled as one fused loop. With more, XLA calls library
+# code for the sums over parts, and the overhead of separate calls hardly matters.
 _MOST_PARTS_IN_ONE_KERNEL = 2048
-# With many parts, categories take hundreds of sweeps to let go of those that they do not need.
-# The warm-up multiplies α by this, to hasten that.
+# With many parts, a category takes hundreds of sweeps to empty the parts that it does not need. To
+# speed that up, α is multiplied by this factor during the warm-up when shortlists are in use.
 _WARM_UP_ALPHA = 0.1
 
 
 class _Counts(NamedTuple):
-    """The counts of eq. (7) while one image is visited.
+    """The counts in the conditional of z, while one image's features are being reassigned.
 
     Attributes:
-        words: n_jw, as one flat array.
-        in_group: n_oj.
-        in_part: n_j.
-        shares: (n_oj + α) / (n_j + Fβ), which a move changes for only two parts. With shortlists,
-            they are in the category's order.
+        words: n_jw, the count of each word in each part, as one flat array.
+        in_group: n_oj, the number of features of this image's group in each part.
+        in_part: n_j, the total number of features in each part.
+        shares: (n_oj + α) / (n_j + Fβ), which is cached because a reassignment changes it for only
+            two parts. With shortlists, it is stored in the category's order of the parts.
     """
 
     words: Array
@@ -50,32 +65,42 @@ class _Counts(NamedTuple):
 
 
 class Tracker:
-    """How a sampler keeps each part's position density up to date. This one has no positions.
+    """The interface through which a sampler maintains the position densities p_j(x).
 
-    `shared` is its cache for the whole corpus, and `local` its cache while one image is visited.
+    For each image, the pass calls `open`, then `remove`, `weights` and `add` for each feature, and
+    finally `close`. `shared` is the tracker's cache for the whole corpus, and `local` is its cache
+    for the current image. This base class does nothing, which suits a model without positions.
     """
 
     def open(self, shared: Any, image: Array) -> Any:
-        """The local cache."""
+        """Return the local cache with which to begin an image."""
 
     def remove(self, local: Any, point: Vector, part: Array) -> Any:
+        """Return the local cache after a feature at `point` has left `part`."""
         return local
 
     def weights(self, local: Any, point: Vector, current: Array, block: Array | None) -> ArrayLike:
-        """p_j(x) for every part j, or those of the shortlist with this block, up to a factor."""
+        """Return p_j(x) up to a constant factor, for every part j.
+
+        If `block` is given, return it only for the parts on the shortlist with that block.
+        """
         return 1.0
 
     def add(self, local: Any, point: Vector, part: Array) -> Any:
+        """Return the local cache after a feature at `point` has joined `part`."""
         return local
 
     def close(self, shared: Any, local: Any, image: Array, image_parts: Moments) -> Any:
-        """The shared cache, given the image's new statistics."""
+        """Return the shared cache, updated with the image's new moments `image_parts`."""
 
 
 def density_weights(
     densities: Gaussian | StudentT, point: Vector, current: Array, on_list: Gaussian | None = None
 ) -> Float[Array, " part"]:
-    """Relative to the current part's. Given the densities of a shortlist, only of those."""
+    """Return each part's density at the point, relative to that of the `current` part.
+
+    If `on_list` holds the distributions of a shortlist, only those are evaluated.
+    """
     own = read(densities, current).log_density(point)
     return relative_weights((on_list or densities).log_density(point), own)
 
@@ -89,23 +114,35 @@ def collapsed_pass(
     shortlists: Shortlists | None = None,
     levels: Float[Array, " feature"] | None = None,
 ) -> tuple[State, Any]:
-    """Resample each z in turn ∝ (n_oj + α) (n_jw + β) / (n_j + Fβ) p_j(x), eq. (7).
+    """Redraw the part of each feature in turn, from its collapsed conditional.
 
-    Returns the state with new assignments and statistics, and the tracker's shared cache.
+    Shortlists are made from a draw of θ, so integrating θ out while using them would bias the
+    chain. It is integrated out only during the warm-up, because that halves the warm-up needed.
+    Afterwards, the drawn θ takes the place of n_oj + α.
 
-    `shortlists` are made from a draw of θ, so integrating θ out would bias the chain. That is done
-    only in the warm-up, which it halves. Afterwards the draw takes the place of n_oj + α.
-    The uniform `levels` choose each feature's list.
+    Args:
+        uniforms: One uniform random number per feature, which chooses its part.
+        problem: The model and its data.
+        state: The chain's current state.
+        tracker: The source of the position densities.
+        shared: The tracker's initial cache for the whole corpus.
+        shortlists: The lists of candidate parts, or None to consider all parts.
+        levels: With shortlists, one uniform random number per feature, which chooses its list.
+
+    Returns:
+        The state with new assignments and statistics, and the tracker's final cache.
     """
     corpus, num_parts = problem.corpus, problem.num_parts
     assignments, statistics = state.assignments, state.statistics
     parameters = problem.parameters(state.draw)
     alphas, betas = problem.priors.concentrations(parameters)
-    # A held θ or φ is the limit of a prior so strong that the counts do not matter.
+    # If the model fixes θ or φ, its value replaces the concentration and the counts are ignored.
+    # That is the limit of an infinitely strong prior.
     free_weights, free_words = map(problem.structure.samples, ("part_weights", "word_probs"))
     alphas = alphas if free_weights else parameters.part_weights
     betas = betas if free_words else parameters.word_probs.mT
-    counts_weights: Any = free_weights  # Whether n_oj counts.
+    # Whether the counts n_oj enter the conditional.
+    counts_weights: Any = free_weights
     if shortlists is None:  # A loop over all parts is quicker with a full table.
         betas = jnp.broadcast_to(betas, statistics.word_counts.shape)
     else:
@@ -124,7 +161,7 @@ def collapsed_pass(
         lists = shortlists and read(shortlists, group)
 
         def share(in_group: Array, in_part: Array, alpha: Array, beta_sum: Array) -> Array:
-            """The factors of eq. (7) that depend on neither the word nor the position."""
+            """Return (n_oj + α) / (n_j + Fβ), which depends on neither word nor position."""
             return (counts_weights * in_group + alpha) / (in_part + beta_sum if free_words else 1)
 
         def visit_feature(feature: Array, state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -148,15 +185,16 @@ def collapsed_pass(
             block = (
                 None if shortlists is None or level is None else shortlists.block(group, old, level)
             )
-            of_place = tracker.weights(local, point, old, block)
+            of_position = tracker.weights(local, point, old, block)
             if lists is None or block is None:
-                choice = pick(counts.shares * of_word * of_place, uniform)
+                choice = pick(counts.shares * of_word * of_position, uniform)
             else:
                 parts, shares = listed((lists.order, counts.shares), block)
-                weights = read(lists.factors, block) * shares * gather(of_word, parts) * of_place
+                weights = read(lists.factors, block) * shares * gather(of_word, parts) * of_position
                 choice = read(parts, pick(weights, uniform))
             updated = write(updated, feature, choice)
-            # Read back, or XLA repeats the choice in every operation that uses it.
+            # Read the choice back from the array. Otherwise XLA would recompute it in every
+            # operation that uses it.
             new = read(updated, feature)
             sums = increment(sums, new, powers(point - read(anchor, new)))
             return updated, counted(counts, new, 1), sums, tracker.add(local, point, new)

@@ -1,4 +1,4 @@
-"""Draw a Dirichlet or beta site from its conditional, by adding counts to its concentration."""
+"""The conjugate update of a Dirichlet or beta site, which adds counts to its concentration."""
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,11 @@ from sharedparts.model.structure import Step
 
 
 def dirichlet_draw(step: Step) -> Move:
+    """Make the move that draws a Dirichlet or beta site from its full conditional.
+
+    The move's `mode` is the normalised concentration, which is the mode in unconstrained
+    coordinates.
+    """
     (name,) = step.sites
 
     def concentration(problem: Problem, state: State) -> Array:
@@ -36,10 +41,12 @@ def dirichlet_draw(step: Step) -> Move:
 
 
 def site_counts(step: Step, problem: Problem, state: State) -> Array:
-    """How many observations fall on each entry θ of the site.
+    """Count the observations that fall on each entry θ of a Dirichlet or beta site.
 
-    The plan has shown that the terms besides the prior are Σ n log θ plus a constant. Their
-    derivative at θ = 1 is therefore n, however the model indexes, joins or multiplies the site.
+    Reading the model has established that the site's terms, apart from its prior, are Σ n log θ
+    plus a constant. Their gradient at θ = 1 is therefore the counts n, however the model indexes,
+    concatenates or multiplies the site. For a beta site, the result has a last axis that holds the
+    successes and the failures.
     """
     (name,) = step.sites
     others, ones = [term for term in step.terms if term != name], jnp.ones_like(state.draw[name])
@@ -50,7 +57,8 @@ def site_counts(step: Step, problem: Problem, state: State) -> Array:
 
     if step.kind == "dirichlet":
         return jax.grad(log_likelihood)(ones)
-    # The derivative of a log x + b log(1 − x) is 2a − 2b at 1/2, and 4a − 4b/3 at 1/4.
+    # The derivative of a log x + b log(1 − x) is 2a − 2b at x = 1/2, and 4a − 4b/3 at x = 1/4.
+    # Solving these two equations gives the successes a and the failures b.
     at_half, at_quarter = jax.vmap(jax.grad(log_likelihood))(jnp.stack([ones / 2, ones / 4]))
     failures = 3 / 8 * (at_quarter - 2 * at_half)
     return jnp.round(jnp.stack([failures + at_half / 2, failures], axis=-1))

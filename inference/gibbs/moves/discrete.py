@@ -1,6 +1,8 @@
-"""Draw a finite discrete site of each image, such as a flip, with the assignments summed out.
+"""The update of a discrete site that has one value per image, such as a left-right flip.
 
-Given z it would never change. The features must be assigned anew before z is used again.
+Given the assignments z, such a site would never change, because they fit only its current value.
+The move therefore sums z out, evaluates every possible value, and draws one per image. The features
+must then be reassigned before any other move uses z.
 """
 
 from functools import partial
@@ -20,6 +22,7 @@ from sharedparts.model.structure import Step
 
 
 def discrete_draw(step: Step) -> Move:
+    """Make the move that draws a discrete site, with the assignments summed out."""
     (name,) = step.sites
 
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
@@ -33,7 +36,8 @@ def discrete_draw(step: Step) -> Move:
             )
             return priors + problem.shards.map(partial(_log_likelihoods, mixture))
 
-        # Options that go together share whatever does not depend on them, such as the looks.
+        # Values that are evaluated in one batch share any work that does not depend on them, such
+        # as the appearance densities.
         shares = jax.nn.softmax(jax.lax.map(log_densities, options, batch_size=4).T)
         chosen = options[jax.vmap(pick)(shares, streams.uniform(key, (corpus.num_images,)))]
         return state.with_values({name: chosen.reshape(value.shape).astype(value.dtype)}), 1.0
@@ -42,6 +46,7 @@ def discrete_draw(step: Step) -> Move:
 
 
 def _log_likelihoods(mixture: Mixture, shard: Shard) -> Float[Array, " image"]:
+    """Return each image's log likelihood, with the assignments summed out."""
     terms = mixture.log_likelihoods(*mixture.features(shard.corpus))
     return shard.total(
         jax.ops.segment_sum(terms, shard.corpus.image_index, len(mixture.categories))

@@ -1,10 +1,16 @@
-"""Draw the mean or the covariance of Gaussian terms from its conditional.
+"""Conjugate updates of the means and covariances of Gaussian terms.
 
-The plan has shown that every term that involves the site is Gaussian, that a normal site enters
-only the residuals and does so linearly, and that an inverse-Wishart site Λ enters only covariances
-of the form A Λ Aᵀ. The conditional is then in the prior's family. Its parameters are sums over the
-terms, and transposing the model's linear maps gathers those sums without knowing the indexing.
-For the paper's model they are known in advance, which saves several passes over the statistics.
+These moves are used only if reading the model has established three things. Every term that
+involves the site is Gaussian. A normal site enters only the residuals, and does so linearly. An
+inverse-Wishart site Λ enters only covariances of the form A Λ Aᵀ.
+
+The full conditional is then in the prior's family, and its parameters are sums over the terms.
+Automatic differentiation collects those sums, so this code need not know how the model indexes the
+site. For the paper's model the sums are known in closed form, which saves several passes over the
+statistics.
+
+Below, μ is a part's mean, r is an image's reference position, ζ is the mean of r in a category, and
+z is the assignment of features to parts.
 """
 
 from __future__ import annotations
@@ -32,12 +38,17 @@ from sharedparts.model.numerics.matrices import cholesky, product, solve_lower
 from sharedparts.model.numerics.variates import log_gammas
 from sharedparts.model.structure import Step
 
-# A shift of one category costs about as much per image and part as this many assignments.
+# Per image and part, `category_shift` costs about as much as assigning this many features.
 _SHIFT_COST = 4
 
 
 class NormalConditional(NamedTuple):
-    """Independent normal blocks. The covariance of each is `root` times its transpose."""
+    """A normal full conditional that factorises into independent blocks of equal size.
+
+    Attributes:
+        mean: The mean of each block.
+        root: A square root of each block's covariance, which is `root` times its transpose.
+    """
 
     mean: Float[Array, "block entry"]
     root: Float[Array, "block entry entry"]
@@ -46,9 +57,11 @@ class NormalConditional(NamedTuple):
     def along(
         cls, path: Callable[[Array], Draw], point: Array, step: Step, problem: Problem, state: State
     ) -> NormalConditional:
-        """The conditional of a vector on which some sites depend linearly, as `path` says.
+        """Find the conditional of a vector on which some sites depend linearly.
 
-        The log density is quadratic, so one step of Newton's method from any `point` finds it.
+        `path` maps the vector to the values of those sites. The log density is quadratic in the
+        vector, so one Newton step from any `point` gives the mean, and the Hessian gives the
+        precision.
         """
 
         def energy(blocks: Array) -> Array:
@@ -58,7 +71,8 @@ class NormalConditional(NamedTuple):
 
         point, identity = point.reshape(-1, step.block), jnp.eye(step.block)
         gradient, times_hessian = jax.linearize(jax.grad(energy), point)
-        # The blocks are independent, so one product finds the same column of them all.
+        # The blocks are independent, so one Hessian-vector product gives the same column of every
+        # block's precision.
         precision = jax.vmap(
             lambda x: times_hessian(jnp.broadcast_to(x, point.shape)), out_axes=-1
         )(identity)
@@ -67,21 +81,23 @@ class NormalConditional(NamedTuple):
 
     @classmethod
     def of_site(cls, step: Step, problem: Problem, state: State) -> NormalConditional:
+        """Find the full conditional of the step's first site."""
         value = state.draw[name := step.sites[0]]
-        if problem.conjugate_priors and name == problem.structure.roles.get(
-            "reference"
-        ):  # Eq. (9).
+        # In the paper's model, the conditional of r is the Gaussian of the E-step, eq. (9).
+        if problem.conjugate_priors and name == problem.structure.roles.get("reference"):
             gaussians = gaussians_of(problem.parameters(state.draw))
             mean, cov = e_step(problem, state.statistics.image_parts, gaussians)
             return cls(mean.array(), _stable_cholesky(cov.array()))
         return cls.along(lambda x: {name: x.reshape(value.shape)}, value, step, problem, state)
 
     def offset(self, key: PRNGKeyArray) -> Float[Array, "block entry"]:
-        """A draw, less the mean."""
+        """Draw from the conditional, and return the draw minus the mean."""
         return product(self.root, streams.normal(key, (*self.mean.shape, 1)))[..., 0]
 
 
 class InverseWishartConditional(NamedTuple):
+    """An inverse-Wishart full conditional, with its degrees of freedom and scale matrix."""
+
     dof: Float[Array, "*batch"]
     scale: Float[Array, "*batch size size"]
 
@@ -89,7 +105,12 @@ class InverseWishartConditional(NamedTuple):
     def of_site(
         cls, name: str, step: Step, problem: Problem, state: State
     ) -> InverseWishartConditional:
-        """The other terms are −(tr(S Λ⁻¹) + n log |Λ|) / 2, whose derivatives at I give S and n."""
+        """Find the full conditional of the covariance site Λ that is called `name`.
+
+        Apart from the prior, its terms are −(tr(S Λ⁻¹) + n log det Λ) / 2. Their derivatives at Λ =
+        I give the scatter S and the count n, which are added to the prior's scale and degrees of
+        freedom.
+        """
         others = [term for term in step.terms if term != name]
         identity = _identities(state.draw[name])
 
@@ -105,18 +126,24 @@ class InverseWishartConditional(NamedTuple):
         return cls(prior.dof + count, prior.scale - (of_squares + of_squares.mT) / 2)
 
     def draw_root(self, key: PRNGKeyArray, normals: Float[Array, "*batch size size"]) -> Array:
-        """An R for which R Rᵀ is a draw, by Bartlett's decomposition of the Wishart precision."""
+        """Return an R such that R Rᵀ is a draw, by Bartlett's decomposition of the precision."""
         size = self.scale.shape[-1]
         log_squares = log_gammas(key, (self.dof[..., None] - jnp.arange(size)) / 2) + jnp.log(2)
         bartlett = jnp.tril(normals, -1) + jnp.exp(log_squares / 2)[..., None] * jnp.eye(size)
         return solve_lower(bartlett, _stable_cholesky(self.scale).mT).mT
 
     def mode(self) -> Array:
-        """In the plane, and with the mean's prior counted, this is the paper's Ψ / (n + ν + 3)."""
+        """Return the point estimate of the covariance, scale / (dof + dimension).
+
+        In two dimensions, with the prior of the mean counted as one observation, this is the
+        paper's Ψ / (n + ν + 3). Ψ is the posterior scale, n the count and ν the prior's degrees of
+        freedom.
+        """
         return self.scale / (self.dof[..., None, None] + self.scale.shape[-1])
 
 
 def normal_draw(step: Step) -> Move:
+    """Make the move that draws a normal site from its full conditional."""
     (name,) = step.sites
 
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
@@ -132,10 +159,12 @@ def normal_draw(step: Step) -> Move:
 
 
 def covariance_draw(step: Step) -> Move:
-    """Draw an inverse-Wishart site Λ, and jointly with it any mean μ whose covariances are all cΛ.
+    """Make the move that draws an inverse-Wishart site Λ, jointly with its mean μ if any.
 
-    The conditional mean of such a μ does not depend on Λ. Integrating μ out therefore amounts to
-    setting it to that mean and giving up one degree of freedom.
+    The step includes μ if every Gaussian term that involves μ has a covariance proportional to Λ.
+    The conditional of μ is then Normal(m, cΛ), where m and c do not depend on Λ. Integrating μ out
+    therefore amounts to setting it to m and subtracting one degree of freedom. The move draws Λ in
+    that way, and then draws μ given Λ.
     """
     *means, name = step.sites
 
@@ -143,7 +172,7 @@ def covariance_draw(step: Step) -> Move:
         centres, roots, found = covariance_conditional(step, problem, state)
         normals = streams.normal(key, found.scale.shape)
         root = found._replace(dof=found.dof - len(means)).draw_root(key, normals)
-        # Bartlett's factor has no use for the normals on the diagonal.
+        # Bartlett's factor does not use the normals on the diagonal, so they can serve for μ.
         offset = product(root, jnp.sum(normals * _identities(normals), -1, keepdims=True))[..., 0]
         values = {mean: centres[mean] + roots[mean] * offset for mean in means}
         return state.with_values(values | {name: product(root, root.mT)}), 1.0
@@ -158,9 +187,15 @@ def covariance_draw(step: Step) -> Move:
 def covariance_conditional(
     step: Step, problem: Problem, state: State
 ) -> tuple[Draw, Draw, InverseWishartConditional]:
-    """The conditional mean of any μ, the root of its c, and the conditional of Λ at that mean."""
+    """Compute the conditionals that `covariance_draw` needs.
+
+    Returns:
+        The conditional mean m of μ, the square root of its factor c, and the conditional of Λ given
+        μ = m. The first two are keyed by site name, and are empty if the step has no μ.
+    """
     (*means, name), centres, roots = step.sites, {}, {}
-    if means and problem.conjugate_priors:  # The paper's model has these sums already.
+    # The paper's model has a closed form, so no differentiation is needed.
+    if means and problem.conjugate_priors:
         owner = "part" if name == problem.structure.roles["part_cov"] else "reference"
         references, shape = sampled_references(problem, state.draw), state.draw[means[0]].shape
         prior, seen = gaussian_data(problem, state.statistics.image_parts, references)[owner]
@@ -182,9 +217,10 @@ def covariance_conditional(
 
 
 def origin_draw(step: Step) -> Move:
-    """Add c to every μ and take it from every r and ζ, with c drawn from its normal conditional.
+    """Make the move that adds a vector c to every μ, and subtracts it from every r and ζ.
 
-    The likelihood does not depend on c, so updates of one site at a time hardly move it.
+    The likelihood does not depend on c, so updates of one site at a time hardly move it. This move
+    draws c from its conditional, which is normal.
     """
 
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
@@ -196,11 +232,12 @@ def origin_draw(step: Step) -> Move:
 
 
 def category_shift(step: Step) -> Move:
-    """Shift the reference positions of one random category against the parts that it uses.
+    """Make the move that shifts one random category's reference positions against its parts.
 
-    If a category has parts nearly to itself, as goalkeepers do in football, then little but the
-    prior says where its own origin is. Given z, the direction of the move is fixed and the density
-    along it is normal, so this is a Gibbs step. It is skipped at random to bound its cost.
+    A category may have some parts almost to itself, as goalkeepers do in football. Little but the
+    prior then determines that category's origin, and other moves change it slowly. Given z, the
+    direction of this move is fixed and the density along it is normal, so it is a Gibbs step. It is
+    skipped at random, to bound its average cost.
     """
 
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
@@ -219,7 +256,10 @@ def category_shift(step: Step) -> Move:
 
 
 def category_path(problem: Problem, state: State, category: Array) -> Callable[[Array], Draw]:
-    """Each part follows the shift by the share of its features that belong to the category."""
+    """Return a function from a shift of one category to the new values of the sites.
+
+    Each part's mean moves by the shift times the fraction of its features that are in the category.
+    """
     structure, categories = problem.structure, problem.corpus.category_index
     counts, origin = state.statistics.counts[:, structure.part_span], structure.origin
     assert origin is not None
@@ -233,5 +273,8 @@ def _identities(like: Array) -> Array:
 
 
 def _stable_cholesky(matrix: Array) -> Array:
-    """Rounding can make a nearly singular matrix indefinite, so its diagonal is rounded upwards."""
+    """Return the Cholesky factor of a matrix, after inflating its diagonal very slightly.
+
+    Rounding could otherwise make a nearly singular matrix indefinite.
+    """
     return cholesky(matrix * (1 + 4 * jnp.finfo(matrix.dtype).eps * jnp.eye(matrix.shape[-1])))

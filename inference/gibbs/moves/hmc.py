@@ -1,10 +1,16 @@
-"""Hamiltonian Monte Carlo (Neal, 2011) for sites that are not conjugate, given the assignments.
+"""Hamiltonian Monte Carlo (Neal, 2011) for sites that are not conjugate given the assignments.
 
-The target changes with z, so the mass matrix is not learned from the draws. For sites of the
-likelihood it is the curvature at an anchor, under the present statistics: it then follows each
-part's count, and does not depend on where the sites are. For hyperparameters it is the mean
-curvature of the warm-up. Anchors and step sizes adapt during warm-up only. Rows of a plate that are
-independent given the other sites are accepted one by one.
+The target changes whenever the assignments do, so the mass matrix is not estimated from the draws.
+It comes from the curvature (the negative Hessian) of the log density instead:
+
+- For sites that enter the likelihood, the curvature is computed under the current statistics at an
+  *anchor*, which is a running mean of the warm-up draws. The mass matrix then follows each part's
+  number of features, yet is independent of the sites' current values, as HMC requires.
+- For hyperparameters, it is the mean curvature during the warm-up.
+
+Anchors and step sizes adapt only during the warm-up. A *row* is one index of a plate, such as one
+image or one part. If the rows are independent given the other sites, each row's proposal is
+accepted or rejected separately.
 """
 
 from functools import partial
@@ -23,21 +29,22 @@ from sharedparts.model.numerics import streams
 from sharedparts.model.structure import Step
 
 _TARGET_ACCEPTANCE = 0.8
-# A quarter turn makes a Gaussian draw independent. Sites that trade off need to go further.
+# For a standard normal target, a trajectory of length π/2 (a quarter of its period) gives an
+# independent draw. Sites that trade off against each other need a longer trajectory.
 _QUARTER_TURN, _TURNS_ALONG_A_RIDGE = jnp.pi / 2, 4
 _MOST_LEAPFROG_STEPS = 24
-# A hyperparameter's gradient costs next to nothing, so it takes shorter steps, and more of them.
+# A hyperparameter's gradient is very cheap, so its trajectories use more and shorter steps.
 _LARGEST_STEP_SIZE, _LARGEST_CHEAP_STEP_SIZE = 1.1, 0.3
 
 
 class Tuning(NamedTuple):
-    """What the step adapts during warm-up.
+    """The parameters of the move that adapt during the warm-up.
 
     Attributes:
-        log_step_size: Of the leapfrog integrator, in units of the local standard deviation.
-        num_adapted: How many sweeps of warm-up it has seen.
-        anchor: A running mean of the coordinates, at which the curvature is taken.
-        precisions: For a hyperparameter, the running mean of that curvature. Otherwise empty.
+        log_step_size: The log of the leapfrog step size, in units of the local standard deviation.
+        num_adapted: The number of warm-up sweeps so far.
+        anchor: A running mean of the unconstrained coordinates, at which the curvature is computed.
+        precisions: For hyperparameters, the running mean of the curvature. Otherwise it is empty.
     """
 
     log_step_size: Array
@@ -47,6 +54,7 @@ class Tuning(NamedTuple):
 
 
 def hamiltonian_step(step: Step) -> Move:
+    """Make the move that updates a step's sites by one HMC trajectory."""
     name = "Hamiltonian step" + f", {step.plate} by {step.plate}" * bool(step.plate)
     name += step.integrated_phrase
     update, tuning = partial(_update, step, label_of(name, step.sites)), partial(_tuning, step)
@@ -54,6 +62,7 @@ def hamiltonian_step(step: Step) -> Move:
 
 
 def _tuning(step: Step, problem: Problem, state: State) -> Tuning:
+    """Return the initial tuning, with the anchor at the sites' current values."""
     target = Target(step, problem, state)
     shapes = [(*table.shape, table.shape[1]) for table in target.layout.blocks]
     precisions = [jnp.broadcast_to(jnp.eye(shape[1]), shape) for shape in shapes]
@@ -69,9 +78,10 @@ def _tuning(step: Step, problem: Problem, state: State) -> Tuning:
 def _update(
     step: Step, label: str, key: PRNGKeyArray, problem: Problem, state: State
 ) -> tuple[State, Array]:
+    """Run one trajectory, accept or reject each row, and adapt if the chain is warming up."""
     target, tuning = Target(step, problem, state), state.tuning[label]
     blocks, rows = target.layout.blocks, target.layout.rows
-    # Early in the warm-up the past is soon forgotten, and later it is averaged.
+    # The running means use a decreasing rate, so that they soon forget the first sweeps.
     rate = jnp.where(state.adapting, 4 / (tuning.num_adapted + 4), 0)
 
     def blended(old: Array, new: Array) -> Array:
@@ -95,7 +105,8 @@ def _update(
         _QUARTER_TURN * (0.7 + 0.6 * lengths[0]) * (_TURNS_ALONG_A_RIDGE if step.ridge else 1)
     )
     num_steps = jnp.clip(jnp.round(duration / step_size), 1, _MOST_LEAPFROG_STEPS).astype(int)
-    # An occasional small step frees a row that has strayed to where the curvature is far higher.
+    # Each row's step size is jittered, and one in ten is made smaller still. That frees a row that
+    # has strayed to where the curvature is far higher than at the anchor.
     sizes = step_size * jnp.where(jitters < 0.1, (10 * jitters) ** 2, 0.75 + jitters / 2)
     momentum = streams.normal_quantile(uniforms[:count])
     point, log_odds = _trajectory(
@@ -118,7 +129,11 @@ def _update(
 def _trajectory(
     target: Target, whitening: Whitening, momentum: Point, sizes: Point, num_steps: Array
 ) -> tuple[Point, Array]:
-    """The leapfrog's end, and each row's log odds of acceptance. The gradient is compiled once."""
+    """Run the leapfrog integrator, and return its end point and each row's log Metropolis ratio.
+
+    The first and last half steps of the momentum are inside the loop, so that the gradient is
+    compiled only once.
+    """
 
     def leapfrog(index: Array, carry: tuple[Point, Point, Point, Terms, Terms]) -> tuple:
         _, point, momentum, first, _ = carry

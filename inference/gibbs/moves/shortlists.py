@@ -1,9 +1,14 @@
-"""With many parts, let each feature choose from a shortlist, in a step that is still Gibbs.
+"""Shortlists of candidate parts, which speed up assignment when there are many parts.
 
-A category's parts are ranked by their weights θ. The first few are its *core*, and the rest are cut
-into *blocks*. A shortlist is the core and one block. A feature outside the core gets the list with
-its own block, and one inside gets block b with probability q_b. Given the list, the conditional of
-z is then the usual one with the core's weights multiplied by q_b.
+Each category's parts are ranked by their weights θ. The first `CORE` parts are the category's
+*core*, and the rest are cut into *blocks* of `BLOCK` parts. A shortlist consists of the core and
+one block, and a feature evaluates only the parts on its shortlist.
+
+The shortlist is an auxiliary variable, so the update is still an exact Gibbs step. A feature whose
+current part is outside the core gets the list with that part's block. A feature whose part is in
+the core gets block b with a probability q_b, which grows with the block's total weight. Given the
+list, the conditional of the feature's part is the usual one restricted to the list, with the
+weights of the core multiplied by q_b.
 """
 
 from __future__ import annotations
@@ -23,19 +28,22 @@ from sharedparts.model.numerics.plane import Tree
 from sharedparts.model.program import CATEGORY
 
 CORE, BLOCK = 24, 8
-# Few categories each use most of the parts, so no core would hold a feature's rivals.
+# Shortlists need at least this many categories and parts. With few categories, each one uses most
+# of the parts, so a core would miss many of a feature's likely parts.
 FEWEST_CATEGORIES, FEWEST_PARTS = 8, 97
 
 
 class Shortlists(NamedTuple):
-    """Every category's lists.
+    """The shortlists of every category.
 
     Attributes:
-        order: The parts from the heaviest down, with padding to fill the last block.
-        ranks: Each part's place in that order.
-        factors: What multiplies the listed parts' weights: q_b in the core, and 0 for padding.
-        lottery: Blocks, repeated in proportion to q_b in the first `num_tickets` entries.
-        num_tickets: How much of each category's lottery is in use.
+        order: The parts in decreasing order of weight, padded to fill the last block.
+        ranks: Each part's index in that order.
+        factors: The multiplier of each listed part's weight: q_b in the core, 1 in the block and 0
+            for padding.
+        lottery: A table for sampling a block in constant time. Each block's index is repeated in
+            proportion to q_b, so a uniformly chosen entry is a draw from q.
+        num_tickets: The number of leading entries of each category's table that are in use.
     """
 
     order: Int[Array, "category rank"]
@@ -46,7 +54,7 @@ class Shortlists(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, draw: Draw) -> Shortlists | None:
-        """The lists at a draw of the sites, or None if every part is to be weighed."""
+        """Build the shortlists from a draw, or return None if the model does not suit them."""
         if not _is_suited(problem):
             return None
         theta = _category_weights(problem, draw)
@@ -71,7 +79,7 @@ class Shortlists(NamedTuple):
         return cls(order, ranks, factors, passed.sum(axis=-1, dtype=jnp.int32), totals)
 
     def block(self, category: Array, part: Array, uniform: Array) -> Int[Array, ""]:
-        """The block on the list of a feature that is in this part now."""
+        """Choose the block on the shortlist of a feature that is currently in `part`."""
         ticket = (uniform * read(self.num_tickets, category)).astype(jnp.int32)
         rank = read(self.ranks.ravel(), category * self.ranks.shape[1] + part)
         drawn = read(self.lottery.ravel(), category * self.lottery.shape[1] + ticket)
@@ -79,9 +87,9 @@ class Shortlists(NamedTuple):
 
 
 def listed(ranked: Tree, block: ArrayLike) -> Tree:
-    """One list's entries of arrays that are in a category's `order`.
+    """Select one shortlist's entries from arrays that are sorted in a category's `order`.
 
-    Blending two overlapping slices is several times quicker than looking the entries up.
+    Combining two overlapping slices is several times faster than gathering the entries by index.
     """
     size, first = CORE + BLOCK, unsigned(block * BLOCK)
 
@@ -93,7 +101,7 @@ def listed(ranked: Tree, block: ArrayLike) -> Tree:
 
 
 def _is_suited(problem: Problem) -> bool:
-    """Whether there are many parts, of which each category can be expected to use only some."""
+    """Return whether there are many parts, of which each category is likely to use only some."""
     structure, program = problem.structure, problem.program
     if problem.num_parts < FEWEST_PARTS or problem.corpus.num_categories < FEWEST_CATEGORIES:
         return False
@@ -103,15 +111,17 @@ def _is_suited(problem: Problem) -> bool:
         weights = program.mixture.weights
         priors = [program.sites[x].log_prob for x in program.sources(weights) & {*program.priors}]
         by_category = weights.owner == "category" or CATEGORY in program.sources([weights, priors])
-    # A feature's list depends on its present part, which a draw with z summed out makes void.
+    # A feature's list depends on its current part. That part is no longer valid once a discrete
+    # site has been drawn with the assignments summed out.
     forgets_parts = any(step.kind == "discrete" for step in structure.steps)
-    # Descriptors are weighed by one product of matrices, and words alone need no exponentials.
+    # Shortlists save time only for words with positions. Descriptors are evaluated under all parts
+    # by one matrix product, and words without positions need no exponentials.
     is_cheaper = structure.has_positions and structure.appearance == "word"
     return by_category and is_cheaper and not (structure.unshared or forgets_parts)
 
 
 def _category_weights(problem: Problem, draw: Draw) -> Float[Array, "category part"]:
-    """θ, or if each image has its own weights, their sum over the category."""
+    """Return each category's part weights θ, or the sum of its images' if each has its own."""
     shares, corpus = problem.mixture(draw).shares(), problem.corpus
     if shares.owner == "image":
         return sum_by(shares.values, corpus.category_index, corpus.num_categories)

@@ -1,16 +1,18 @@
-"""Slice sampling (Neal, 2003) along a path through the present state.
+"""Slice sampling (Neal, 2003) along a one-dimensional path through the current state.
 
-One sampler serves every update with a single degree of freedom. The paths differ:
+One sampler serves every update that has a single degree of freedom. The updates differ only in
+their paths:
 
-- A scalar site moves along its own coordinate.
-- A hyperparameter moves together with a site that depends on it, to avoid a funnel. A conjugate
-  normal site is integrated out and drawn afresh. Any other keeps its standardised value, as if it
-  were not centred (Yu and Meng, 2011).
-- A scale grows while the sites that it multiplies shrink.
-- The origin shifts, in a model in which that shift has no normal conditional.
+- A scalar site moves along its own unconstrained coordinate (`_straight`).
+- A hyperparameter moves jointly with a site that depends on it, to avoid a funnel. If that site is
+  normal and conjugate, it is integrated out and redrawn (`_marginal`). Otherwise it keeps its
+  standardised value, as in a non-centred parameterisation (`_non_centred`; Yu and Meng, 2011).
+- A scale grows while the sites that it multiplies shrink (`_rescaling`).
+- The origin of the positions shifts, if that shift has no normal conditional (`_origin`).
 
-Each path is the orbit of a group, so sampling it in proportion to the density times the Jacobian
-leaves the posterior as it is (Liu and Sabatti, 2000). No gradient is needed.
+Each path is the orbit of a group of transformations. Sampling along it in proportion to the density
+times the Jacobian therefore leaves the posterior invariant (Liu and Sabatti, 2000). No gradient is
+needed.
 """
 
 from collections.abc import Callable
@@ -32,21 +34,28 @@ from sharedparts.model.numerics import streams
 from sharedparts.model.structure import Step
 
 _FIRST_WIDTH, _MOST_TRIES = 4.0, 40
-# With this many tries the interval seldom cuts the slice short, so draws are nearly uncorrelated.
+# The warm-up adapts the interval's width so that an update tries this many points on average. The
+# interval then seldom truncates the slice, so successive draws are nearly uncorrelated.
 _TARGET_TRIES = 4.5
 
-# From a distance to some sites' values, other sites' coordinates, and the log of the Jacobian.
+# A path maps a distance from the current state to three results: new values of some sites, new
+# unconstrained coordinates of others, and the log Jacobian of the transformation.
 Path = Callable[[Array], tuple[Draw, Draw, ArrayLike]]
 
 
 class Width(NamedTuple):
-    """The first interval's width, and how many sweeps of warm-up have adapted it."""
+    """The log width of the initial interval, and the number of warm-up sweeps that adapted it."""
 
     log_width: Array
     num_adapted: Array
 
 
 def slice_step(step: Step) -> Move:
+    """Make the slice sampling move for a step.
+
+    The acceptance that it reports is whether a point in the slice was found in fewer than
+    `_MOST_TRIES` tries.
+    """
     name, make_path = {
         "slice": ("slice sampling", _straight),
         "marginal slice": ("slice sampling", _marginal),
@@ -76,7 +85,8 @@ def _sample(key: PRNGKeyArray, target: Target, path: Path, width: Array) -> tupl
     """Place an interval at random, and shrink it towards the start until a point is in the slice.
 
     Returns:
-        The sites' new values, and the number of points that were tried.
+        The sites' new values, and the number of points that were tried. If no point was in the
+        slice, the sites keep their values.
     """
 
     @jax.jit
@@ -88,7 +98,7 @@ def _sample(key: PRNGKeyArray, target: Target, path: Path, width: Array) -> tupl
     uniforms = streams.uniform(key, (_MOST_TRIES + 3,), stream=1)
     level, low = jnp.log(uniforms[-1]), -width * uniforms[-2]
 
-    # Turn 0 visits the start, so that the density is compiled only once.
+    # Iteration 0 evaluates the starting point, so that the density is compiled only once.
     def turn(state: Any) -> Any:
         number, _, low, high, start, _ = state
         distance = jnp.where(number == 0, 0, low + uniforms[number] * (high - low))
@@ -106,7 +116,7 @@ def _sample(key: PRNGKeyArray, target: Target, path: Path, width: Array) -> tupl
 
 
 def _direction(key: PRNGKeyArray, shape: tuple[int, ...]) -> ArrayLike:
-    """A random direction. The interval is placed symmetrically, so one number needs no sign."""
+    """Return a random unit vector. A scalar needs no sign, as the interval is symmetric."""
     if all(size == 1 for size in shape):
         return jnp.ones(shape)
     normals = streams.normal(key, shape, stream=2)
@@ -114,21 +124,27 @@ def _direction(key: PRNGKeyArray, shape: tuple[int, ...]) -> ArrayLike:
 
 
 def _straight(key: PRNGKeyArray, target: Target) -> Path:
+    """Return the path that moves the step's first site along a line in its coordinates."""
     start = target.free[name := target.step.sites[0]]
     direction = _direction(key, start.shape)
     return lambda distance: ({}, {name: start + distance * direction}, 0.0)
 
 
 def _marginal(key: PRNGKeyArray, target: Target) -> Path:
-    """With the noise of the normal site's draw held fixed, the density is the marginal one."""
+    """Return the path that moves a hyperparameter, with a normal site integrated out.
+
+    The normal site is set to its conditional mean plus a fixed standard normal noise, scaled by the
+    root of its conditional covariance. The joint density times the Jacobian is then proportional to
+    the hyperparameter's marginal density.
+    """
     straight = _straight(key, target)
     step, problem, state = target.step, target.problem, target.state
-    (walker, name), (normal_step,) = step.sites, step.integrated
+    (hyperparameter, name), (normal_step,) = step.sites, step.integrated
     noise = streams.normal(key, (state.draw[name].size // normal_step.block, 1, normal_step.block))
 
     def path(distance: Array) -> tuple[Draw, Draw, Array]:
         free = straight(distance)[1]
-        there = state.with_values({walker: target.values({}, free)[walker]})
+        there = state.with_values({hyperparameter: target.values({}, free)[hyperparameter]})
         mean, root = NormalConditional.of_site(normal_step, problem, there)
         value = (mean + jnp.sum(root * noise, axis=-1)).reshape(state.draw[name].shape)
         return {name: value}, free, jnp.log(jnp.sum(root * jnp.eye(normal_step.block), axis=-1))
@@ -137,6 +153,7 @@ def _marginal(key: PRNGKeyArray, target: Target) -> Path:
 
 
 def _non_centred(key: PRNGKeyArray, target: Target) -> Path:
+    """Return the path that moves a hyperparameter, and keeps another site's standardised value."""
     straight, problem, draw = _straight(key, target), target.problem, target.state.draw
     nodes = problem.program.sites[name := target.step.sites[1]].location_scale
     loc, scale = problem.at(draw)(nodes)
@@ -151,12 +168,14 @@ def _non_centred(key: PRNGKeyArray, target: Target) -> Path:
 
 
 def _rescaling(key: PRNGKeyArray, target: Target) -> Path:
+    """Return the path that multiplies each site by its own power of a common factor."""
     powers = dict(zip(target.step.sites, target.step.powers, strict=True))
     growth = sum(power * target.free[name].size for name, power in powers.items())
     return lambda distance: (rescaled(target.state.draw, powers, distance), {}, growth * distance)
 
 
 def _origin(key: PRNGKeyArray, target: Target) -> Path:
+    """Return the path that shifts the origin in a random direction, scaled to the data."""
     problem = target.problem
     moved = origin_path(problem, target.state.draw)
     direction = (

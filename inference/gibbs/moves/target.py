@@ -1,4 +1,13 @@
-"""The density that a step aims at when it has no closed form, and its local curvature."""
+"""The conditional density that HMC and slice sampling target, and its local curvature.
+
+`Target` is the log density of one step's sites, in unconstrained coordinates. `expand` computes its
+gradient and a block-diagonal approximation of its curvature (the negative Hessian), with the blocks
+that `Layout` chooses. `Whitening` turns that curvature into a preconditioner, for HMC and for
+`newton_step`.
+
+A *row* is one index of the step's plate, such as one image or one part. A step has a plate only if
+its rows are independent given the other sites. A step without a plate counts as one row.
+"""
 
 from __future__ import annotations
 
@@ -31,13 +40,17 @@ Blocks = list[Int[np.ndarray, "block entry"]]
 
 
 class Target:
-    """The terms of one step as a function of its sites, with the other sites as they are.
+    """The log density of one step's sites, given the assignments and all other sites.
 
-    Dirichlet sites that the step integrates out contribute their Dirichlet-multinomial evidence.
+    A Dirichlet site that the step integrates out contributes its Dirichlet-multinomial marginal
+    likelihood.
 
     Attributes:
-        free: The unconstrained coordinates of the step's sites.
+        free: The current unconstrained coordinates of the step's sites, by name.
         point: Those coordinates as one vector.
+        layout: The division of that vector into blocks and rows.
+        counts: The counts of each Dirichlet or beta site that is integrated out.
+        terms: A function from such a vector to the terms of the log density.
     """
 
     def __init__(self, step: Step, problem: Problem, state: State) -> None:
@@ -55,7 +68,10 @@ class Target:
         self.terms = jax.jit(lambda x: self.terms_at({}, self.layout.unravel(x)))  # Traced once.
 
     def terms_at(self, values: Draw, free: Draw) -> Terms:
-        """The terms at new values of some sites and coordinates of others, with Jacobians."""
+        """Return the terms at new `values` of some sites and new coordinates `free` of others.
+
+        The terms include the log Jacobians of the sites in `free`.
+        """
         problem, (draw, assignments, statistics, *_) = self.problem, self.state
         sites, values_of = problem.program.sites, problem.at(draw | values, free)
         names = [name for name in self.step.terms if name not in self.counts]
@@ -69,11 +85,12 @@ class Target:
         return terms
 
     def gradient(self, point: Point) -> tuple[Point, Terms]:
-        """The gradient of the log density, and its terms.
+        """Return the gradient of the log density, and the terms of the log density.
 
-        If the rows are independent, one forward derivative serves the same entry of them all. With
-        short rows that is far quicker than the reverse mode, whose arrays XLA does not vectorise.
-        Batches of features have a quick reverse mode of their own.
+        If the rows are independent, one forward-mode derivative gives the same entry of the
+        gradient for every row. For short rows that is much faster than reverse mode, whose arrays
+        XLA does not vectorise. Reverse mode is still used with batches of features, for which
+        batches.py defines a fast derivative.
         """
         table = self.layout.blocks[0]
         is_short = self.step.plate is not None and table.shape[1] <= _LONGEST_FORWARD_ROW
@@ -87,19 +104,23 @@ class Target:
         return jnp.concatenate(slopes)[np.argsort(table.T.ravel())], terms
 
     def gains(self, new: Terms, old: Terms) -> Array:
-        """The change in the log density, per row of the step's plate."""
+        """Return the change in the log density from `old` to `new`, per row."""
         problem = self.problem
         return by_row(difference(new, old), self.step.plate, problem.structure, problem.corpus)
 
     def values(self, values: Draw, free: Draw) -> Draw:
-        """The step's sites. An entry that has overflowed stays as it was."""
+        """Return the constrained values of the step's sites. Non-finite entries keep old values."""
         draw, sites = self.state.draw, self.problem.program.sites
         found = self.problem.at(draw | values, free)({x: sites[x].value for x in self.step.sites})
         return {name: jnp.where(jnp.isfinite(x), x, draw[name]) for name, x in found.items()}
 
 
 def newton_step(step: Step, problem: Problem, state: State) -> Draw:
-    """One step of Newton's method towards the mode, of whichever length does best in each row."""
+    """Take one Newton step towards the conditional mode, and return the sites' new values.
+
+    A line search tries each of `_NEWTON_LENGTHS`, and keeps the best length separately for each
+    row.
+    """
     target = Target(step, problem, state)
     gradient, precisions = expand(target, target.point)
     whitening = Whitening.of(precisions, target.layout.blocks)
@@ -113,11 +134,15 @@ def newton_step(step: Step, problem: Problem, state: State) -> Draw:
 
 @dataclass(frozen=True)
 class Layout:
-    """Some sites as one vector, cut into blocks within which their curvature is reckoned.
+    """The arrangement of some sites as one vector, which is cut into blocks.
+
+    Curvature is computed within each block, and ignored between blocks.
 
     Attributes:
-        blocks: Tables of indices into the vector, a block to a line, padded with its length.
-        rows: For each coordinate, its row of the plate along which steps are accepted.
+        unravel: A function that converts the vector back to one array per site.
+        blocks: Tables of indices into the vector, with one line per block. Padding entries hold the
+            vector's length.
+        rows: For each coordinate, the row that it belongs to. Each row is accepted separately.
     """
 
     unravel: Callable[[Point], Draw]
@@ -128,7 +153,12 @@ class Layout:
     def of(
         cls, values: Draw, plates: dict[str, tuple[str | None, ...]], plate: str | None
     ) -> Layout:
-        """A block is a row of `plate`, a cell of a site's plates, or all of a short vector."""
+        """Choose the blocks.
+
+        If `plate` is given, each of its rows is a block. Otherwise a short vector is a single
+        block, and a long one has a block per site and per index of that site's plates. Any block
+        that is longer than `_LARGEST_BLOCK` is cut further.
+        """
         flat, unravel = ravel_pytree(values)
         tables, first = [], 0
         for name in sorted(values):
@@ -149,6 +179,7 @@ class Layout:
 
 
 def _cut(table: np.ndarray, padding: int) -> np.ndarray:
+    """Split blocks that are too long into shorter ones, padding the last piece of each."""
     if table.shape[1] <= _LARGEST_BLOCK:
         return table
     width = _LARGEST_BLOCK // 4
@@ -165,21 +196,22 @@ class Expansion(NamedTuple):
 
 
 def expand(target: Target, point: Point) -> Expansion:
-    """One product with the Hessian serves the same entry of every block.
+    """Compute the gradient and the diagonal blocks of the negative Hessian at a point.
 
-    That is exact if the blocks are independent. Otherwise random signs keep their couplings from
-    adding up, and the result is only a guide.
+    One Hessian-vector product gives the same column of every block at once. That is exact if the
+    blocks are independent. Otherwise the result is only an approximation, and each block gets a
+    random sign so that the cross terms between blocks tend to cancel.
     """
     size, blocks, rng = len(point), target.layout.blocks, np.random.default_rng(0)
     signs, tangents = [rng.choice([-1.0, 1.0], (len(table), 1)) for table in blocks], []
     for table, sign in zip(blocks, signs, strict=True):
-        # For each coordinate, its place in its block and that block's sign.
+        # For each coordinate, find its index within its block and that block's sign.
         place, own_sign = np.full(size + 1, -1), np.zeros(size + 1)
         place[table], own_sign[table] = np.arange(table.shape[1]), sign
         tangents.append(jnp.where(jnp.arange(table.shape[1])[:, None] == place, own_sign, 0))
     gradient, product = jax.linearize(lambda x: target.gradient(x)[0], point)
     directions = jnp.vstack(tangents)[:, :size]
-    # XLA does not vectorise over a short axis, so a few products take turns.
+    # XLA does not vectorise over a short axis, so a few products are computed in a loop.
     over = partial(jax.lax.map, product) if len(directions) <= _FEW_PRODUCTS else jax.vmap(product)
     products = jnp.pad(over(directions), [(0, 0), (0, 1)])
     precisions, ends = [], np.cumsum([table.shape[1] for table in blocks])[:-1]
@@ -191,14 +223,17 @@ def expand(target: Target, point: Point) -> Expansion:
 
 
 class Whitening(NamedTuple):
-    """A block-diagonal A for which A Aᵀ is a covariance, so that A maps white noise to a step."""
+    """A block-diagonal matrix A for which A Aᵀ is the inverse of the curvature.
+
+    Multiplying standard normal noise by A gives a step on the scale of the target.
+    """
 
     factors: list[Float[Array, "block entry entry"]]
     blocks: Blocks
 
     @classmethod
     def of(cls, precisions: list[Array], blocks: Blocks) -> Whitening:
-        """A block that is not positive definite makes do with the size of its diagonal."""
+        """Factorise each block, using its absolute diagonal if it is not positive definite."""
 
         def factor(precision: Array) -> Array:
             identity, diagonal = jnp.eye(precision.shape[-1]), jnp.abs(precision.diagonal(0, 1, 2))
@@ -212,6 +247,7 @@ class Whitening(NamedTuple):
         return cls([*map(factor, precisions)], blocks)
 
     def times(self, vector: Point, transposed: bool = False) -> Point:
+        """Multiply a vector by A, or by its transpose."""
         padded, places = jnp.append(vector, 0), np.concatenate([x.ravel() for x in self.blocks])
         pieces = [
             ((factor.mT if transposed else factor) * padded[table][:, None]).sum(axis=-1).ravel()
