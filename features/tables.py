@@ -139,7 +139,10 @@ def frame_columns(
 
 def box_columns(header: list[str]) -> tuple[str, list[int]] | None:
     """The form of the table's boxes and their four columns, if it has any."""
-    names = [re.sub("^(b?box|boundingbox)", "", plain_heading(x) or "?") for x in header]
+    names = [
+        re.sub("^(b?box|boundingbox)|(?<=.)(px|pixels)$", "", plain_heading(x) or "?")
+        for x in header
+    ]
     for form, patterns in _BOX_HEADINGS.items():
         places = [[n for n, x in enumerate(names) if re.fullmatch(each, x)] for each in patterns]
         if all(len(found) == 1 for found in places):

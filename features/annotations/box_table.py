@@ -37,13 +37,12 @@ def read_box_table(table: Path) -> list[Sheet]:
     for name, numbers in zip(numeric, as_numbers(table, cells, separator), strict=True):
         frame[name] = numbers.astype(object).reindex(frame.index).where(frame[name] != "", None)
 
-    sheets: dict[tuple[str, object], Sheet] = {}
+    sheets: dict[object, Sheet] = {}
     for line, row in zip(frame.index, frame.to_dict("records"), strict=True):
         where, corners = f"{table}, line {line}", [row[side] for side in sides]
         size = stated_size(where, row.get("photo width"), row.get("photo height"))
-        new = Sheet(table, row["path"], size=size)
-        sheet = sheets.setdefault((row["path"], size), new)
-        sheet.split = row.get("split", "")
+        new = Sheet(table, row["path"], size=size, split=row.get("split", ""))
+        sheet = sheets.setdefault((new.name, new.split, size), new)
         if corners != [None] * 4:
             parse = partial(_box, row["label"], corners, BoxFormat[form.upper()])
             sheet.marks.append(

@@ -21,6 +21,8 @@ from sharedparts.features.annotations.sheets import Mark, Sheet, marked, stated_
 
 def read_coco(file: Path) -> list[Sheet]:
     with _opened(file, "COCO") as content:
+        if "annotations" not in content:  # Such a list of test photos does not say what they show.
+            return []
         labels = _by_id(file, content["categories"], "name")
         sheets = {
             key: Sheet(file, name)
@@ -30,7 +32,7 @@ def read_coco(file: Path) -> list[Sheet]:
             sheets[str(image["id"])].size = stated_size(
                 file, image.get("width"), image.get("height")
             )
-        for number, each in enumerate(content.get("annotations", ()), 1):
+        for number, each in enumerate(content["annotations"], 1):
             where = f"{file}, annotation {number}"
             for field, known in ("image_id", sheets), ("category_id", labels):
                 if str(each[field]) not in known:

@@ -34,7 +34,7 @@ def gather_sheets(found: Survey, images: Path | None) -> Gathered:
     if read := _FILE_FOR_MANY.get(found.format):
         for file in found.files:
             sheets = read(file)
-            unused += [f"{file}: it lists no photos."] * (not sheets)
+            unused += [f"{file}: it annotates no photos."] * (not sheets)
             for sheet in sheets:
                 groups[file, sheet.split].append(sheet)
         for group in groups.values():
@@ -58,8 +58,9 @@ def gather_sheets(found: Survey, images: Path | None) -> Gathered:
     _check_each_photo_has_one_file(sheets)
     faults = {"Did not use {} annotation files": sorted({*unused})}
     if images is None and found.format in _FILE_FOR_MANY:
-        homes = {x.parent for x in found.photos} - {sheet.path.parent for sheet in sheets}
-        faults["Did not use {} folders of photos that no file describes"] = sorted(map(str, homes))
+        homes, described = {x.path.parent for x in sheets}, {x.path for x in sheets}
+        bare = {x if x.parent in homes else x.parent for x in found.photos if x not in described}
+        faults["Did not use {} photos or folders that no file describes"] = sorted(map(str, bare))
     elif images is None:
         faults |= _add_bare_photos(found, sheets)
     for sheet in sheets:
@@ -84,7 +85,7 @@ def _add_bare_photos(found: Survey, sheets: list[Sheet]) -> dict[str, list[str]]
     bare = [photo for photo in dict.fromkeys(found.photos) if photo not in described]
     # If the photos have folders of their own, any other pictures are plots or masks.
     if any(sheet.path.parent != sheet.source.parent for sheet in sheets):
-        bare = [x for x in bare if x.parent in homes or {*map(str.lower, x.parts)} & {*OF_PHOTOS}]
+        bare = [x for x in bare if x.parent in homes or _is_filed_as_photo(x, found.root)]
     if found.format != "YOLO":
         return {"Did not use {} photos that have no annotation file": [*map(str, bare)]}
     labelled = {_split_of(found, sheet) for sheet in sheets}
@@ -92,6 +93,12 @@ def _add_bare_photos(found: Survey, sheets: list[Sheet]) -> dict[str, list[str]]
     sheets += [sheet for sheet in added if _split_of(found, sheet) in labelled]
     unlabelled = [str(x.path) for x in added if _split_of(found, x) not in labelled]
     return {"Did not use {} photos of splits that have no labels at all": unlabelled}
+
+
+def _is_filed_as_photo(photo: Path, root: Path) -> bool:
+    """Whether it lies under a folder such as `images`, which a split's own root may be inside."""
+    first = len(root.parts) - (2 if is_split(root.name) else 1)
+    return any(name.lower() in OF_PHOTOS for name in photo.parent.parts[max(first, 0) :])
 
 
 def _split_of(found: Survey, sheet: Sheet) -> str:

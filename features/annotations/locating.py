@@ -12,11 +12,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from sharedparts.features.annotations.sheets import Sheet
+from sharedparts.features.listing import is_split
 from sharedparts.features.photos import SUFFIXES, UNREAD_SUFFIXES
 from sharedparts.features.tables import photo_path
 
 OF_PHOTOS, OF_ANNOTATIONS = ("images", "jpegimages"), ("labels", "annotations")
-_USUAL = "images", "JPEGImages"
+_USUAL = "images", "JPEGImages", "data"
 
 
 def mirrored(folder: Path, old: Sequence[str], new: Sequence[str]) -> Path | None:
@@ -38,13 +39,14 @@ def locate_namesakes(sheets: list[Sheet], root: Path, images: Path | None) -> No
     home = sheets[0].source.parent
     if images:
         inside = home.relative_to(root).parts if home.is_relative_to(root) else ()
+        inside = tuple(name for name in inside if name.lower() not in OF_ANNOTATIONS)
         folders = [images.joinpath(*inside[depth:]) for depth in range(len(inside) + 1)]
         folders = [next(filter(Path.is_dir, folders), images)]
     elif (parallel := mirrored(home, OF_ANNOTATIONS, OF_PHOTOS)) and parallel.is_dir():
         folders = [parallel, home]
     else:
         folders = [home, *(above / name for above in (home, home.parent) for name in _USUAL)]
-        folders += [home.parent] * (home.name.lower() in OF_ANNOTATIONS)
+        folders += [home.parent] * bool(re.match("label|ann|xml", home.name.lower()))
 
     def found_in(folder: Path) -> list[Path]:
         by_stem = defaultdict(list)
@@ -59,11 +61,13 @@ def locate_namesakes(sheets: list[Sheet], root: Path, images: Path | None) -> No
 def locate_listed(sheets: list[Sheet], images: Path | None) -> None:
     """Find the photos that one file lists for one split."""
     file, home = sheets[0].source, sheets[0].source.parent
-    splits = [x for x in (sheets[0].split, file.stem.rpartition("_")[2], file.stem) if x]
-    inner = [*(f"images/{x}" for x in splits), *splits, *_USUAL, "data"]
+    words = file.stem.split("_")  # As in instances_my_set or train_labels.
+    splits = [sheets[0].split, "_".join(words[1:]), words[-1], file.stem, *filter(is_split, words)]
+    splits = [*dict.fromkeys(filter(None, splits + [home.name] * bool(images)))]
+    inner = [*(f"images/{x}" for x in splits), *splits, *_USUAL]
     folders = [home, *(home / x for x in inner), *(home.parent / x for x in inner), home.parent]
     folders = [*(images / x for x in splits), images] if images else folders
-    names = [sheet.name for sheet in sheets]
+    names = [sheet.name.lstrip("/") if images else sheet.name for sheet in sheets]
     _settle(sheets, (x for folder in filter(Path.is_dir, folders) for x in readings(names, folder)))
 
 
@@ -87,9 +91,9 @@ def _namesake(sheet: Sheet, folder: Path, candidates: list[Path]) -> Path:
         raise ValueError(f"{sheet.source} could describe {choices}. Remove or rename one photo.")
     if len(candidates) == 1 or not sheet.name:
         return next(iter(candidates), stated)
-    as_written = photo_path(sheet.source.parent, sheet.name)
+    as_written = (photo_path(home, sheet.name) for home in (folder, sheet.source.parent))
     missing = folder / (sheet.source.stem + stated.suffix)
-    return next(filter(os.path.isfile, (stated, as_written)), missing)
+    return next(filter(os.path.isfile, (stated, *as_written)), missing)
 
 
 def _settle(sheets: list[Sheet], options: Iterable[list[Path]]) -> None:

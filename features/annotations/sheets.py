@@ -65,7 +65,7 @@ def marked(
         box = BoundingBox.create(label=label, coords=centred, box_format=BoxFormat.XYWH)
     except AssertionError:  # globox asserts the corners' order, which a careless drag can break.
         return Mark(where, None)
-    except (ParsingError, ValueError, TypeError):
+    except (ParsingError, ValueError, TypeError, OverflowError):
         raise ValueError(f"{where} has a box that is not a label and four numbers.") from None
     return Mark(where, box, *flags)
 

@@ -1,34 +1,19 @@
 """Working out what a path is: which format of annotations, if any, and which files belong to it."""
 
-import json
 import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from xml.etree import ElementTree
 
 from sharedparts.features import tables
 from sharedparts.features.annotations import yolo
 from sharedparts.features.annotations.locating import OF_ANNOTATIONS, OF_PHOTOS, mirrored, stem_of
-from sharedparts.features.listing import entries_of_folder
+from sharedparts.features.annotations.signatures import FORMATS, OTHER, format_of, is_damaged
+from sharedparts.features.listing import entries_of_folder, is_split
 from sharedparts.features.photos import SUFFIXES, UNREAD_SUFFIXES
 
-# Each format's suffixes, and a pattern that only its files have. If a folder has several formats,
-# the first is read.
-FORMATS = {
-    "Pascal VOC": ((".xml",), rb"<annotation[\s>]"),
-    "COCO": ((".json",), rb'"images"\s*:\s*\[(?s:.*)"categories"|"categories"(?s:.*)"images"\s*:'),
-    "YOLO": ((".txt",), rb"(?m)^\W*\d[\d.,eE+-]*([ \t,;]+-?[\d.][\d.,eE+-]*){4}"),
-    "CVAT": ((".xml",), rb"<annotations[\s>]"),
-    "LabelMe": ((".json",), rb'"shapes"\s*:\s*\['),
-    "CSV": ((".csv", ".tsv"), None),
-}
-_OTHER = "other"  # These look like annotations, but are damaged or in a format that is not read.
-_LIKE_BOXES = rb'"(b?box|bounding_?box|box2d|coordinates|regions|rectanglelabels|annotations)"\s*:'
-_LIKE_ANNOTATIONS = r"annotations?(?![a-z])|^instances_|(?<![a-z])b?boxes"
 _TASKS = {"detect", "segment", "pose", "obb", "classify", "train", "val", "track"}
 
 
@@ -67,11 +52,15 @@ def survey(source: Path, has_images: bool) -> Survey | None:
         root = source.parents[2]
         return Survey("Pascal VOC", root, _listed_in(source, root))
     if suffix in (".json", ".xml"):
-        if (found := _format_of(source)) not in FORMATS:
+        if (found := format_of(source)) not in FORMATS:
             raise _unreadable([source])
         return Survey(found, source.parent, [source])
-    if suffix in tables.TABLE_SUFFIXES and tables.box_columns(tables.header_of(source)):
-        return Survey("CSV", source.parent, [source])
+    if suffix in tables.TABLE_SUFFIXES:
+        if tables.box_columns(header := tables.header_of(source)):
+            return Survey("CSV", source.parent, [source])
+        # A listing of photos that only hints at boxes is read as one, with a warning.
+        if suffix != ".txt" and format_of(source) == OTHER and not tables.hints_at_boxes(header):
+            raise _unreadable([source])
     return None
 
 
@@ -82,102 +71,92 @@ def _of_folder(root: Path, has_images: bool, is_yolo: bool = False) -> Survey | 
         if other := mirrored(root, old, new):
             files += [x for x in _files_under(other) if _is_photo(x) == wanted]
     photos, by_format = [*filter(_is_photo, files)], defaultdict(list)
-    labels = {x for photo in photos for x in _possible_labels(photo)}
-    for file in (file for file in files if file.name.lower() not in yolo.NAME_LISTS):
-        by_format[_format_of(file)].append(file)
-    texts = [x for x in by_format[None] if x.suffix.lower() == ".txt"]
-    paired = {x for x in texts + by_format["YOLO"] if (x.parent, stem_of(x)) in labels}
-    # Any table of numbers looks like YOLO, so one must also lie where labels do.
-    placed = (
-        x in paired or has_images or x.parent == root or _is_apart(x) for x in by_format["YOLO"]
-    )
-    has_yolo = is_yolo or any(placed) or any(map(_is_apart, paired))
-    present = [x for x in FORMATS if (has_yolo if x == "YOLO" else by_format[x] and not is_yolo)]
+    for file in (file for file in files if not yolo.is_list_of_names(file)):
+        by_format[format_of(file)].append(file)
+    labels, strays = _yolo_labels(root, photos, by_format, is_yolo or has_images)
+    by_format["YOLO"] = labels
+    present = ["YOLO"] if is_yolo else [name for name in FORMATS if by_format[name]]
+    if 0 < len(by_format["Pascal VOC"]) < len(labels) and not is_yolo:
+        present.remove("Pascal VOC")
     if not present:
-        if by_format[_OTHER]:
-            raise _unreadable(by_format[_OTHER])
-        for file in filter(_is_damaged, by_format[None]):
+        if by_format[OTHER]:
+            raise _unreadable(by_format[OTHER])
+        for file in filter(is_damaged, by_format[None]):
             message = f"{file} is damaged. If it held annotations, those are not used."
             warnings.warn(message, stacklevel=2)
         return None
 
     found = Survey(chosen := present[0], root, by_format.pop(chosen), photos)
-    homes = {file.parent for file in found.files} - {root}
-    for file in (x for x in by_format.pop(None) if x.suffix.lower() in FORMATS[chosen][0]):
-        if file in paired:
-            found.files.append(file)
-        elif chosen != "YOLO" or _is_apart(file) or file.parent in homes:
-            by_format[_OTHER].append(file)
-    by_format["YOLO"] *= has_yolo
+    alike = [file for file in by_format.pop(None) if file.suffix.lower() in FORMATS[chosen][0]]
+    by_format[OTHER] += strays if chosen == "YOLO" else alike
     for name, others in by_format.items():
         reason = f"it is in the {name} format, and {chosen} is read. To use it, give it alone."
-        reason = f"it is not in the {chosen} format, or is damaged." if name == _OTHER else reason
+        reason = f"it is not in the {chosen} format, or is damaged." if name == OTHER else reason
         found.unused += [f"{file}: {reason}" for file in others]
-    for name in ("trainval", "train", "val", "test") if chosen == "Pascal VOC" else ():
-        if (file := root / "ImageSets" / "Main" / f"{name}.txt").is_file():
-            found.splits |= dict.fromkeys(_listed_in(file, root), name)
+    lists = [x for x in files if x.parent.parts[-2:] == ("ImageSets", "Main") and is_split(x.stem)]
+    for file in sorted(lists, key=lambda file: file.stem != "trainval"):  # That one is the union.
+        found.splits |= dict.fromkeys(_listed_in(file, file.parents[2]), file.stem)
     return found
+
+
+def _yolo_labels(
+    root: Path, photos: list[Path], by_format: dict[str | None, list[Path]], is_expected: bool
+) -> tuple[list[Path], list[Path]]:
+    """The YOLO label files, even empty or damaged ones, and other text files that lie among them.
+
+    Any table of numbers looks like YOLO, so at least one must also be named or placed as a label.
+    """
+    numeric, stems = by_format["YOLO"], {*map(stem_of, photos)}
+    texts = [file for file in by_format[None] if file.suffix.lower() == ".txt"]
+    folders = {home: _label_folders(home) for home in {photo.parent for photo in photos}}
+    beside = {(photo.parent, stem_of(photo)) for photo in photos}
+    apart = {(folders[photo.parent][0], stem_of(photo)) for photo in photos} - beside
+    is_placed = any((file.parent, stem_of(file)) in apart for file in texts + numeric)
+    # A folder named "labels" counts unless it lies above the folder that was given.
+    is_named = any(
+        stem_of(file) in stems
+        or any(up.name == "labels" and up not in root.parents for up in file.parents[:2])
+        for file in numeric
+    )
+    if not (is_expected or is_placed or is_named or (numeric and not photos)):
+        return [], []
+    homes, places = {file.parent for file in numeric}, beside | apart
+    paired = [
+        file
+        for file in texts
+        if (file.parent, stem_of(file)) in places
+        or (file.parent in homes and stem_of(file) in stems)
+    ]
+    homes = (homes | {folder for folder, _ in apart}) - {root}
+    return numeric + paired, sorted(x for x in {*texts} - {*paired} if x.parent in homes)
 
 
 def _of_description(file: Path, has_images: bool) -> Survey:
     """The splits that a YOLO data set's YAML file names, or without any, its whole folder."""
     root, entries, unused = yolo.layout(file)
-    entries = entries or [("", root)]
-    found = Survey("YOLO", root, [], description=file, unused=unused)
-    for split, entry in entries:
+    found = Survey("YOLO", root, [], description=file, unused=[] if has_images else unused)
+    for split, entry in entries or [("", root)]:
         if not (part := entry.is_dir() and _of_folder(entry, has_images, is_yolo=True)):
             part = Survey("YOLO", root, [], yolo.listed_photos(entry, root))
-            places = (x for photo in part.photos for x in _possible_labels(photo))
-            texts = (tables.photo_path(folder, f"{stem}.txt") for folder, stem in places)
+            folders = {home: _label_folders(home) for home in {x.parent for x in part.photos}}
+            texts = (
+                tables.photo_path(folder, f"{photo.stem}.txt")
+                for photo in part.photos
+                for folder in folders[photo.parent]
+            )
             part.files = [*filter(Path.is_file, texts)]
         found.files += part.files
         found.photos += part.photos
         found.unused += part.unused
         found.splits = dict.fromkeys(part.files + part.photos, split) | found.splits
     found.files = [*dict.fromkeys(found.files)]
-    others = (x for x in {*_files_under(root)} - {*found.files} if _is_apart(x))
+    others = {*_files_under(root), *_files_under(file.parent / "labels")} - {*found.files}
     found.unused += [
-        f"{x}: no split in {file.name} has its photo."
-        for x in sorted(others)
-        if _format_of(x) == "YOLO"
+        f"{other}: no split in {file.name} has its photo."
+        for other in sorted(others)
+        if other.suffix.lower() == ".txt" and format_of(other) == "YOLO"
     ]
     return found
-
-
-def _format_of(file: Path) -> str | None:
-    suffix = file.suffix.lower()
-    if suffix not in (".xml", ".json", ".txt", ".csv", ".tsv") or not file.is_file():
-        return None
-    content = file.read_bytes().replace(b"\0", b"")  # The patterns then suit UTF-16 too.
-    for name, (suffixes, pattern) in FORMATS.items():
-        if suffix in suffixes and pattern and re.search(pattern, content):
-            return name
-    is_named_so = re.search(_LIKE_ANNOTATIONS, file.stem.lower())
-    if suffix in (".xml", ".json"):
-        is_filed_so = file.parent.name.lower() == "annotations"
-        return _OTHER if is_named_so or is_filed_so or re.search(_LIKE_BOXES, content) else None
-    try:
-        header = tables.header_of(file) if suffix != ".txt" or is_named_so else []
-    except ValueError:
-        if suffix != ".txt" and re.search(rb"(?i)x_?(min|tl|cent)|bbox|x1\b", content[:1000]):
-            return "CSV"  # Its reader says what is wrong with it.
-        return _OTHER if is_named_so else None
-    return (
-        "CSV" if tables.box_columns(header) else _OTHER if tables.hints_at_boxes(header) else None
-    )
-
-
-def _is_damaged(file: Path) -> bool:
-    readers: dict[str, Callable[[Path], object]] = {
-        ".json": lambda path: json.loads(path.read_bytes()),
-        ".xml": ElementTree.parse,
-        ".csv": tables.text_of,
-    }
-    try:
-        readers.get(file.suffix.lower(), str)(file)
-    except (ValueError, ElementTree.ParseError):
-        return True
-    return False
 
 
 def _unreadable(files: list[Path]) -> ValueError:
@@ -209,16 +188,9 @@ def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
     ]
 
 
-def _possible_labels(photo: Path) -> list[tuple[Path, str]]:
-    """Where YOLO would keep a photo's label: beside it, or in the parallel folder."""
-    parts = photo.parent.parts
-    places = [place for place, part in enumerate(parts) if part.lower() in OF_PHOTOS]
-    parallel = [Path(*parts[:place], "labels", *parts[place + 1 :]) for place in places[-1:]]
-    return [(folder, stem_of(photo)) for folder in (*parallel, photo.parent)]
-
-
-def _is_apart(file: Path) -> bool:
-    return "labels" in map(str.lower, file.parent.parts)
+def _label_folders(folder: Path) -> list[Path]:
+    """Where YOLO would keep the labels of a folder of photos: in a parallel one, or with them."""
+    return [*filter(None, [mirrored(folder, OF_PHOTOS, ["labels"]), folder])]
 
 
 def _is_photo(file: Path) -> bool:

@@ -1,5 +1,6 @@
 """The XML formats: Pascal VOC, with one file per photo, and CVAT's, with one for many photos."""
 
+import os
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
@@ -21,7 +22,10 @@ def read_voc(file: Path) -> list[Sheet]:
         )
         for number, node in enumerate(root.findall(".//object"), 1)
     ]
-    return [Sheet(file, (root.findtext("filename") or "").strip(), marks, size)]
+    name, path = ((root.findtext(tag) or "").strip() for tag in ("filename", "path"))
+    return [
+        Sheet(file, path if os.path.isabs(path) and os.path.isfile(path) else name, marks, size)
+    ]
 
 
 def read_cvat(file: Path) -> list[Sheet]:

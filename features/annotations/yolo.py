@@ -14,7 +14,7 @@ from sharedparts.features.annotations.locating import readings
 from sharedparts.features.annotations.sheets import Mark, Sheet, marked
 from sharedparts.features.tables import photo_path, text_of
 
-NAME_LISTS = "classes.txt", "obj.names", "classes.names", "_darknet.labels"
+_NULL = None, "", "null", "~"
 
 
 class Classes(NamedTuple):
@@ -31,6 +31,10 @@ def read_yolo(classes: Classes, file: Path) -> list[Sheet]:
     return [Sheet(file, marks=marks, relative=True)]
 
 
+def is_list_of_names(file: Path) -> bool:
+    return file.name.lower() in ("classes.txt", "_darknet.labels") or file.suffix == ".names"
+
+
 def layout(file: Path) -> tuple[Path, list[tuple[str, Path]], list[str]]:
     """A YAML file's root folder, each split's folders or lists, and what could not be followed."""
     content, faults, entries = _content(file), [], []
@@ -42,10 +46,12 @@ def layout(file: Path) -> tuple[Path, list[tuple[str, Path]], list[str]]:
         names = content.get(split) or []
         for name in map(str, names if isinstance(names, list) else [names]):
             # Roboflow writes "../train/images" for a folder that lies beside the file.
-            options = [x for (x,) in readings([name.rstrip("/\\")], root) if x.exists()]
+            inside = photo_path(root, name.removeprefix("../"))
+            stated_paths = (path for (path,) in readings([name.rstrip("/\\")], root))
+            options = [path for path in (inside, *stated_paths) if path.exists()]
             if options:
                 entries.append((split, Path(os.path.normpath(options[0]))))
-            elif name not in ("null", "~"):
+            elif name not in _NULL:
                 faults.append(f"{file}: there is no {name!r} for the split {split}.")
     return root, entries, faults
 
@@ -66,14 +72,15 @@ def classes_for(folder: Path, root: Path, given: Path | None) -> tuple[Classes, 
     """
     upwards = folder, *folder.parents
     labels = next((x for x in upwards if x.name.lower() == "labels"), folder)
-    near = [x for x in upwards if x.is_relative_to(root) or x.is_relative_to(labels.parent.parent)]
+    near = [x for x in upwards if x.is_relative_to(root) or x in labels.parents[:3]]
     levels = [[x for x in [_classes_in(given)] if x.names]] if given else []
     levels += [
-        [x for x in _descriptions_in(home) if not (given and _is_yaml(x.file))] for home in near
+        [x for x in _descriptions_in(home, folder) if not (given and _is_yaml(x.file))]
+        for home in near
     ]
     if not any(levels):  # LabelImg leaves its list only among the labels that it has written.
         homes = {*labels.glob("**/"), *root.glob("*/"), *root.glob("*/labels/")}
-        levels = [[x for home in sorted(homes) for x in _descriptions_in(home)]]
+        levels = [[x for home in sorted(homes) for x in _descriptions_in(home, folder)]]
     first, *rivals = next(filter(None, levels), [Classes()])
     for rival in (x for x in rivals if x.names != first.names):
         raise ValueError(
@@ -89,20 +96,24 @@ def classes_for(folder: Path, root: Path, given: Path | None) -> tuple[Classes, 
     return first._replace(num_keypoint_values=poses), faults
 
 
-def _descriptions_in(folder: Path) -> Iterator[Classes]:
-    """A YAML file whose `path` leads nowhere gives way to any whose `path` does."""
+def _descriptions_in(folder: Path, labels: Path) -> Iterator[Classes]:
+    """What may describe these labels. A YAML file's `path` can show that it is for others."""
     files = sorted(x for x in folder.iterdir() if x.is_file() and not x.name.startswith("."))
-    described = [
-        x for x in filter(_is_yaml, files) if b"names" in x.read_bytes().replace(b"\0", b"")
-    ]
-    rooted = [x for x in described if _stated_root(x, _content(x))]
-    lists = [x for x in files if x.name.lower() in NAME_LISTS]
+    roots = {
+        file: _stated_root(file, _content(file))
+        for file in filter(_is_yaml, files)
+        if re.search(rb"\bnames\W*:", file.read_bytes().replace(b"\0", b""))
+    }
+    rooted = [file for file, root in roots.items() if root and labels.is_relative_to(root)]
+    # A data set that has been moved or copied still has its old path.
+    described = [file for file, root in roots.items() if not root or folder not in root.parents]
+    lists = [x for x in files if is_list_of_names(x)]
     yield from (x for x in map(_classes_in, (rooted or described) + lists) if x.names is not None)
 
 
 def _classes_in(file: Path) -> Classes:
     if not _is_yaml(file):
-        return Classes(file, dict(enumerate(text_of(file).strip().splitlines())))
+        return Classes(file, dict(enumerate(map(str.strip, text_of(file).strip().splitlines()))))
     content = _content(file)
     if not isinstance(names := content.get("names"), list | dict):
         return Classes(file)
@@ -128,7 +139,7 @@ def _content(file: Path) -> dict[str, Any]:
 
 def _stated_root(file: Path, content: dict[str, Any]) -> Path | None:
     """Ultralytics reads a relative `path` from the working folder, or from a folder `datasets`."""
-    home, path = file.parent, str(content.get("path") or ".")
+    home, path = file.parent, "." if content.get("path") in _NULL else str(content["path"])
     bases = home, home.parent, Path.cwd(), home / "datasets", home.parent / "datasets"
     options = (Path(os.path.normpath(photo_path(base, path))) for base in bases)
     return next(filter(Path.is_dir, options), None)

@@ -126,6 +126,10 @@ CVAT = '<annotations><image name="p.png"><box label="dog" xtl="30" ytl="0" xbr="
         ({"p.xml": voc_text(DOG), "cat/q.png": PHOTO}, "", "have no annotation file"),
         ({"a.xml": CVAT.format('<tag label="dog"/>')}, "", "a.xml, tag 2 of p.png"),
         ({"a.csv": f"{TABLE}\np.png,dog,20,10,80,50"}, "", ""),
+        ({"a.csv": "Image,Label,X (px),Y (px),W (px),H (px)\np.png,dog,20,10,60,40"}, "", ""),
+        ({"labels/p.txt": f"0 {LINE}", "a.names": "dog \ncat", "a.yml": "hostnames: ["}, "", ""),
+        ({"a/labels/p.xml": voc_text(DOG), "a/data/p.png": PHOTO}, "a", ""),
+        ({"a/train_annotations.json": coco_with(), "a/train/p.png": PHOTO}, "a", ""),
     ],
 )  # fmt: skip
 def test_what_tools_and_people_write(files, given, warning, tmp_path):
@@ -147,8 +151,11 @@ def test_what_tools_and_people_write(files, given, warning, tmp_path):
         ({"a.json": coco_with(categories=[{"id": 0, "name": None}])}, "no name for the id 0"),
         ({"a.json": coco_with(categories=[{"id": 0, "name": x} for x in "ab"])}, "id 0 to both"),
         ({"a.json": coco_with(images=[{"id": 0, "file_name": x} for x in "ab"])}, "id 0 to both"),
+        ({"train.txt": "p.png 30,20,70,60,0"}, "train.txt is damaged, or holds"),
+        ({"metadata.jsonl": '{"objects": {"bbox": []}}'}, "metadata.jsonl is damaged, or holds"),
+        ({"a.csv": 'image,label\np.png,"[{""rectanglelabels"": []}]"'}, "in another format"),
         ({"a.json": one_box(image_id=3)}, "annotation 1 has the image_id 3"),
-        ({"cat/a.json": [{"image": "p.png", "annotations": []}]}, "in another format"),
+        ({"cat/a.json": [{"image": "p.png", "coordinates": {"x": 1}}]}, "in another format"),
         ({"a.csv": f'{TABLE}\np.png,dog,"1,100",10.5,80,50'}, "line 2: '1,100'"),
         ({"a.csv": f"{TABLE},difficult\np.png,dog,20,10,80,50,WAHR"}, "line 2 has 'WAHR'"),
         ({"a.csv": f"{TABLE},width,height\np.png,dog,20,10,80,50,100,50"}, "drawn on 100 × 50"),
@@ -160,6 +167,35 @@ def test_what_is_ambiguous_is_refused_by_name(files, cause, tmp_path):
     found, said = outcome(tmp_path)
     assert found is None
     assert cause in said
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.json", {"categories": ["cat"], "images": 2, "coordinates": [51.5, -0.1]}),
+        ("README.txt", "2019, 2020, 2021, 2022, 2023"),
+        ("labels.csv", "path,label,x,y\ncat/p.png,cat,1,2"),
+        ("log.csv", "epoch,max_min,loss"),
+        ("cat/p.txt", "A cat on some boxes"),
+    ],
+)
+def test_harmless_files_are_not_annotations(name, content, tmp_path):
+    put(tmp_path / "labels/pets/cat/p.png", PHOTO)
+    put(tmp_path / "labels/pets" / name, content)
+    assert annotated_photos(tmp_path / "labels/pets") is None
+
+
+def test_nothing_is_taken_from_a_neighbouring_data_set_or_split(tmp_path):
+    for shade, home in enumerate(["train", "v2/train", "val"]):
+        put(tmp_path / home / "images/p.png", PHOTO._replace(shade=shade))
+        put(tmp_path / home / "labels/p.txt", f"0 {LINE}")
+    put(tmp_path / "other.yaml", "path: v2\nnames: [car]")
+    description = put(tmp_path / "v2/data.yaml", "train: ../train/images\nnames: [dog]")
+    assert outcome(description) == ({(1, "dog", *BOX)}, "")
+    assert outcome(tmp_path / "val") == ({(2, "0", *BOX)}, "")
+    rows = "".join(f"\nimages/p.png,{split},20,10,80,50,{split}" for split in ("train", "val"))
+    table = put(tmp_path / "a.csv", f"{TABLE},split{rows}")
+    assert outcome(table) == ({(0, "train", *BOX), (2, "val", *BOX)}, "")
 
 
 def test_a_table_in_another_encoding_is_not_passed_over(tmp_path):
