@@ -6,7 +6,6 @@ are computed once per image and part, and not once per feature and part.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -46,11 +45,16 @@ class Tabulated:
         return [*(table.cell(image, category, part) for table in self.tables), self.constants]
 
     def __call__(self, point: Array, image: Array, category: Array, part: Array | None) -> Array:
-        of_entries, entries = partial(self.of_entries, point), self.entries(image, category, part)
+        entries = self.entries(image, category, part)
         if part is None:
-            axes = [0] * len(self.tables) + [None]
-            return jax.vmap(of_entries, (axes,), axis_size=self.num_parts)(entries)
-        return of_entries(entries)
+            return self.of_parts(point, entries[:-1], self.num_parts)
+        return self.of_entries(point, entries)
+
+    def of_parts(self, point: Array, rows: list[Any], count: int) -> Array:
+        """The log density under each of `count` parts, given their entries of each table."""
+        return jax.vmap(lambda x: self.of_entries(point, [*x, self.constants]), axis_size=count)(
+            rows
+        )
 
 
 def is_arithmetic(density: Traced) -> bool:

@@ -24,8 +24,11 @@ from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import SMALL
 from sharedparts.model.numerics.loops import as_one_kernel, gather, read, write
+from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.numerics.variates import pick, pick_by_totals, pick_each, relative_weights
 from sharedparts.model.places import AnyFamily
+from sharedparts.model.rows import Rows
+from sharedparts.model.tabulation import Tabulated
 
 # The most feature × part entries per tile, on an accelerator and on a CPU.
 _TILE_ENTRIES, _CPU_TILE_ENTRIES = 2**25, 2**15
@@ -41,7 +44,7 @@ class Feature(NamedTuple):
         image: The index of its image.
         part: Its current part.
         uniform: The uniform random number that determines its choice.
-        shortlist: The index of its shortlist among those of all categories, or None.
+        block: The block on its shortlist, if features choose from shortlists.
     """
 
     seen: Array
@@ -49,7 +52,7 @@ class Feature(NamedTuple):
     image: Array
     part: Array
     uniform: Array
-    shortlist: Any = None
+    block: Any = None
 
 
 Weights = Callable[[Feature], Float[Array, " choice"]]
@@ -94,25 +97,63 @@ def _from_all(mixture: Mixture, present_is_likely: bool, features: Feature) -> A
 def _from_shortlists(
     mixture: Mixture, lists: Shortlists, levels: Array, features: Feature
 ) -> Array:
-    """Choose each feature's shortlist by the uniform `levels`, and draw its part from it."""
-    log_joints, (_, num_blocks, size) = mixture.log_joints(), lists.factors.shape
-    parts = jax.vmap(jax.vmap(listed, (None, 0)), (0, None))(lists.order, jnp.arange(num_blocks))
-    parts, factors = parts.reshape(-1, size), lists.factors.reshape(-1, size)
+    """Draw each feature's list by its uniform number in `levels`, and then its part."""
+    _, num_blocks, size = lists.factors.shape
+    log_joints, of_listed = mixture.log_joints(), _listed_log_joints(mixture, lists)
     categories = gather(mixture.categories, features.image.clip(max=len(mixture.categories) - 1))
-    numbers = categories * num_blocks + jax.vmap(lists.block)(categories, features.part, levels)
+    blocks = jax.vmap(lists.block)(categories, features.part, levels)
 
     def weights(feature: Feature) -> Float[Array, " entry"]:
-        # XLA fuses the look-up with the arithmetic, so only the listed parts are evaluated.
-        logs, (on_list, factor) = (
-            log_joints(*feature[:3]),
-            read((parts, factors), feature.shortlist),
-        )
-        return factor * relative_weights(gather(logs, on_list), read(logs, feature.part))
+        category = read(mixture.categories, feature.image)
+        factors = read(lists.factors.reshape(-1, size), category * num_blocks + feature.block)
+        present = read(log_joints(*feature[:3]), feature.part)
+        return factors * relative_weights(of_listed(feature), present)
 
     is_small = _is_arithmetic(mixture)
     width = size if is_small else mixture.width
-    entries = _choose(weights, width, is_small, features._replace(shortlist=numbers))
-    return gather(parts.ravel(), numbers * size + entries)
+    entries = _choose(weights, width, is_small, features._replace(block=blocks))
+    return lists.part(categories, blocks, entries)
+
+
+def _listed_log_joints(mixture: Mixture, lists: Shortlists) -> Weights:
+    """A function from a feature to the log joint density of each part on its list.
+
+    Picking entries out of an array costs more than the arithmetic. So the tables of the weights
+    and of the positions are first put in each category's order, in which a list is two slices.
+    """
+
+    def in_order(table: Rows) -> Rows:
+        by_image = table.owner == "image"
+        order = lists.order[mixture.categories] if by_image else lists.order
+
+        def ordered(values: Array) -> Array:
+            return jax.vmap(gather)(
+                jnp.broadcast_to(values, (len(order), *values.shape[1:])), order
+            )
+
+        return Rows(jax.tree.map(ordered, table.values), "image" if by_image else "category")
+
+    density = mixture.places[0].density() if len(mixture.places) == 1 else None
+    tables = [jax.tree.map(safe_log, mixture.shares())]
+    tables = [*map(in_order, tables + (density.tables if isinstance(density, Tabulated) else []))]
+    of_words, of_marks = mixture.appearance.density(), mixture.mark_log_densities()
+    of_places = [] if isinstance(density, Tabulated) else [x.density() for x in mixture.places]
+
+    def log_joints(feature: Feature) -> Float[Array, " entry"]:
+        image, category = feature.image, read(mixture.categories, feature.image)
+        position = feature.point[: len(feature.point) - len(mixture.marks)]
+        parts, found, *entries = listed(
+            [read(lists.order, category), *(x.at(image, category) for x in tables)], feature.block
+        )
+        # XLA merges the lookup with this arithmetic, so that it computes only the listed entries.
+        others = sum(of_marks(feature.point, image), of_words(feature.seen, image, category))
+        if isinstance(density, Tabulated):
+            found += density.of_parts(position, entries, len(parts))
+        else:
+            others += jnp.concatenate([each(position, image, category, None) for each in of_places])
+        return found + gather(others, parts)
+
+    return log_joints
 
 
 def _is_arithmetic(mixture: Mixture) -> bool:

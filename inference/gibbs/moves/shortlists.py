@@ -85,6 +85,11 @@ class Shortlists(NamedTuple):
         drawn = read(self.lottery.ravel(), category * self.lottery.shape[1] + ticket)
         return jnp.where(rank < CORE, drawn, jax.lax.div(rank - CORE, jnp.int32(BLOCK)))
 
+    def part(self, category: Array, block: Array, entry: Array) -> Array:
+        """The part at this entry of a list."""
+        rank = entry + jnp.where(entry < CORE, 0, block * BLOCK)
+        return gather(self.order.ravel(), category * self.order.shape[1] + rank)
+
 
 def listed(ranked: Tree, block: ArrayLike) -> Tree:
     """Select one shortlist's entries from arrays that are sorted in a category's `order`.
@@ -92,10 +97,13 @@ def listed(ranked: Tree, block: ArrayLike) -> Tree:
     Combining two overlapping slices is several times faster than gathering the entries by index.
     """
     size, first = CORE + BLOCK, unsigned(block * BLOCK)
+    in_core = jnp.arange(size) < CORE
 
     def entries(values: Array) -> Array:
         ending_in_block = jax.lax.dynamic_slice_in_dim(values, first, size)
-        return jnp.where(jnp.arange(size) < CORE, values[:size], ending_in_block)
+        return jnp.where(
+            in_core.reshape(size, *[1] * (values.ndim - 1)), values[:size], ending_in_block
+        )
 
     return jax.tree.map(entries, ranked)
 
