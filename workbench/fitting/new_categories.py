@@ -75,7 +75,7 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
         weights = np.tile(fitted.part_weights.mean(axis=0), (new.num_categories, 1))
         start = {"part_weights": weights}
         if fitted.reference is not None:
-            sums = np.zeros((len(new), 2))
+            sums = np.zeros((len(new), new.num_axes))
             np.add.at(sums, new.image_index, new.positions - weights[0] @ fitted.part_mean[0])
             start["reference"] = sums / np.maximum(new.lengths, 1)[:, None]
         state = kernel.start(jax.random.PRNGKey(number), given, given.updated({}, **start))

@@ -21,7 +21,7 @@ _FITS = {
     "log_joint": "Log joint",
     "lp": "Log posterior density",
     "loss": "Loss (−ELBO)",
-    "feature_log_likelihood": "Log likelihood a feature",
+    "feature_log_likelihood": "Log likelihood per feature",
 }
 _SECOND = {"occupied_parts": "Occupied parts", "n_steps": "Leapfrog steps"}
 

@@ -147,7 +147,7 @@ def held_out_against_time(table: pd.DataFrame, *, ax: Axes | None = None) -> Axe
     ax.set_xscale("symlog", linthresh=linear_until, linscale=0.4)
     ax.xaxis.set_major_formatter("{x:g}")
     ax.set_xlim(-0.2 * linear_until, 1.3 * max(curves["seconds"].max(), linear_until))
-    ax.set(xlabel="Seconds of sampling", ylabel="Held-out log likelihood a feature")
+    ax.set(xlabel="Seconds of sampling", ylabel="Held-out log likelihood per feature")
     ax.grid(color="0.92")
     open_frame(ax)
     return ax
