@@ -1,9 +1,14 @@
 """Sphinx's settings. The repository is the source folder, so links work there and on the site."""
 
+import re
+
+from docutils import nodes
+from latex2mathml.converter import convert
+
 project = "sharedparts"
 root_doc = "docs/index"
 include_patterns = ["README.md", "CONTRIBUTING.md", "docs/*.md", "notebooks/*.ipynb"]
-extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
 
 default_role = "code"
 myst_enable_extensions = ["dollarmath"]
@@ -17,7 +22,40 @@ autodoc_default_options = {"members": True, "exclude-members": ", ".join(added)}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+strip_signature_backslash = True  # Without this, an attribute such as `centres_` loses its "_".
 
 html_theme = "furo"
 html_title = project
 html_show_copyright = False
+html_static_path = ["static"]
+html_css_files = ["site.css"]
+# Browsers typeset MathML themselves, so the site loads no MathJax and works without a network.
+html_math_renderer = "mathml"
+
+
+def to_mathml(latex, display):
+    """Convert LaTeX to MathML, correcting the places where latex2mathml differs from TeX."""
+    mathml = convert(latex.replace("{aligned}", "{align*}"), display=display)
+    # Capital Greek letters are upright, and a semicolon is punctuation.
+    mathml = re.sub(r"<mi>(?=&#x003(9.|A.);)", '<mi mathvariant="normal">', mathml)
+    return mathml.replace("<mi>;</mi>", "<mo>;</mo>")
+
+
+def write_inline_math(translator, node):
+    """Write a formula within a sentence."""
+    translator.body.append(f'<span class="math">{to_mathml(node.astext(), "inline")}</span>')
+    raise nodes.SkipNode
+
+
+def write_display_math(translator, node):
+    """Write a displayed equation, with the number from its `tag` command at the right."""
+    latex, *tags = re.split(r"\\tag\{(.*?)\}\s*$", node.astext())
+    number = f'<span class="equation-number">({tags[0]})</span>' if tags else ""
+    start = translator.starttag(node, "div", CLASS="math")
+    translator.body.append(f"{start}<div>{to_mathml(latex, 'block')}</div>{number}</div>\n")
+    raise nodes.SkipNode
+
+
+def setup(app):
+    """Register the MathML renderer."""
+    app.add_html_math_renderer("mathml", (write_inline_math, None), (write_display_math, None))
