@@ -13,6 +13,7 @@ extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ex
 default_role = "code"
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
+myst_update_mathjax = False
 nb_execution_mode = "off"  # The notebooks are stored with their outputs, and the tests run them.
 # scikit-learn adds these methods, whose text links to its own manual.
 added = [
@@ -22,6 +23,7 @@ autodoc_default_options = {"members": True, "exclude-members": ", ".join(added)}
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+napoleon_attr_annotations = False  # Attributes' types would spell out jaxtyping's internals.
 strip_signature_backslash = True  # Without this, an attribute such as `centres_` loses its "_".
 
 html_theme = "furo"
@@ -35,9 +37,12 @@ html_math_renderer = "mathml"
 
 def to_mathml(latex, display):
     """Convert LaTeX to MathML, correcting the places where latex2mathml differs from TeX."""
-    mathml = convert(latex.replace("{aligned}", "{align*}"), display=display)
-    # Capital Greek letters are upright, and a semicolon is punctuation.
+    latex = re.sub(r"\\mathcal (\w)", r"\\mathcal{\1}", latex.replace("{aligned}", "{align*}"))
+    mathml = convert(latex, display=display)
+    # Capital Greek letters are upright. A semicolon, "is distributed as" and "log" need spacing.
     mathml = re.sub(r"<mi>(?=&#x003(9.|A.);)", '<mi mathvariant="normal">', mathml)
+    mathml = re.sub(r"<m[io]>(~|&#x0007E;|&#x0223C;)</m[io]>", "<mo>&#x0223C;</mo>", mathml)
+    mathml = mathml.replace("<mi>log</mi>", '<mo lspace="0.17em" rspace="0.17em">log</mo>')
     return mathml.replace("<mi>;</mi>", "<mo>;</mo>")
 
 
