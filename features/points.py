@@ -84,9 +84,13 @@ def as_numbers(table: Path, columns: list[pd.Series], separator: str) -> list[pd
     for cells in columns:
         _refuse(table, cells, ~cells.str.fullmatch(_NUMBER), "is not a plain number")
     commas, points = ([x[x.str.contains(sign, regex=False)] for x in columns] for sign in ",.")
-    if any(map(len, commas)):
-        for cells in commas if any(map(len, points)) else ():
-            fault = "has a comma, for thousands or decimals, where other numbers have a point"
+    if any(map(len, points)):
+        line, example = next(item for cells in points for item in cells.items())
+        fault = (
+            "has a comma, for thousands or decimals, where other numbers have a point, such as "
+            f"{example!r} on line {line}"
+        )
+        for cells in commas:
             _refuse(table, cells, cells != "", fault)
     marked = commas if any(map(len, commas)) else points if separator == ";" else []
     if all(cells.str.fullmatch(_THOUSANDS).all() for cells in marked):

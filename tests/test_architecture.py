@@ -125,9 +125,9 @@ def test_only_the_estimator_touches_its_private_attributes():
     assert touching == {"estimator.py"}
 
 
-def test_only_two_files_use_experimental_features():
+def test_only_three_files_use_experimental_features():
     found = [path.name for path in SOURCES if "jax.experimental" in path.read_text("utf-8")]
-    assert found == ["executables.py", "loops.py"]
+    assert sorted(found) == ["executables.py", "loops.py", "shards.py"]
 
 
 def test_every_folder_is_packaged():

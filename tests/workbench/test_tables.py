@@ -223,7 +223,7 @@ def test_a_csv_reads_alike_however_it_is_saved(tmp_path, encoding, sep, decimal)
     [
         ('g,t,x,y\n1,a,"1,200",3\n1,a,950,4', "line 2: '1,200' .* thousands"),
         ("g;t;x;y\n1;a;1.200;3\n1;a;950;4", "line 2: '1.200' .* thousands"),
-        ("g;t;x;y\n1;a;1,5;3\n1;a;1.200;4", "line 3: '1.200' .* comma"),
+        ("g;t;x;y\n1;a;1,5;3\n1;a;1.200;4", "line 2: '1,5' .* comma.* '1.200' on line 3"),
         ("g;t;x;y\n1;a;1.200,5;3", "line 2: .* not a plain number"),
         ("g,t,x,y\n1,a,1,5,3,5", "line 2 has 6 cells"),
         ("g,t,x,y\n1,a,,3", "line 2: '' in the column 'x'"),

@@ -39,7 +39,7 @@ class Album:
     """Collects the patches that are wanted of a corpus, so that each photo is read only once."""
 
     def __init__(self, corpus: Corpus) -> None:
-        self._corpus = corpus
+        self._photographed = corpus
         self._strips: list[Strip] = []
 
     def strip(self, features: Sequence[int], is_square: bool = False) -> Strip:
@@ -49,7 +49,7 @@ class Album:
     def cut(self) -> None:
         """Give every strip that has any features its `source`."""
         features = sorted({feature for strip in self._strips for feature in strip.features})
-        patches = patch_strips(self._corpus, [[feature] for feature in features], 1)
+        patches = patch_strips(self._photographed, [[feature] for feature in features], 1)
         patch_of = dict(zip(features, patches, strict=True))
         for strip in (strip for strip in self._strips if strip.features):
             row = [patch_of[feature] for feature in strip.features]

@@ -37,6 +37,7 @@ STATE_NAMES = {
     "rng_key": "rng_key",
     "log_joint": None,
     "occupied_parts": None,
+    "shards": None,
     "z": "z",
     "loss": "loss",
     "iterations_left": "iterations_left",

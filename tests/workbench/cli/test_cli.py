@@ -209,7 +209,7 @@ def test_an_absurd_scale_is_refused(command, run_file, toys):
 
 
 def test_predict_explains_and_abstains(command, run_file, toys, tmp_path):
-    photos = next((toys / "test").glob("*/*")), next((toys / "background" / "test").iterdir())
+    photos = min((toys / "test").glob("*/*")), min((toys / "background" / "test").iterdir())
     status, output, errors = command("predict", run_file, *photos, "--abstain=.05", "--explain=why")
     assert status == 0
     assert [line.split("\t")[1] for line in output.splitlines()] == [
