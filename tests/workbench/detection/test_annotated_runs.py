@@ -77,8 +77,10 @@ def test_annotations_are_all_that_detection_needs(tmp_path):
     settings = {"num_warmup": 40, "num_samples": 20, "progress": False}
     SharedParts(24, 60, "colour", **settings).fit(train).save(tmp_path / "run.nc")
     run = load(tmp_path / "run.nc")
+    # Among 8 photos, two missed discs would decide the result, so more photos measure it.
+    many = coco(discs(tmp_path / "c", 32, 1), tmp_path / "many")
+    assert min(evaluate(run, many).average_precision.values()) > 0.9
     figures = evaluate(run, test)
-    assert min(figures.average_precision.values()) > 0.9
     write_coco(run.detect(test, threshold=-np.inf), run.classes_, tmp_path / "a.json", truth=test)
     assert figures.average_precision == pytest.approx(by_pycocotools(test, tmp_path / "a.json"))
     found = run.detect(test)
