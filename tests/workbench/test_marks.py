@@ -95,7 +95,7 @@ def imputed(sites, group, row, mark, paces=(0.0,)):
 
 @pytest.fixture(scope="module")
 def run():
-    return SharedParts(2, model=marked, columns=COLUMNS, progress=False).fit(TRAIN)
+    return SharedParts(2, model=marked, columns=COLUMNS, num_chains=2, progress=False).fit(TRAIN)
 
 
 pytestmark = pytest.mark.slow
