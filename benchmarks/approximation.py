@@ -77,7 +77,7 @@ def schedules():
             state, begun = kernel.init(jax.random.key(seed), 0, None, args, {}), time.process_time()
             state, _ = jax.block_until_ready(run(kernel, problem, state, 100))
             each = (time.process_time() - begun) / 100 / train.num_features * 1e9
-            point = estimate(problem, state.assignments, state.draw, state.belief)
+            point = estimate(problem, state.assignments, state.draw, state.reference_posterior)
             own = log_likelihood(test, point)[np.arange(len(test)), test.category_index]
             scores.append(own.sum() / test.num_features)
         print(

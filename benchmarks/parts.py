@@ -114,16 +114,16 @@ def birds(data):
 def without_positions(corpus, num_parts):
     """`descriptor_parts` without its places, and so without its flip."""
     half, scale = corpus.descriptor_size // 2, corpus.descriptor_scale
-    any_look = dist.Normal(np.zeros(2 * half), scale).to_event(1)
+    appearance_prior = dist.Normal(np.zeros(2 * half), scale).to_event(1)
     sd = sample("look_sd", dist.LogNormal(jnp.log(scale), 1))
     with plate("category", corpus.num_categories):
         weights = sample("part_weights", dist.Dirichlet(np.ones(num_parts + 8)))
     with plate("part", num_parts):
-        look = sample("part_look", any_look)
+        look = sample("part_look", appearance_prior)
         with plate("category", corpus.num_categories):
             own = sample("category_look", dist.Normal(look[:, half:], sd / 30**0.5).to_event(1))
     with plate("clutter", 8):
-        stray = sample("clutter_look", any_look)
+        stray = sample("clutter_look", appearance_prior)
     look = jnp.concatenate([jnp.tile(look[:, :half], (len(own), 1, 1)), own], axis=-1)
     looks = [dist.Normal(each, sd).to_event(1) for each in (look, stray)]
     observe(corpus, per_category(weights), per_category(looks))

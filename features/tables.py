@@ -98,7 +98,7 @@ def records(table: Path, columns: dict[str, int]) -> Iterator[tuple[int, dict[st
                 f"{where} has {len(cells)} cells under {len(header)} headings: {cells}. "
                 "Put quotes around a path or label that contains the separator."
             )
-        row = {name: "".join(cells[place : place + 1]) for name, place in columns.items()}
+        row = {name: "".join(cells[index : index + 1]) for name, index in columns.items()}
         if not row["path"]:
             raise ValueError(f"{where} has no path. Fill it in, or remove the row.")
         for name, cell in row.items():
@@ -133,7 +133,7 @@ def frame_columns(
     if need_labels is not False and box_columns(header):
         raise ValueError("The frame has columns of boxes. Save it as a CSV, and pass that.")
     columns = path_and_label_columns("The frame", header, need_labels)
-    found = {name: frame.iloc[:, place].tolist() for name, place in columns.items()}
+    found = {name: frame.iloc[:, index].tolist() for name, index in columns.items()}
     return found["path"], found.get("label")
 
 
@@ -144,9 +144,9 @@ def box_columns(header: list[str]) -> tuple[str, list[int]] | None:
         for x in header
     ]
     for form, patterns in _BOX_HEADINGS.items():
-        places = [[n for n, x in enumerate(names) if re.fullmatch(each, x)] for each in patterns]
-        if all(len(found) == 1 for found in places):
-            return form, [found[0] for found in places]
+        indices = [[n for n, x in enumerate(names) if re.fullmatch(each, x)] for each in patterns]
+        if all(len(found) == 1 for found in indices):
+            return form, [found[0] for found in indices]
     return None
 
 
@@ -185,10 +185,10 @@ def plain_heading(heading: str) -> str:
 def _candidates(header: list[str], role: str) -> list[int]:
     """The columns whose headings suit the role."""
     names = list(map(plain_heading, header))
-    exact = [place for place, name in enumerate(names) if name == role]
-    found = [place for place, name in enumerate(names) if re.fullmatch(_HEADINGS[role], name)]
+    exact = [index for index, name in enumerate(names) if name == role]
+    found = [index for index, name in enumerate(names) if re.fullmatch(_HEADINGS[role], name)]
     # Beside a file's name, its path is the one to follow.
-    return exact or [place for place in found if role in names[place]] or found
+    return exact or [index for index in found if role in names[index]] or found
 
 
 def _column(table: object, header: list[str], role: str) -> int:

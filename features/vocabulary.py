@@ -278,17 +278,17 @@ class Vocabulary:
 
     def _corpus_of(self, photos: PhotoList, coded: Iterable[tuple[int, Coded]]) -> Corpus:
         images = [(index, size, *view) for index, (size, views) in coded for view in views]
-        indices, sizes, seen, positions = zip(*images, strict=True)
+        indices, sizes, appearances, positions = zip(*images, strict=True)
         kept = _chosen(photos, indices)
         corpus = Corpus.from_arrays(
-            None if self.descriptors else seen,
+            None if self.descriptors else appearances,
             positions,
             kept.labels,
             len(self.centres_),
             names=kept.paths,
             image_sizes=sizes,
             vocabulary=copy.copy(self),  # Refitting this one must not change the corpus.
-            descriptors=seen if self.descriptors else None,
+            descriptors=appearances if self.descriptors else None,
         )
         relative = not all(map(os.path.isabs, kept.paths))
         return dataclasses.replace(corpus, folder=os.getcwd() if relative else "")
@@ -309,7 +309,7 @@ def _coded_photo(
 def _coded(
     code: Callable[[Descriptors], NDArray[Any]], size: Size, views: list[Described]
 ) -> Coded:
-    return size, [(code(found), places) for places, found in views]
+    return size, [(code(found), positions) for positions, found in views]
 
 
 def _chosen(photos: PhotoList, indices: Sequence[int]) -> PhotoList:

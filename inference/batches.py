@@ -85,7 +85,7 @@ def _batch_slopes(density: Callable[[Array, Any], Array], primals: Any, tangents
     """
     (entries, points, counts), (leaves, tree) = primals, jax.tree.flatten(primals[0])
     changes = dict(enumerate(jax.tree.leaves(tangents[0])))
-    changes = {place: x for place, x in changes.items() if not isinstance(x, SymbolicZero)}
+    changes = {index: x for index, x in changes.items() if not isinstance(x, SymbolicZero)}
 
     def of_feature(point: Array, leaves: list[Array]) -> dict[int, Array]:
         def of_moving(moving: dict[int, Array]) -> Array:
@@ -93,11 +93,11 @@ def _batch_slopes(density: Callable[[Array, Any], Array], primals: Any, tangents
                 point, jax.tree.unflatten(tree, [moving.get(*x) for x in enumerate(leaves)])
             )
 
-        return jax.grad(of_moving)({place: leaves[place] for place in changes})
+        return jax.grad(of_moving)({index: leaves[index] for index in changes})
 
     slopes = jax.vmap(jax.vmap(of_feature), (0, None))(points, leaves)
     sums = batch_sums(density, entries, points, counts)
-    pieces = (_over_slots(slopes[place], counts) * x for place, x in changes.items())
+    pieces = (_over_slots(slopes[index], counts) * x for index, x in changes.items())
     return sums, sum((x.reshape(len(sums), -1).sum(axis=1) for x in pieces), jnp.zeros_like(sums))
 
 
@@ -114,7 +114,7 @@ def _sorted(cells: Int[Array, " feature"], num_cells: int) -> Int[Array, "slot b
     def count(feature: Array, counts: Array) -> Array:
         return increment(counts, read(cells, feature), 1)
 
-    def place(feature: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def index(feature: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         table, free = state
         # Read the slot after the update. Otherwise XLA would copy the array to keep its old value.
         free = increment(free, cell := read(cells, feature), 1)
@@ -124,5 +124,5 @@ def _sorted(cells: Int[Array, " feature"], num_cells: int) -> Int[Array, "slot b
     counts = as_one_kernel(lambda: jax.lax.fori_loop(0, len(cells), count, zeros))
     sizes = counts + -counts % _WIDTH
     start = empty, sizes.cumsum() - sizes
-    table = as_one_kernel(lambda: jax.lax.fori_loop(0, len(cells), place, start)[0])
+    table = as_one_kernel(lambda: jax.lax.fori_loop(0, len(cells), index, start)[0])
     return table.reshape(-1, _WIDTH).T

@@ -149,7 +149,7 @@ class Chains:
         """Return each chain's current assignments and point estimate Θ̂."""
         return self._snapshot(self._states)
 
-    def present_draws(self) -> Draw:
+    def current_draws(self) -> Draw:
         """Return each chain's latest draw."""
         with precision(self.float64):
             return stacked([sites_at(self._stepper, self._problem, x) for x in self._states])

@@ -11,7 +11,7 @@ A *group* is the set of images that share a vector of part weights: a category, 
 LDA.
 
 Two arguments recur. `image_parts` holds the count, mean and scatter of the positions, per image and
-part. `belief` is the Gaussian posterior of each image's reference position.
+part. `reference_posterior` is the Gaussian posterior of each image's reference position.
 """
 
 from typing import NamedTuple
@@ -84,18 +84,22 @@ def weight_counts(problem: Problem, statistics: Statistics) -> Float[Array, "gro
     return sum_by(statistics.counts, problem.image_group, len(problem.priors.alpha))
 
 
-def part_moments(problem: Problem, image_parts: Moments, belief: ReferencePosterior) -> Moments:
+def part_moments(
+    problem: Problem, image_parts: Moments, reference_posterior: ReferencePosterior
+) -> Moments:
     """Return the expected moments of x − r per bank and part, pooled over the images."""
-    return belief.relative(image_parts).pooled(problem.image_bank, problem.num_banks)
+    return reference_posterior.relative(image_parts).pooled(problem.image_bank, problem.num_banks)
 
 
-def reference_moments(problem: Problem, belief: ReferencePosterior) -> Moments:
+def reference_moments(problem: Problem, reference_posterior: ReferencePosterior) -> Moments:
     """Return the expected moments of r per category."""
-    return belief.moments().pooled(problem.corpus.category_index, problem.corpus.num_categories)
+    return reference_posterior.moments().pooled(
+        problem.corpus.category_index, problem.corpus.num_categories
+    )
 
 
 def gaussian_data(
-    problem: Problem, image_parts: Moments, belief: ReferencePosterior
+    problem: Problem, image_parts: Moments, reference_posterior: ReferencePosterior
 ) -> dict[str, tuple[NormalInverseWishart, Moments]]:
     """Return the prior and the data's moments for each kind of Gaussian in the model.
 
@@ -104,20 +108,24 @@ def gaussian_data(
     """
     found, priors = {}, problem.priors
     if priors.parts is not None:
-        found["part"] = priors.parts, part_moments(problem, image_parts, belief)
+        found["part"] = priors.parts, part_moments(problem, image_parts, reference_posterior)
     if priors.references is not None:
-        found["reference"] = priors.references, reference_moments(problem, belief)
+        found["reference"] = priors.references, reference_moments(problem, reference_posterior)
     return found
 
 
-def m_step(problem: Problem, image_parts: Moments, belief: ReferencePosterior) -> Gaussians:
+def m_step(
+    problem: Problem, image_parts: Moments, reference_posterior: ReferencePosterior
+) -> Gaussians:
     """Estimate the means and covariances of the parts and of the reference positions.
 
     This is the M-step, eqs. (10) and (11). The paper gives the means flat priors, so the terms of
     their normal priors are added to its formulas.
     """
-    data = gaussian_data(problem, image_parts, belief)
-    return {owner: prior.given(seen).point_estimate() for owner, (prior, seen) in data.items()}
+    data = gaussian_data(problem, image_parts, reference_posterior)
+    return {
+        owner: prior.given(moments).point_estimate() for owner, (prior, moments) in data.items()
+    }
 
 
 def reference_conditional(
@@ -182,11 +190,11 @@ def collapsed_log_joint(problem: Problem, statistics: Statistics, draw: Draw) ->
         else:
             log_joint += jnp.sum(counts * safe_log(probs))
     data = gaussian_data(problem, statistics.image_parts, sampled_references(problem, draw))
-    for owner, (prior, seen) in data.items():
-        log_joint += prior.log_evidence(seen).sum()
+    for owner, (prior, moments) in data.items():
+        log_joint += prior.log_evidence(moments).sum()
         if not prior.collapses:
             log_joint += jnp.sum(
-                jnp.array(prior.given(seen).log_densities(*gaussians_of(parameters)[owner]))
+                jnp.array(prior.given(moments).log_densities(*gaussians_of(parameters)[owner]))
             )
     learned = [
         problem.structure.roles[x] for x in ("alpha", "beta") if x in problem.structure.roles

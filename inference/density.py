@@ -28,7 +28,7 @@ from jaxtyping import Array, ArrayLike, Float
 from sharedparts.inference.batches import Batches, batch_sums
 from sharedparts.inference.shards import Shard, Shards
 from sharedparts.inference.statistics import Statistics
-from sharedparts.model.appearances import Diagonal, Look, WordTable
+from sharedparts.model.appearances import DescriptorFamily, Diagonal, WordTable
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.factors import Counts, Gaussians
 from sharedparts.model.fingerprints import (
@@ -42,7 +42,7 @@ from sharedparts.model.fingerprints import (
 from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.moments import sum_by
-from sharedparts.model.places import Place, has_statistics
+from sharedparts.model.position_families import PositionFamily, has_statistics
 from sharedparts.model.structure import Structure
 from sharedparts.model.tabulation import Tabulated
 
@@ -92,9 +92,9 @@ def likelihood_forms(mixture: Mixture, statistics: Statistics) -> dict[str, Coun
     ):
         if mark.table:
             forms[table_term(mark)] = Counts(mark.table.values, sums.mT)
-        for name, place, span in mark_families(mark):
-            if has_statistics(place):
-                forms[name] = _gaussian_form(mixture, place, span, sums, anchors)
+        for name, family, span in mark_families(mark):
+            if has_statistics(family):
+                forms[name] = _gaussian_form(mixture, family, span, sums, anchors)
     return forms
 
 
@@ -115,7 +115,9 @@ def likelihood_terms(
     wanted = [name for name in plates if name in forms and (names is None or name in names)]
     terms = {name: Term(forms[name].log_density(), plates[name]) for name in wanted}
 
-    def add(name: str, family: Place | Look, span: slice, observed: Observed) -> None:
+    def add(
+        name: str, family: PositionFamily | DescriptorFamily, span: slice, observed: Observed
+    ) -> None:
         if name in forms:
             cells = forms[name].log_density()
         else:
@@ -129,9 +131,9 @@ def likelihood_terms(
         if names is None or name in names:
             add(name, family, span, _positions if name.startswith("<places") else _descriptors)
     for column, mark in enumerate(mixture.marks, -len(mixture.marks)):
-        for name, place, span in mark_families(mark):
+        for name, family, span in mark_families(mark):
             if names is None or name in names:
-                add(name, place, span, partial(_marks, mark, column))
+                add(name, family, span, partial(_marks, mark, column))
         # The Jacobian does not depend on the sites, so no move asks for it by name.
         if names is None:
             jacobian = shards.map(partial(_log_jacobian, mark, len(mixture.categories)))
@@ -177,7 +179,7 @@ def by_row(terms: Terms, plate: str | None, structure: Structure, corpus: Corpus
 
 def _feature_terms(
     mixture: Mixture,
-    family: Place | Look,
+    family: PositionFamily | DescriptorFamily,
     span: slice,
     observed: Observed,
     shard: Shard,
@@ -222,25 +224,25 @@ def _log_jacobian(mark: Mark, num_images: int, shard: Shard) -> Float[Array, ""]
 
 
 def _descriptor_form(
-    mixture: Mixture, look: Diagonal, span: slice, statistics: Statistics
+    mixture: Mixture, family: Diagonal, span: slice, statistics: Statistics
 ) -> Gaussians:
     """Pair a diagonal normal appearance with the statistics of the descriptors."""
-    assert statistics.look_sums is not None
-    assert statistics.look_anchors is not None
+    assert statistics.descriptor_sums is not None
+    assert statistics.descriptor_anchors is not None
     count = statistics.counts[:, span, None]
     if mixture.appearance.owner == "image":
-        loc, scale = (rows.by_image(mixture.categories) for rows in (look.loc, look.scale))
+        loc, scale = (rows.by_image(mixture.categories) for rows in (family.loc, family.scale))
     else:
-        loc, scale = look.loc.values, look.scale.values
-        count = sum_by(count, mixture.categories, len(statistics.look_sums))
-    first, second = jnp.unstack(statistics.look_sums[:, span], axis=2)
-    mean, loc = first / jnp.maximum(count, 1), loc - statistics.look_anchors[:, span]
+        loc, scale = family.loc.values, family.scale.values
+        count = sum_by(count, mixture.categories, len(statistics.descriptor_sums))
+    first, second = jnp.unstack(statistics.descriptor_sums[:, span], axis=2)
+    mean, loc = first / jnp.maximum(count, 1), loc - statistics.descriptor_anchors[:, span]
     cov, scatter = scale[..., None, None] ** 2, [[second - first * mean]]
     return Gaussians(loc[..., None], cov, mean[..., None], count, scatter)
 
 
 def _gaussian_form(
-    mixture: Mixture, place: Place, span: slice, sums: Array, anchors: Any
+    mixture: Mixture, family: PositionFamily, span: slice, sums: Array, anchors: Any
 ) -> Gaussians:
     """Pair a Gaussian distribution of positions or marks with its statistics.
 
@@ -251,5 +253,5 @@ def _gaussian_form(
     scatter = [[count] * size for _ in range(size)]
     for power, (i, j) in enumerate(combinations_with_replacement(range(size), 2), start=1 + size):
         scatter[i][j] = scatter[j][i] = sums[..., power] - sums[..., 1 + i] * mean[..., j]
-    loc = place.loc.by_image(mixture.categories) - anchors[:, span]
-    return Gaussians(loc, place.cov.by_image(mixture.categories), mean, count, scatter)
+    loc = family.loc.by_image(mixture.categories) - anchors[:, span]
+    return Gaussians(loc, family.cov.by_image(mixture.categories), mean, count, scatter)

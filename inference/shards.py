@@ -85,7 +85,7 @@ class Shards:
         """
         if self.mesh is None:
             return function(Shard(self.corpus), *local)
-        axes, (starts, _) = self.mesh.axis_names, _stretches(self.bounds)
+        axes, (starts, _) = self.mesh.axis_names, _slices(self.bounds)
 
         def joined(values: Array) -> Array:
             spans = np.array([*itertools.pairwise(self.bounds)]) - np.c_[starts]
@@ -133,7 +133,7 @@ def divided(corpus: Corpus, mesh: Mesh) -> tuple[Shards, dict[str, Any]]:
         skipped = bounds[processes.index(jax.process_index())]
         whole = _pooled_scales(corpus, gathered)
         whole["offsets"] = np.r_[0, lengths.sum(axis=0).cumsum()].astype(np.int32)
-    starts, length = _stretches(bounds)
+    starts, length = _slices(bounds)
 
     def placed(values: np.ndarray, padding: int | None = None) -> Array:
         def stretch(index: Any) -> np.ndarray:
@@ -171,7 +171,7 @@ def without_features(corpus: Corpus) -> Corpus:
     return dataclasses.replace(corpus, **jax.tree.map(lambda x: x[:0], features))
 
 
-def _stretches(bounds: Any) -> tuple[list[int], int]:
+def _slices(bounds: Any) -> tuple[list[int], int]:
     """Return the start of each device's slice of the features, and the slices' common length.
 
     A slice starts early if it would otherwise run past the end of the corpus.

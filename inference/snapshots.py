@@ -29,7 +29,9 @@ def snapshot(
         samplers do not support the model, the current draw is returned in place of Θ̂.
     """
     if isinstance(state, GibbsState):
-        return state.assignments, estimate(problem, state.assignments, state.draw, state.belief)
+        return state.assignments, estimate(
+            problem, state.assignments, state.draw, state.reference_posterior
+        )
     draw, structure = sites(problem, state), problem.structure
     if not structure.has_mixture:
         return None, draw

@@ -26,7 +26,7 @@ from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.loops import as_one_kernel, increment, read
 from sharedparts.model.numerics.moments import Moments, powers
 from sharedparts.model.numerics.plane import Vector
-from sharedparts.model.places import has_statistics
+from sharedparts.model.position_families import has_statistics
 from sharedparts.model.rows import Owner, Rows, joined, row_of
 
 # Descriptors are long vectors, so they are summed in tiles that fit in the processor's cache.
@@ -45,9 +45,9 @@ class Statistics(NamedTuple):
         sums: Per image and part, the summed `powers` of the positions' offsets from the anchor: the
             count, the sums of the offsets, and the sums of their pairwise products.
         anchors: The approximate position of each part in each image.
-        look_sums: The sums of the descriptors' offsets from `look_anchors`, and of their squares.
-            It is None if the features have words.
-        look_anchors: The mean of each part's appearance distribution, for descriptors.
+        descriptor_sums: The sums of the descriptors' offsets from `descriptor_anchors`, and of
+            their squares. It is None if the features have words.
+        descriptor_anchors: The mean of each part's appearance distribution, for descriptors.
         mark_sums: One array per mark, over the features for which that mark is observed. It is like
             `word_counts` for a categorical mark, and like `sums` for any other.
         mark_anchors: The anchors of each mark's sums, or None for a categorical mark.
@@ -57,8 +57,8 @@ class Statistics(NamedTuple):
     word_counts: Float[Array, "row word part"]
     sums: Float[Array, "image part power"]
     anchors: Float[Array, "image part axis"]
-    look_sums: Float[Array, "row part 2 entry"] | None = None
-    look_anchors: Float[Array, "row part entry"] | None = None
+    descriptor_sums: Float[Array, "row part 2 entry"] | None = None
+    descriptor_anchors: Float[Array, "row part entry"] | None = None
     mark_sums: tuple[Array, ...] = ()
     mark_anchors: tuple[Array | None, ...] = ()
     batches: Batches | None = None
@@ -75,10 +75,10 @@ class Statistics(NamedTuple):
         num_images, num_parts = len(mixture.categories), mixture.num_parts
 
         def features(shard: Shard) -> tuple[Array, Array, Array, Array]:
-            seen, points, images = mixture.features(shard.corpus)
+            appearances, points, images = mixture.features(shard.corpus)
             if left_out is not None:
                 images = jnp.where(left_out[images], num_images, images)
-            return seen, points, images, shard.own(assignments)
+            return appearances, points, images, shard.own(assignments)
 
         def sums(shard: Shard) -> Statistics:
             return cls._of_features(mixture, *features(shard)).map_sums(shard.total)
@@ -96,7 +96,7 @@ class Statistics(NamedTuple):
     def _of_features(
         cls,
         mixture: Mixture,
-        seen: Array,
+        appearances: Array,
         points: Float[Array, "feature column"],
         images: Int[Array, " feature"],
         assignments: Int[Array, " feature"],
@@ -111,9 +111,9 @@ class Statistics(NamedTuple):
         def tally(size: int, term: Term, values: Any, is_known: Array | None) -> Array:
             def counted(feature: Array) -> tuple[Array, Array]:
                 image, part, value, known = read((images, assignments, values, is_known), feature)
-                place, amount = term(image, part, value)
+                index, amount = term(image, part, value)
                 counts = image < shape[0] if known is None else known & (image < shape[0])
-                return place, jnp.where(counts, amount, 0)
+                return index, jnp.where(counts, amount, 0)
 
             return _tally(size, len(images), counted)
 
@@ -142,7 +142,9 @@ class Statistics(NamedTuple):
             anchors = jnp.broadcast_to(jnp.nan_to_num(means), shape)[..., None]
             return sums_about(anchors, values[:, None], is_known), anchors
 
-        anchors = mixture.locations() if mixture.places else jnp.zeros((*shape, num_axes))
+        anchors = (
+            mixture.locations() if mixture.position_families else jnp.zeros((*shape, num_axes))
+        )
         of_marks = [of_mark(x, points[:, num_axes + n]) for n, x in enumerate(mixture.marks)]
         found = cls(
             jnp.zeros(0),
@@ -152,17 +154,18 @@ class Statistics(NamedTuple):
             mark_anchors=tuple(centres for _, centres in of_marks),
         )
         if isinstance(table := mixture.appearance, WordTable):
-            return found._replace(word_counts=counts_in(table.probs, seen))
+            return found._replace(word_counts=counts_in(table.probs, appearances))
         means = _descriptor_anchors(mixture)
         rows = row_of(table.owner, images, mixture.categories[images])
         rows = jnp.where(images < shape[0], rows, jnp.iinfo(jnp.int32).max)
         return found._replace(
-            look_sums=_descriptor_sums(means, seen, rows, assignments), look_anchors=means
+            descriptor_sums=_descriptor_sums(means, appearances, rows, assignments),
+            descriptor_anchors=means,
         )
 
     def map_sums(self, function: Callable[[Array], Array]) -> Statistics:
         """Apply a function to every array of sums or counts, leaving the anchors unchanged."""
-        names = "word_counts", "sums", "look_sums", "mark_sums"
+        names = "word_counts", "sums", "descriptor_sums", "mark_sums"
         return self._replace(**{x: jax.tree.map(function, getattr(self, x)) for x in names})
 
     @property
@@ -196,8 +199,13 @@ def _descriptor_anchors(mixture: Mixture) -> Float[Array, "row part entry"]:
     A scale may have more rows than its mean, for example one per image against one in all. Joining
     in an empty slice of each scale broadcasts the means to that number of rows.
     """
-    scales = [Rows(look.scale.values[:, :0], look.scale.owner) for look in mixture.looks]
-    return joined([*(look.loc for look in mixture.looks), *scales], mixture.categories).values
+    scales = [
+        Rows(family.scale.values[:, :0], family.scale.owner)
+        for family in mixture.descriptor_families
+    ]
+    return joined(
+        [*(family.loc for family in mixture.descriptor_families), *scales], mixture.categories
+    ).values
 
 
 def _descriptor_sums(anchors: Array, descriptors: Array, rows: Array, parts: Array) -> Array:

@@ -30,8 +30,8 @@ class State(NamedTuple):
         assignments: The part z of each feature.
         statistics: The sufficient statistics of the assignments. A move that changes z must replace
             them.
-        belief: The Gaussian posterior of each reference position, which Gibbs/EM maintains. It is
-            None for the exact samplers.
+        reference_posterior: The Gaussian posterior of each reference position, which Gibbs/EM
+            maintains. It is None for the exact samplers.
         tuning: The adapted parameters of the moves, such as step sizes, keyed by each move's label.
         adapting: Whether the chain is in its warm-up. `tuning` must not change at any other time.
     """
@@ -39,7 +39,7 @@ class State(NamedTuple):
     draw: Draw
     assignments: Int[Array, " feature"]
     statistics: Statistics
-    belief: ReferencePosterior | None
+    reference_posterior: ReferencePosterior | None
     tuning: dict[str, Any]
     adapting: ArrayLike
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.precision import safe_log
-from sharedparts.model.places import AnyFamily, Density, is_normal, unexpanded
+from sharedparts.model.position_families import AnyFamily, Density, is_normal, unexpanded
 from sharedparts.model.rows import OWNERS, Owner, Rows, row_of
 
 # A function of (word or descriptor, image, category) that returns the log density under each part.
@@ -95,16 +95,16 @@ class Diagonal:
         return mean + scale * jax.random.normal(key, mean.shape)
 
 
-Look = Diagonal | AnyFamily
+DescriptorFamily = Diagonal | AnyFamily
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Looks:
+class DescriptorFamilies:
     """The distributions over descriptors. Each family covers a consecutive range of parts."""
 
     site: ClassVar[str] = "descriptor"
-    families: tuple[Look, ...]
+    families: tuple[DescriptorFamily, ...]
 
     @property
     def owner(self) -> Owner:
@@ -117,10 +117,12 @@ class Looks:
         )
 
 
-Appearance = WordTable | Looks
+Appearance = WordTable | DescriptorFamilies
 
 
-def look_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> Look:
+def descriptor_family_of(
+    distribution: dist.Distribution, owner: Owner, num_parts: int
+) -> DescriptorFamily:
     """Convert a descriptor distribution, with batch shape (row, part), to its fastest form."""
     base, (size,) = unexpanded(distribution), distribution.event_shape
     if not (is_normal(base) and isinstance(base, dist.Independent)):

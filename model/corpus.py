@@ -625,7 +625,7 @@ def measurements(corpus: Corpus, marks: Sequence[str]) -> Any:
     return (np.hstack if is_plain else jax.numpy.hstack)(columns)
 
 
-def seen_at(corpus: Corpus, site: str) -> Any:
+def appearances_at(corpus: Corpus, site: str) -> Any:
     """Return the descriptors if `site` is "descriptor", and otherwise the words."""
     return corpus.descriptors if site == "descriptor" else corpus.words
 

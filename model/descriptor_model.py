@@ -42,7 +42,7 @@ def descriptor_parts(
     """
     priors = (priors or Priors()).for_corpus(corpus)
     size, half = corpus.descriptor_size, corpus.descriptor_size // 2
-    any_look = dist.Normal(jnp.zeros(size), corpus.descriptor_scale).to_event(1)
+    appearance_prior = dist.Normal(jnp.zeros(size), corpus.descriptor_scale).to_event(1)
     sd = numpyro.sample("look_sd", dist.LogNormal(jnp.log(corpus.descriptor_scale), 1))
 
     alpha = concentration("alpha", priors.alpha, num_parts + num_clutter)
@@ -54,11 +54,11 @@ def descriptor_parts(
         cov = numpyro.sample("part_cov", cov_prior)
         mean_prior = dist.MultivariateNormal(0 * priors.origin, cov / priors.part_mean_strength)
         mean = numpyro.sample("part_mean", mean_prior)
-        look = jnp.asarray(numpyro.sample("part_look", any_look))
+        appearance = jnp.asarray(numpyro.sample("part_look", appearance_prior))
         with numpyro.plate("category", corpus.num_categories):
-            near_the_part = dist.Normal(look[:, half:], sd / sharing**0.5).to_event(1)
+            near_the_part = dist.Normal(appearance[:, half:], sd / sharing**0.5).to_event(1)
             own = jnp.asarray(numpyro.sample("category_look", near_the_part))
-    look = jnp.concatenate([jnp.tile(look[:, :half], (len(own), 1, 1)), own], axis=-1)
+    appearance = jnp.concatenate([jnp.tile(appearance[:, :half], (len(own), 1, 1)), own], axis=-1)
 
     signs = jnp.ones((1, 1, corpus.num_axes))
     if flip:
@@ -67,13 +67,15 @@ def descriptor_parts(
         signs = 1.0 - 2 * flipped[:, None, None] * (jnp.arange(corpus.num_axes) == 0)
     cov = signs[..., None] * cov * signs[..., None, :]
 
-    looks = [per_category(dist.Normal(look, sd).to_event(1))]
-    places: list[dist.Distribution] = [dist.MultivariateNormal(priors.origin + signs * mean, cov)]
+    appearances = [per_category(dist.Normal(appearance, sd).to_event(1))]
+    positions: list[dist.Distribution] = [
+        dist.MultivariateNormal(priors.origin + signs * mean, cov)
+    ]
     if num_clutter:
         with numpyro.plate("clutter", num_clutter):
-            stray = numpyro.sample("clutter_look", any_look)
+            stray = numpyro.sample("clutter_look", appearance_prior)
         # The uniform distribution is wide enough to cover a photo with an aspect ratio of 3 to 1.
         reach = jnp.full((num_clutter, 1), 3 * corpus.spread)
-        looks += [per_category(dist.Normal(stray, sd).to_event(1))]
-        places += [dist.Uniform(priors.origin - reach, priors.origin + reach).to_event(1)]
-    observe(corpus, per_category(weights), looks, places)
+        appearances += [per_category(dist.Normal(stray, sd).to_event(1))]
+        positions += [dist.Uniform(priors.origin - reach, priors.origin + reach).to_event(1)]
+    observe(corpus, per_category(weights), appearances, positions)

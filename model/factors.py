@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 
 from sharedparts.model.numerics import matrices
 from sharedparts.model.numerics.precision import safe_log
-from sharedparts.model.places import is_normal, unexpanded
+from sharedparts.model.position_families import is_normal, unexpanded
 
 
 @jax.tree_util.register_dataclass

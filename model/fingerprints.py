@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sharedparts.model.appearances import Look, WordTable
+from sharedparts.model.appearances import DescriptorFamily, WordTable
 from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture, spans
-from sharedparts.model.places import AnyFamily, Place
+from sharedparts.model.position_families import AnyFamily, PositionFamily
 from sharedparts.model.rows import Rows, row_of
 
 # The names of the likelihood's terms. Every other term of the log density has the name of its site.
 WEIGHTS, WEIGHTS_TOTAL, WORDS = "<weights>", "<sum of weights>", "<words>"
-LOOKS, PLACES, MARKS = "<looks {}>", "<places {}>", "<marks {} {}>"
+DESCRIPTOR_TERM, POSITION_TERM, MARKS = "<looks {}>", "<places {}>", "<marks {} {}>"
 
 
 def is_likelihood(term: str) -> bool:
@@ -59,16 +59,19 @@ def fingerprints(mixture: Mixture) -> dict[str, Float[Array, "image component"]]
     return {name: jnp.broadcast_to(x, shape) for name, x in found.items()}
 
 
-def families_of(mixture: Mixture) -> list[tuple[str, Place | Look, slice]]:
+def families_of(mixture: Mixture) -> list[tuple[str, PositionFamily | DescriptorFamily, slice]]:
     """Each family of positions or descriptors, with its term's name and its components."""
     return [
         (name.format(number), *pair)
-        for name, families in ((PLACES, mixture.places), (LOOKS, mixture.looks))
+        for name, families in (
+            (POSITION_TERM, mixture.position_families),
+            (DESCRIPTOR_TERM, mixture.descriptor_families),
+        )
         for number, pair in enumerate(spans(families))
     ]
 
 
-def mark_families(mark: Mark) -> list[tuple[str, Place, slice]]:
+def mark_families(mark: Mark) -> list[tuple[str, PositionFamily, slice]]:
     """Like `families_of`, for a mark. A categorical mark has no families, only a `table_term`."""
     name = mark.name + " (log)" * mark.is_log
     return [(MARKS.format(name, number), *x) for number, x in enumerate(spans(mark.families))]

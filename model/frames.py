@@ -148,14 +148,14 @@ def joined_by_index(rows: Any, names: Sequence[str], what: str) -> Any:
     """Reorder a pandas object so that its index follows `names`. Return anything else unchanged."""
     if not hasattr(rows, "iloc"):
         return rows
-    places = {str(label): place for place, label in enumerate(rows.index)}
-    missing = [name for name in names if name not in places]
+    indices = {str(label): index for index, label in enumerate(rows.index)}
+    missing = [name for name in names if name not in indices]
     if len(missing) == len(names) and list(rows.index) == list(range(len(rows))):
         return rows
-    if missing or len(places) < len(rows):
+    if missing or len(indices) < len(rows):
         fault = f"lacks the image {missing[0]!r}" if missing else "holds a name twice"
         raise ValueError(
             f"The index of {what} {fault}. It is joined to the images' names. To join by position "
             "instead, pass .to_numpy()."
         )
-    return rows.iloc[[places[name] for name in names]]
+    return rows.iloc[[indices[name] for name in names]]

@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sharedparts.model.numerics.loops import read
-from sharedparts.model.places import AnyFamily, Elliptical, Place, unexpanded
+from sharedparts.model.position_families import AnyFamily, Elliptical, PositionFamily, unexpanded
 from sharedparts.model.rows import Owner, Rows, joined
 
 _CATEGORICAL = dist.CategoricalProbs, dist.CategoricalLogits
@@ -43,7 +43,7 @@ class Mark:
     name: str = field(metadata={"static": True})
     is_log: bool = field(metadata={"static": True})
     table: Rows[Float[Array, "row part level"]] | None
-    families: tuple[Place, ...]
+    families: tuple[PositionFamily, ...]
     stand_in: Array
 
     @classmethod
@@ -56,7 +56,7 @@ class Mark:
             return cls(name, False, joined(tables, categories), (), jnp.zeros(()))
         is_log = all(type(base) is dist.LogNormal for base in bases)
 
-        def family(base: dist.Distribution, owner: Owner, count: int) -> Place:
+        def family(base: dist.Distribution, owner: Owner, count: int) -> PositionFamily:
             if not (is_log or type(base) is dist.Normal):
                 return AnyFamily.of(base, owner, count, unknown_mean=jnp.nan)
             loc, scale = (jnp.asarray(x, float)[..., None] for x in (base.loc, base.scale))

@@ -27,7 +27,7 @@ def matched(new: Corpus, train: Corpus) -> Corpus:
             f"The types of the {named} have names, and those of the {other} are bare codes, which "
             "cannot be matched to them. Give both tables the types themselves, and not their codes."
         )
-    words = _places(theirs, ours)[new.words]
+    words = _indices_of(theirs, ours)[new.words]
     unseen = [theirs[code] for code in np.unique(new.words[words < 0])]
     if len(words) and (words < 0).all():
         raise ValueError(
@@ -66,9 +66,9 @@ def _with_marks_of(new: Corpus, train: Corpus) -> Corpus:
             raise ValueError(f"The mark {name!r} held numbers in training, and holds text here.")
         distinct, codes = np.unique(given[present], return_inverse=True)
         names = [f"{x:.15g}" if theirs is None else theirs[int(x)] for x in distinct]
-        places, values[name] = _places(names, ours), np.full(new.num_features, np.nan)
-        values[name][present] = np.where(places < 0, np.nan, places)[codes]
-        if unseen := [level for level, place in zip(names, places, strict=True) if place < 0]:
+        indices, values[name] = _indices_of(names, ours), np.full(new.num_features, np.nan)
+        values[name][present] = np.where(indices < 0, np.nan, indices)[codes]
+        if unseen := [level for level, index in zip(names, indices, strict=True) if index < 0]:
             warnings.warn(
                 f"The levels {unseen} of the mark {name!r} were not seen in training, and are "
                 "treated as missing.",
@@ -79,11 +79,11 @@ def _with_marks_of(new: Corpus, train: Corpus) -> Corpus:
     return dataclasses.replace(new, mark_values=values, levels=levels)
 
 
-def _places(names: Sequence[Any], among: Sequence[Any]) -> NDArray[np.int32]:
+def _indices_of(names: Sequence[Any], among: Sequence[Any]) -> NDArray[np.int32]:
     """Return the index of each name in `among`, or −1 if it is absent.
 
     Names are compared as text, because a table that happens to lack the non-numeric names may have
     had the rest parsed as numbers.
     """
-    places = {str(name): place for place, name in enumerate(among)}
-    return np.array([places.get(str(name), -1) for name in names], np.int32)
+    indices = {str(name): index for index, name in enumerate(among)}
+    return np.array([indices.get(str(name), -1) for name in names], np.int32)

@@ -10,18 +10,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from sharedparts.model.appearances import Appearance, Look, Looks
-from sharedparts.model.corpus import Corpus, measurements, seen_at
+from sharedparts.model.appearances import Appearance, DescriptorFamilies, DescriptorFamily
+from sharedparts.model.corpus import Corpus, appearances_at, measurements
 from sharedparts.model.marks import Mark
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.precision import safe_log
-from sharedparts.model.places import Place, has_statistics
+from sharedparts.model.position_families import PositionFamily, has_statistics
 from sharedparts.model.rows import Owner, Rows
 
 PerPart = Float[Array, " part"]
 # The features' words or descriptors, their positions followed by any marks, and their images.
 Features = tuple[Array, Array, Array]
-Family = TypeVar("Family", bound=Place | Look | Mark)
+Family = TypeVar("Family", bound=PositionFamily | DescriptorFamily | Mark)
 
 # The number of (feature, part) pairs that fit in the processor's cache.
 _TILE_ENTRIES = 2**17
@@ -36,15 +36,15 @@ class Mixture:
         categories: The category of each image.
         weights: The parts' weights, which need not be normalised.
         appearance: The parts' distributions over words or descriptors.
-        places: The position distributions, each covering a consecutive range of parts. It is empty
-            if the model ignores positions.
+        position_families: The position distributions, each covering a consecutive range of parts.
+            It is empty if the model ignores positions.
         marks: The distribution of each mark.
     """
 
     categories: Int[Array, " image"]
     weights: Rows[Float[Array, "row part"]]
     appearance: Appearance
-    places: tuple[Place, ...]
+    position_families: tuple[PositionFamily, ...]
     marks: tuple[Mark, ...] = ()
 
     @property
@@ -52,32 +52,37 @@ class Mixture:
         return self.weights.values.shape[-1]
 
     @property
-    def looks(self) -> tuple[Look, ...]:
+    def descriptor_families(self) -> tuple[DescriptorFamily, ...]:
         """The distributions over descriptors. A model of words has none."""
-        return self.appearance.families if isinstance(self.appearance, Looks) else ()
+        return self.appearance.families if isinstance(self.appearance, DescriptorFamilies) else ()
 
     @property
-    def families(self) -> tuple[Place | Look, ...]:
+    def families(self) -> tuple[PositionFamily | DescriptorFamily, ...]:
         """Every family of distributions over positions, descriptors or numeric marks."""
-        return *self.places, *self.looks, *(x for mark in self.marks for x in mark.families)
+        return (
+            *self.position_families,
+            *self.descriptor_families,
+            *(x for mark in self.marks for x in mark.families),
+        )
 
     @property
     def width(self) -> int:
         """The approximate cost of one feature, in units of parts, which sets the batch size."""
-        size = self.looks[0].loc.values.shape[-1] if self.looks else 0
+        size = self.descriptor_families[0].loc.values.shape[-1] if self.descriptor_families else 0
         return self.num_parts * (1 + size // 8)
 
     @property
     def is_planar_gaussian(self) -> bool:
         """Whether the positions, if it has any, follow one family of Gaussians in the plane."""
-        return len(self.places) <= 1 and all(
-            has_statistics(place) and place.loc.values.shape[-1] == 2 for place in self.places
+        return len(self.position_families) <= 1 and all(
+            has_statistics(family) and family.loc.values.shape[-1] == 2
+            for family in self.position_families
         )
 
     def features(self, corpus: Corpus) -> Features:
         """Extract the arrays that this mixture observes from a corpus."""
         points = measurements(corpus, [mark.name for mark in self.marks])
-        return seen_at(corpus, self.appearance.site), points, corpus.image_index
+        return appearances_at(corpus, self.appearance.site), points, corpus.image_index
 
     def owners(self) -> set[Owner]:
         """Return the owners of its parameters: any of "all", "category" and "image"."""
@@ -95,7 +100,7 @@ class Mixture:
 
     def locations(self) -> Float[Array, "image part axis"]:
         """Return the centre of each part in each image."""
-        pieces = [place.loc.by_image(self.categories) for place in self.places]
+        pieces = [family.loc.by_image(self.categories) for family in self.position_families]
         count = len(self.categories)
         return jnp.concatenate([jnp.broadcast_to(p, (count, *p.shape[1:])) for p in pieces], axis=1)
 
@@ -103,22 +108,25 @@ class Mixture:
         """A function from a feature's word or descriptor and its image to log p(z, w)."""
         log_weights, density = jax.tree.map(safe_log, self.shares()), self.appearance.density()
 
-        def log_joints(seen: Array, image: Array) -> PerPart:
+        def log_joints(appearance: Array, image: Array) -> PerPart:
             owners = image, read(self.categories, image)
-            return log_weights.at(*owners) + density(seen, *owners)
+            return log_weights.at(*owners) + density(appearance, *owners)
 
         return log_joints
 
     def log_joints(self) -> Callable[[Array, Array, Array], PerPart]:
         """Return a function from one feature to log p(z, w, x, marks), for every part z."""
-        of_seen, densities = self.appearance_log_joints(), [x.density() for x in self.places]
+        of_appearance, densities = (
+            self.appearance_log_joints(),
+            [x.density() for x in self.position_families],
+        )
         of_marks = self.mark_log_densities()
 
-        def log_joints(seen: Array, point: Array, image: Array) -> PerPart:
+        def log_joints(appearance: Array, point: Array, image: Array) -> PerPart:
             category = read(self.categories, image)
             position = point[: -len(self.marks)] if self.marks else point
             pieces = [density(position, image, category, None) for density in densities]
-            found = of_seen(seen, image) + (jnp.concatenate(pieces) if pieces else 0)
+            found = of_appearance(appearance, image) + (jnp.concatenate(pieces) if pieces else 0)
             return sum(of_marks(point, image), found)
 
         return log_joints
@@ -134,7 +142,7 @@ class Mixture:
             for column, density in densities
         ]
 
-    def log_likelihoods(self, seen: Array, positions: Array, images: Array) -> Array:
+    def log_likelihoods(self, appearance: Array, positions: Array, images: Array) -> Array:
         """Return log p(w, x) per feature, working in batches to avoid a features × parts array."""
         log_joints = self.log_joints()
 
@@ -143,7 +151,7 @@ class Mixture:
             return jax.nn.logsumexp(log_joints(*feature))
 
         tile = max(1, _TILE_ENTRIES // self.width)
-        return jax.lax.map(of_feature, (seen, positions, images), batch_size=tile)
+        return jax.lax.map(of_feature, (appearance, positions, images), batch_size=tile)
 
 
 def spans(families: Sequence[Family]) -> Iterator[tuple[Family, slice]]:

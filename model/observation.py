@@ -19,15 +19,21 @@ import numpyro.distributions as dist
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 from numpyro.distributions import constraints
 
-from sharedparts.model.appearances import Appearance, Look, Looks, WordTable, look_of
-from sharedparts.model.corpus import Corpus, check_has_words, seen_at
+from sharedparts.model.appearances import (
+    Appearance,
+    DescriptorFamilies,
+    DescriptorFamily,
+    WordTable,
+    descriptor_family_of,
+)
+from sharedparts.model.corpus import Corpus, appearances_at, check_has_words
 from sharedparts.model.distributions import RowCategorical
 from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture, spans
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.numerics.variates import pick_by_totals
-from sharedparts.model.places import Place, place_of, unexpanded
+from sharedparts.model.position_families import PositionFamily, position_family_of, unexpanded
 from sharedparts.model.rows import Owner, Rows, joined
 
 Stated = TypeVar("Stated")
@@ -108,22 +114,26 @@ def observe(
     _check_rows("weights", weights.shape, owner, corpus, lowest_rank=1)
     num_parts = weights.shape[-1]
     categories, images = jnp.asarray(corpus.category_index), jnp.asarray(corpus.image_index)
-    places = [] if place is None else _pieces("place", place, (corpus.num_axes,), num_parts, corpus)
+    position_families = (
+        [] if place is None else _pieces("place", place, (corpus.num_axes,), num_parts, corpus)
+    )
     mixture = Mixture(
         categories,
         Rows.of(weights, owner, (num_parts,)),
         _appearance_of(appearance, num_parts, corpus),
-        tuple(place_of(*piece) for piece in places),
+        tuple(position_family_of(*piece) for piece in position_families),
         tuple(_mark_of(*pair, num_parts, corpus) for pair in (marks or {}).items()),
     )
     with numpyro.plate("feature", corpus.num_features):
-        first = (Descriptors if mixture.looks else Words)(mixture, images)
+        first = (Descriptors if mixture.descriptor_families else Words)(mixture, images)
         site, earlier = mixture.appearance.site, jnp.zeros((corpus.num_features, 0))
-        seen = jnp.asarray(numpyro.sample(site, first, obs=seen_at(corpus, site)))
-        if places:
-            earlier = numpyro.sample("position", Positions(first, seen), obs=corpus.positions)
+        appearances = jnp.asarray(numpyro.sample(site, first, obs=appearances_at(corpus, site)))
+        if position_families:
+            earlier = numpyro.sample(
+                "position", Positions(first, appearances), obs=corpus.positions
+            )
         for number, name in enumerate(marks or {}):
-            given = Marks(first, seen, jnp.asarray(earlier), number)
+            given = Marks(first, appearances, jnp.asarray(earlier), number)
             earlier = given.followed_by(numpyro.sample(name, given, obs=corpus.mark_values[name]))
 
 
@@ -158,11 +168,13 @@ class Descriptors(dist.Distribution):
 
     def __init__(self, mixture: Mixture, images: Int[Array, " feature"]) -> None:
         self.mixture, self.images = mixture, images
-        super().__init__(images.shape, event_shape=mixture.looks[0].loc.values.shape[-1:])
+        super().__init__(
+            images.shape, event_shape=mixture.descriptor_families[0].loc.values.shape[-1:]
+        )
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        placeless = dataclasses.replace(self.mixture, places=(), marks=())
-        of_all = jnp.vectorize(placeless.log_likelihoods, signature="(n,k),(n),(n)->(n)")
+        without_positions = dataclasses.replace(self.mixture, position_families=(), marks=())
+        of_all = jnp.vectorize(without_positions.log_likelihoods, signature="(n,k),(n),(n)->(n)")
         return of_all(value, self.images, self.images)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
@@ -172,34 +184,38 @@ class Descriptors(dist.Distribution):
         def log_weights(image: Array) -> Array:
             return safe_log(mixture.weights.at(image, mixture.categories[image]))
 
-        drawn = _sampled(key, mixture, mixture.looks, log_weights, images.ravel())
+        drawn = _sampled(key, mixture, mixture.descriptor_families, log_weights, images.ravel())
         return drawn.reshape(self.shape(sample_shape))
 
 
 class Positions(dist.Distribution):
     """The distribution p(x | w): the parts' position distributions, mixed by p(z | w).
 
-    `first` is the distribution of the words or descriptors, and `seen` holds their values.
+    `first` is the distribution of the words or descriptors, and `appearances` holds their values.
     """
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
     support = constraints.real_vector
-    pytree_data_fields = ("first", "seen")
+    pytree_data_fields = ("first", "appearances")
 
-    def __init__(self, first: Words | Descriptors, seen: Array) -> None:
-        self.first, self.seen = first, seen
-        num_axes = first.mixture.places[0].loc.values.shape[-1]
+    def __init__(self, first: Words | Descriptors, appearances: Array) -> None:
+        self.first, self.appearances = first, appearances
+        num_axes = first.mixture.position_families[0].loc.values.shape[-1]
         super().__init__(batch_shape=first.batch_shape, event_shape=(num_axes,))
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        return _log_likelihoods(self.first, self.seen, value, 0) - self.first.log_prob(self.seen)
+        return _log_likelihoods(self.first, self.appearances, value, 0) - self.first.log_prob(
+            self.appearances
+        )
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         first, mixture = self.first, self.first.mixture
-        seen = jnp.broadcast_to(self.seen, first.shape(sample_shape))
+        appearances = jnp.broadcast_to(self.appearances, first.shape(sample_shape))
         images = jnp.broadcast_to(first.images, sample_shape + self.batch_shape)
-        given = seen.reshape(-1, *first.event_shape), images.ravel()
-        drawn = _sampled(key, mixture, mixture.places, mixture.appearance_log_joints(), *given)
+        given = appearances.reshape(-1, *first.event_shape), images.ravel()
+        drawn = _sampled(
+            key, mixture, mixture.position_families, mixture.appearance_log_joints(), *given
+        )
         return drawn.reshape(self.shape(sample_shape))
 
 
@@ -211,13 +227,18 @@ class Marks(dist.Distribution):
 
     arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
     support = constraints.real
-    pytree_data_fields = ("first", "seen", "earlier")
+    pytree_data_fields = ("first", "appearances", "earlier")
     pytree_aux_fields = ("number",)  # type: ignore[assignment]
 
     def __init__(
-        self, first: Words | Descriptors, seen: Array, earlier: Array, number: int
+        self, first: Words | Descriptors, appearances: Array, earlier: Array, number: int
     ) -> None:
-        self.first, self.seen, self.earlier, self.number = first, seen, earlier, number
+        self.first, self.appearances, self.earlier, self.number = (
+            first,
+            appearances,
+            earlier,
+            number,
+        )
         super().__init__(batch_shape=first.batch_shape)
 
     @property
@@ -231,30 +252,36 @@ class Marks(dist.Distribution):
         return jnp.concatenate([earlier, column], axis=-1)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        after = _log_likelihoods(self.first, self.seen, self.followed_by(value), self.number + 1)
-        return after - _log_likelihoods(self.first, self.seen, self.earlier, self.number)
+        after = _log_likelihoods(
+            self.first, self.appearances, self.followed_by(value), self.number + 1
+        )
+        return after - _log_likelihoods(self.first, self.appearances, self.earlier, self.number)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         first, shape = self.first, self.shape(sample_shape)
         images = jnp.broadcast_to(first.images, shape).ravel()
-        seen = jnp.broadcast_to(self.seen, first.shape(sample_shape))
+        appearances = jnp.broadcast_to(self.appearances, first.shape(sample_shape))
         earlier = self.followed_by(jnp.zeros(shape)).reshape(len(images), -1)[:, :-1]
-        given = seen.reshape(-1, *first.event_shape), earlier, images
+        given = appearances.reshape(-1, *first.event_shape), earlier, images
         before = dataclasses.replace(first.mixture, marks=first.mixture.marks[: self.number])
         return _sampled(key, before, [self.mark], before.log_joints(), *given).reshape(shape)
 
 
-def _log_likelihoods(first: Words | Descriptors, seen: Array, points: Any, num_marks: int) -> Array:
+def _log_likelihoods(
+    first: Words | Descriptors, appearances: Array, points: Any, num_marks: int
+) -> Array:
     """Return the log density of each feature's word, position and first `num_marks` marks."""
     mixture = dataclasses.replace(first.mixture, marks=first.mixture.marks[:num_marks])
     signature = f"{'(n,k)' if first.event_shape else '(n)'},(n,d),(n)->(n)"
-    return jnp.vectorize(mixture.log_likelihoods, signature=signature)(seen, points, first.images)
+    return jnp.vectorize(mixture.log_likelihoods, signature=signature)(
+        appearances, points, first.images
+    )
 
 
 def _sampled(
     key: PRNGKeyArray,
     mixture: Mixture,
-    families: Sequence[Place | Look | Mark],
+    families: Sequence[PositionFamily | DescriptorFamily | Mark],
     log_weights: Callable[..., Array],
     *given: Array,
 ) -> Array:
@@ -275,11 +302,11 @@ def _sampled(
     size = min(count, 4096)
     features = [jnp.pad(x, [(0, -count % max(size, 1))] + [(0, 0)] * (x.ndim - 1)) for x in given]
     part_key, draw_key = streams.split(key)
-    chances = (
+    random_inputs = (
         streams.uniform(part_key, features[-1].shape),
         streams.split(draw_key, len(features[-1])),
     )
-    return jax.lax.map(of_feature, (*chances, *features), batch_size=size or None)[:count]
+    return jax.lax.map(of_feature, (*random_inputs, *features), batch_size=size or None)[:count]
 
 
 def _appearance_of(stated: Families, num_parts: int, corpus: Corpus) -> Appearance:
@@ -287,7 +314,7 @@ def _appearance_of(stated: Families, num_parts: int, corpus: Corpus) -> Appearan
     first = _unwrapped(first[0], "image")[0] if isinstance(first, Sequence) else first
     if getattr(first, "event_shape", ()):
         pieces = _pieces("appearance", stated, (corpus.descriptor_size,), num_parts, corpus)
-        return Looks(tuple(look_of(*piece) for piece in pieces))
+        return DescriptorFamilies(tuple(descriptor_family_of(*piece) for piece in pieces))
     check_has_words(corpus)
     tables = [
         Rows.of(_word_probs(family, corpus.num_words), rows, (count, corpus.num_words))

@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 from sharedparts.model.appearances import WordTable
 from sharedparts.model.mixture import Mixture
-from sharedparts.model.places import Elliptical
+from sharedparts.model.position_families import Elliptical
 from sharedparts.model.rows import Rows
 
 # The axes of each parameter. A "group" is a category, or an image in LDA.
@@ -106,13 +106,15 @@ class Parameters(NamedTuple):
             return Rows.of(array, "category", array.shape[1:])
 
         weights = Rows(jnp.asarray(self.part_weights), "image" if weights_by_image else "category")
-        places: tuple[Elliptical, ...] = ()
+        position_families: tuple[Elliptical, ...] = ()
         if self.part_mean is not None:
             loc = rows(self.part_mean)
             if self.reference is not None:
                 loc = Rows(self.reference[:, None] + loc.by_image(categories), "image")
-            places = (Elliptical(loc, rows(self.part_cov)),)
-        return Mixture(jnp.asarray(categories), weights, WordTable(rows(self.word_probs)), places)
+            position_families = (Elliptical(loc, rows(self.part_cov)),)
+        return Mixture(
+            jnp.asarray(categories), weights, WordTable(rows(self.word_probs)), position_families
+        )
 
 
 def site_dims(role: str, unshared: bool, weights_by_image: bool) -> tuple[str, ...]:

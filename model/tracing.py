@@ -16,11 +16,11 @@ from numpyro import handlers
 from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 
-from sharedparts.model.corpus import Corpus, seen_at
+from sharedparts.model.corpus import Corpus, appearances_at
 from sharedparts.model.factors import Form, form_of, log_prob
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.observation import Descriptors, Marks, Positions, Words
-from sharedparts.model.places import unexpanded
+from sharedparts.model.position_families import unexpanded
 
 Draw = dict[str, Any]  # NumPy's or JAX's arrays, by the name of their site.
 Message = dict[str, Any]  # NumPyro's record of one site.
@@ -185,8 +185,11 @@ def record(
         if isinstance(fn, Marks):
             pairs = [(messages[name]["value"], corpus.mark_values[fn.mark.name])]
         elif not isinstance(fn, Positions):
-            seen, images = seen_at(corpus, fn.mixture.appearance.site), corpus.image_index
-            pairs = [(messages[name]["value"], seen), (fn.images, images)]
+            appearances, images = (
+                appearances_at(corpus, fn.mixture.appearance.site),
+                corpus.image_index,
+            )
+            pairs = [(messages[name]["value"], appearances), (fn.images, images)]
             pairs += [(fn.mixture.categories, corpus.category_index)]
         observes_corpus[name] = [jnp.array_equal(a, b, True) for a, b in pairs if a is not b]
     sites = {

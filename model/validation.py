@@ -133,14 +133,14 @@ def label_indices(
     names: Sequence[str], labels: Sequence[Hashable], categories: Sequence[Hashable]
 ) -> NDArray[np.int32]:
     """Return the index of each label in `categories`."""
-    place = {category: index for index, category in enumerate(categories)}
+    index_of = {category: index for index, category in enumerate(categories)}
     for name, label in zip(names, labels, strict=True):
-        if label not in place:
+        if label not in index_of:
             raise ValueError(
                 f"Image {name}: unknown label {plain(label)!r}. "
                 f"The categories are {list(categories)}."
             )
-    return np.array([place[label] for label in labels], np.int32)
+    return np.array([index_of[label] for label in labels], np.int32)
 
 
 def plain(label: Any) -> Any:

@@ -15,7 +15,7 @@ LAYERS = {
     "model": [
         "numerics",
         "validation frames corpus matching priors distributions rows tabulation",
-        "places appearances marks",
+        "position_families appearances marks",
         "mixture parameters structure observation models descriptor_model scene_model simulation",
         "factors fingerprints tracing program call",
         "scoring",

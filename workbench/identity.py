@@ -22,7 +22,7 @@ from sharedparts.inference.reading.released import trial_values
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.executables import software
-from sharedparts.model.numerics.precision import in_present_precision, precision
+from sharedparts.model.numerics.precision import in_current_precision, precision
 from sharedparts.model.program import Program
 from sharedparts.model.structure import Structure
 
@@ -103,7 +103,7 @@ def _sums(program: Program) -> dict[str, float]:
 
 def _terms_at(program: Program, draw: Draw, num_features: int) -> Draw:
     chosen = np.linspace(0, program.corpus.num_features - 1, num_features).astype(int)
-    return jax.device_get(_terms(program, in_present_precision(draw), chosen))
+    return jax.device_get(_terms(program, in_current_precision(draw), chosen))
 
 
 @run_rarely
@@ -116,8 +116,8 @@ def _terms(program: Program, draw: Draw, chosen: jax.Array) -> Draw:
     found = {name: values_of(site.log_prob) * scales[name] for name, site in program.priors.items()}
     if features := program.of_kind("feature", "altered"):
         mixture = values_of(program.mixture)
-        seen, positions, images = (x[chosen] for x in mixture.features(program.corpus))
-        found["<words>"] = jax.vmap(mixture.appearance_log_joints())(seen, images)
-        found["<places>"] = jax.vmap(mixture.log_joints())(seen, positions, images)
+        appearances, positions, images = (x[chosen] for x in mixture.features(program.corpus))
+        found["<words>"] = jax.vmap(mixture.appearance_log_joints())(appearances, images)
+        found["<places>"] = jax.vmap(mixture.log_joints())(appearances, positions, images)
         found["<scale>"] = sum(jnp.sum(scales[name]) for name in features)
     return found

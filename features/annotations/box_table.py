@@ -24,12 +24,14 @@ _OTHER_COLUMNS = {
 def read_box_table(table: Path) -> list[Sheet]:
     """A row without a box is a photo with no object. Numbers that are all up to 1 are shares."""
     header, separator, _ = tables.header_and_rows(table)
-    form, places = tables.box_columns(header) or ("", [])
-    sides = {f"{header[place]} ": place for place in places}  # The space keeps these keys apart.
+    form, side_columns = tables.box_columns(header) or ("", [])
+    sides = {
+        f"{header[number]} ": number for number in side_columns
+    }  # The space keeps these keys apart.
     columns = tables.path_and_label_columns(table, header, need_labels=True) | sides
-    for place, heading in enumerate(map(tables.plain_heading, header)):
+    for number, heading in enumerate(map(tables.plain_heading, header)):
         roles = [role for role, pattern in _OTHER_COLUMNS.items() if re.fullmatch(pattern, heading)]
-        columns |= dict.fromkeys(roles if place not in places else (), place)
+        columns |= dict.fromkeys(roles if number not in side_columns else (), number)
     rows = dict(tables.records(table, columns))
     frame = pd.DataFrame(list(rows.values()), list(rows), [*columns], object)
     numeric = [x for x in (*sides, "rotation", "photo width", "photo height") if x in frame]

@@ -120,11 +120,11 @@ def _yolo_labels(
     )
     if not (is_expected or is_placed or is_named or (numeric and not photos)):
         return [], []
-    homes, places = {file.parent for file in numeric}, beside | apart
+    homes, expected = {file.parent for file in numeric}, beside | apart
     paired = [
         file
         for file in texts
-        if (file.parent, stem_of(file)) in places
+        if (file.parent, stem_of(file)) in expected
         or (file.parent in homes and stem_of(file) in stems)
     ]
     homes = (homes | {folder for folder, _ in apart}) - {root}

@@ -63,8 +63,8 @@ class AffineSift:
         for start in range(0, len(centres), BATCH):
             batch = range(len(centres))[start : start + BATCH]
             column = np.vstack([_normalised(blurred, centres[n], shapes[n]) for n in batch])
-            places, found = PATCH_SIFT(column)  # type: ignore[arg-type]  # Unrounded levels.
-            points.append(centres[start + places[:, 1].astype(int) // PATCH])
+            centres_in_column, found = PATCH_SIFT(column)  # type: ignore[arg-type]  # Unrounded levels.
+            points.append(centres[start + centres_in_column[:, 1].astype(int) // PATCH])
             descriptors.append(found)
         return np.concatenate(points), np.concatenate(descriptors)
 

@@ -113,9 +113,9 @@ def _tokens(network: _Network, pixels: NDArray[np.floating]) -> Descriptors:
     tokens = patches.reshape(rows * columns, -1) @ kernel.reshape(len(kernel), -1).T
     tokens += weights["patch_embeddings.projection.bias"]
 
-    class_place, places = np.split(weights["position_embeddings"][0], [1])
-    tokens += _bicubic(rows, columns, side=round(len(places) ** 0.5)) @ places
-    tokens = np.concatenate([weights["cls_token"][0] + class_place, tokens])
+    class_embedding, embeddings = np.split(weights["position_embeddings"][0], [1])
+    tokens += _bicubic(rows, columns, side=round(len(embeddings) ** 0.5)) @ embeddings
+    tokens = np.concatenate([weights["cls_token"][0] + class_embedding, tokens])
 
     # Padding lets photos of many shapes share a few compiled functions.
     padded = np.pad(tokens, [(0, -len(tokens) % 32), (0, 0)])

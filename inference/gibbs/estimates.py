@@ -112,7 +112,7 @@ def estimate(
     problem: Problem,
     assignments: Int[Array, " feature"],
     draw: Draw,
-    belief: ReferencePosterior | None = None,
+    reference_posterior: ReferencePosterior | None = None,
     left_out: Bool[np.ndarray, " image"] | None = None,
 ) -> Draw:
     """Compute the point estimate Θ̂ given the assignments.
@@ -121,8 +121,8 @@ def estimate(
         problem: The model and its data.
         assignments: The part of each feature.
         draw: The current values of the sites. Sites that are not estimated keep these values.
-        belief: Gibbs/EM's posterior of the reference positions. If it is None, the estimate is
-            conditional on the reference positions in the draw.
+        reference_posterior: Gibbs/EM's posterior of the reference positions. If it is None, the
+            estimate is conditional on the reference positions in the draw.
         left_out: For each image, whether to ignore its features.
 
     Returns:
@@ -138,7 +138,11 @@ def estimate(
     free |= dict.fromkeys(own - {structure.roles.get("part_weights")}, False)
     passes = 1 if structure.conjugate else _PASSES_FROM_A_DRAW
     draw = _conditional_mode(problem, assignments, draw, free, left_out, passes)
-    return draw if belief is None else _given_belief(problem, assignments, draw, belief, left_out)
+    return (
+        draw
+        if reference_posterior is None
+        else _given_reference_posterior(problem, assignments, draw, reference_posterior, left_out)
+    )
 
 
 def first_draw(
@@ -230,14 +234,20 @@ def _start_values(problem: Problem, given: Draw) -> Draw:
 
 
 @run_rarely
-def _given_belief(
-    problem: Problem, assignments: Array, draw: Draw, belief: ReferencePosterior, left_out: Array
+def _given_reference_posterior(
+    problem: Problem,
+    assignments: Array,
+    draw: Draw,
+    reference_posterior: ReferencePosterior,
+    left_out: Array,
 ) -> Draw:
     """Set the Gaussians by an M-step, which allows for the uncertainty of r, and r to its mean."""
     image_parts = problem.statistics(draw, assignments, left_out).image_parts
-    for owner, (mean, cov) in m_step(problem, image_parts, belief).items():
+    for owner, (mean, cov) in m_step(problem, image_parts, reference_posterior).items():
         draw = problem.updated(draw, **{f"{owner}_mean": mean.array(), f"{owner}_cov": cov.array()})
-    return problem.program.with_deterministic(problem.updated(draw, reference=belief.mean.array()))
+    return problem.program.with_deterministic(
+        problem.updated(draw, reference=reference_posterior.mean.array())
+    )
 
 
 @partial(run_rarely, is_long=True)

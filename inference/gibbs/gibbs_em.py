@@ -52,7 +52,7 @@ class CollapsedGibbsEM(GibbsKernel):
 
     def start(self, key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
         state = super().start(key, problem, given)
-        return state._replace(belief=_references(problem, state.draw))
+        return state._replace(reference_posterior=_references(problem, state.draw))
 
     def moves(self, structure: Structure) -> list[Move]:
         reference = structure.roles.get("reference", "")

@@ -36,7 +36,8 @@ class GibbsState(NamedTuple):
     Attributes:
         draw: The value of each latent site.
         assignments: The part of each feature.
-        belief: Gibbs/EM's posterior of the reference positions, or None for the exact samplers.
+        reference_posterior: Gibbs/EM's posterior of the reference positions, or None for the exact
+            samplers.
         log_joint: The log joint density after the latest sweep, as `Info` defines it.
         occupied_parts: The number of parts that have at least one feature.
         rng_key: The random key for the next sweep.
@@ -50,7 +51,7 @@ class GibbsState(NamedTuple):
 
     draw: Draw
     assignments: Int[Array, " feature"]
-    belief: ReferencePosterior | None
+    reference_posterior: ReferencePosterior | None
     log_joint: Float[Array, ""]
     occupied_parts: Int[Array, ""]
     rng_key: PRNGKeyArray
@@ -152,7 +153,7 @@ class GibbsKernel(ProgramKernel):
             state.draw,
             state.assignments,
             statistics,
-            state.belief,
+            state.reference_posterior,
             state.tuning,
             state.iteration < 0,
         )
@@ -161,7 +162,7 @@ class GibbsKernel(ProgramKernel):
         return state._replace(
             draw=after.draw,
             assignments=after.assignments,
-            belief=after.belief,
+            reference_posterior=after.reference_posterior,
             tuning=after.tuning,
             log_joint=info.log_joint,
             occupied_parts=info.occupied_parts,
@@ -198,7 +199,7 @@ def _state_at(
     return GibbsState(
         draw,
         assignments,
-        belief=None,
+        reference_posterior=None,
         log_joint=jnp.full((), -jnp.inf, float),
         occupied_parts=zero + problem.num_parts,
         rng_key=key,

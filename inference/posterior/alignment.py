@@ -66,7 +66,7 @@ class Profiles(NamedTuple):
 
     users: Floats  # The part's weight in each category.
     words: Floats
-    look: Floats  # The mean descriptor and marks, in standard deviations.
+    appearance: Floats  # The mean descriptor and marks, in standard deviations.
     mean: Floats
     cov: Floats
 
@@ -82,10 +82,12 @@ class Profiles(NamedTuple):
         volumes = (matrices.inverse(ours)[1] + matrices.inverse(theirs)[1]) / 4 - pooled / 2
         words = roots(self.words) @ roots(other.words).T
         users = roots(self.users) @ roots(other.users).T
-        places = np.exp(volumes - matrices.quadratic(precision, list(gaps)) / 8)
-        looks = np.exp(-scipy.spatial.distance.cdist(self.look, other.look, "sqeuclidean") / 8)
+        of_positions = np.exp(volumes - matrices.quadratic(precision, list(gaps)) / 8)
+        of_appearance = np.exp(
+            -scipy.spatial.distance.cdist(self.appearance, other.appearance, "sqeuclidean") / 8
+        )
         return np.nan_to_num(
-            words * looks * users * places, posinf=0
+            words * of_appearance * users * of_positions, posinf=0
         )  # A chain may have broken down.
 
     def match(self, other: Profiles) -> NDArray[np.intp]:
@@ -104,18 +106,23 @@ def match_parts(draws: Parameters, unshared: bool) -> tuple[NDArray[np.intp], ND
     sites = draws.by_role(unshared)
     weights, words = sites["part_weights"], sites.get("word_probs")
     batch = weights.shape if unshared else (*weights.shape[:-2], weights.shape[-1])
-    look = np.zeros((*batch, 1))
+    appearance = np.zeros((*batch, 1))
     if words is None:
         sd = sites["descriptor_sd"]
-        words, look = look + 1, sites["descriptor_mean"] / sd.mean(tuple(range(sd.ndim - 1)))
+        words, appearance = (
+            appearance + 1,
+            sites["descriptor_mean"] / sd.mean(tuple(range(sd.ndim - 1))),
+        )
     if (of_marks := sites.get("mark_profile")) is not None:
-        look = np.concatenate([look, np.broadcast_to(of_marks, (*batch, of_marks.shape[-1]))], -1)
+        appearance = np.concatenate(
+            [appearance, np.broadcast_to(of_marks, (*batch, of_marks.shape[-1]))], -1
+        )
     mean, cov = sites.get("part_mean", np.zeros(1)), sites.get("part_cov", np.eye(1))
     size = mean.shape[-1]
     mean, cov = np.broadcast_to(mean, (*batch, size)), np.broadcast_to(cov, (*batch, size, size))
     if not unshared:
-        return _match_bank(Profiles(weights.mT, words, look, mean, cov))
-    profiles = Profiles(weights[..., None], words, look, mean, cov)
+        return _match_bank(Profiles(weights.mT, words, appearance, mean, cov))
+    profiles = Profiles(weights[..., None], words, appearance, mean, cov)
     banks = [_match_bank(take(profiles, np.s_[:, :, bank])) for bank in range(batch[2])]
     orders, agreements = zip(*banks, strict=True)
     return np.stack(orders, axis=2), np.stack(agreements)

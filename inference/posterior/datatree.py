@@ -16,7 +16,7 @@ from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.corpus import measurements, seen_at
+from sharedparts.model.corpus import appearances_at, measurements
 from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.program import at_each_draw
 from sharedparts.model.structure import Structure
@@ -231,8 +231,11 @@ def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
     count = max(_PROBED_ENTRIES // (problem.num_parts + corpus.num_entries), _FEWEST_PROBED)
     most = None if corpus.num_features <= count else count // len(corpus) + 1
     sample = corpus.subsample(features_per_image=most)
-    seen, marks = seen_at(sample, problem.structure.appearance), problem.structure.marks
-    features = seen, measurements(sample, marks), sample.image_index
+    appearances, marks = (
+        appearances_at(sample, problem.structure.appearance),
+        problem.structure.marks,
+    )
+    features = appearances, measurements(sample, marks), sample.image_index
     latent = {name: draws[name] for name in problem.structure.latent}
     return at_each_draw(_mean_log_likelihood, latent, 2, problem, features)
 

@@ -25,7 +25,7 @@ from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.corpus import seen_at
+from sharedparts.model.corpus import appearances_at
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import Program, at_each_draw
 from sharedparts.model.scoring.likelihood import score_states
@@ -190,7 +190,7 @@ def with_groups(
             tree[group] = named_dataset({n: made[n] for n in axes if n in made}, axes, corpus)
     if log_likelihood or posterior or prior:
         positions = corpus.positions if structure.has_positions or not posterior else None
-        arrays = [seen_at(corpus, structure.appearance), positions]
+        arrays = [appearances_at(corpus, structure.appearance), positions]
         arrays += [corpus.mark_values[name] for name in structure.marks]
         data = {name: x[None, None] for name, x in zip(dims, arrays, strict=True) if x is not None}
         tree["observed_data"] = named_dataset(data, dims, corpus).isel(chain=0, draw=0, drop=True)

@@ -170,9 +170,9 @@ def _predictions(mixture: Mixture, features: Features, number: int) -> Average:
     expectations = mixture.marks[number].expectations(mixture.categories)
 
     def of_feature(feature: Features) -> tuple[Array, Array]:
-        seen, point, image = feature
+        appearance, point, image = feature
         hidden = point.at[number - len(mixture.marks)].set(jnp.nan)
-        logs = jax.nn.log_softmax(log_joints(seen, hidden, image))
+        logs = jax.nn.log_softmax(log_joints(appearance, hidden, image))
         log_density = jax.nn.logsumexp(logs + of_marks(point, image)[number])
         mean = jnp.exp(logs) @ expectations[image % len(expectations)]
         return -jnp.maximum(log_density, _LOWEST_LOG), mean

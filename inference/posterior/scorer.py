@@ -112,9 +112,9 @@ class Scorer:
         mixture = self.mixture(image, category, state, own)
         if not self.structure.images_move:
             return mixture, np.zeros(image.num_axes)
-        places = np.asarray(mixture.locations())[0, self.structure.part_span]
+        centres = np.asarray(mixture.locations())[0, self.structure.part_span]
         typical = take(self.parameters, state).of_category(category).part_mean
-        return mixture, (places - typical).mean(axis=0)
+        return mixture, (centres - typical).mean(axis=0)
 
     @cached_property
     def _call(self) -> ModelCall:

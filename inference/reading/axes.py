@@ -35,8 +35,8 @@ def with_named_axes(program: Program, structure: Structure) -> Structure:
     sizes |= {"part": structure.num_parts, "component": mixture.num_parts * any(structure.clutter)}
     sizes |= {"category": corpus.num_categories, "image": corpus.num_images}
     uses: dict[str, Any] = {
-        "axis": mixture.places,
-        "entry" if mixture.looks else "word": mixture.appearance,
+        "axis": mixture.position_families,
+        "entry" if mixture.descriptor_families else "word": mixture.appearance,
     }
     if not structure.relabels:  # Otherwise every latent axis that runs over the parts is named.
         uses |= {"part": mixture, "component": mixture}

@@ -34,7 +34,7 @@ class EditError(Exception):
 
 def conjugate_structure(program: Program, plain: Structure) -> Structure:
     """Return the structure with its roles filled in, or raise an `EditError` if not conjugate."""
-    if program.mixture.looks:
+    if program.mixture.descriptor_families:
         raise EditError("site 'descriptor' holds vectors, where the paper has words")
     for mark in program.mixture.marks:
         raise EditError(f"site {mark.name!r} is a mark, which the paper's model lacks")

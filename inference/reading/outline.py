@@ -17,7 +17,7 @@ from sharedparts.model.factors import Counts
 from sharedparts.model.fingerprints import fingerprints, is_likelihood
 from sharedparts.model.numerics import identities
 from sharedparts.model.numerics.identities import Expression, Residues
-from sharedparts.model.places import Elliptical
+from sharedparts.model.position_families import Elliptical
 from sharedparts.model.program import Program
 
 
@@ -99,9 +99,11 @@ def likelihood_sources(program: Program) -> dict[str, set[str]]:
     parameters: dict[str, Any] = {
         "weights": mixture.weights,
         "appearance": mixture.appearance,
-        "loc": [place.loc for place in mixture.places],
-        "cov": [place.cov for place in mixture.places if isinstance(place, Elliptical)],
-        "family": [getattr(place, "dof", place) for place in mixture.places],
+        "loc": [family.loc for family in mixture.position_families],
+        "cov": [
+            family.cov for family in mixture.position_families if isinstance(family, Elliptical)
+        ],
+        "family": [getattr(family, "dof", family) for family in mixture.position_families],
     }
     for mark in mixture.marks:
         parameters[f"mark {mark.name}"] = mark

@@ -17,7 +17,7 @@ from sharedparts.inference.reading.symmetry import find_rescalings
 from sharedparts.inference.symmetries import category_shifted, origin_path
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics.identities import Expression, random_residues
-from sharedparts.model.places import AnyFamily
+from sharedparts.model.position_families import AnyFamily
 from sharedparts.model.structure import Step
 
 # Slice sampling moves along one direction per sweep, which is too slow for a larger site.
@@ -96,7 +96,9 @@ class Planner:
         groups, program = [{name} for name in names], self.problem.program
         if program.recording.mixture is None:
             return [(name,) for name in names]
-        opaque = program.sources([x for x in program.mixture.places if isinstance(x, AnyFamily)])
+        opaque = program.sources(
+            [x for x in program.mixture.position_families if isinstance(x, AnyFamily)]
+        )
         alone = {x for x in opaque & {*names} if self.sites[x].value.size == 1}
         alone |= on_ridges & program.image_sites.keys()
         for sources in likelihood_sources(program).values():

@@ -108,12 +108,14 @@ def _plain_structure(program: Program) -> Structure:
     return Structure(
         sites,
         num_parts=min([*sizes, mixture.num_parts]),
-        has_positions=bool(mixture.places),
+        has_positions=bool(mixture.position_families),
         appearance=mixture.appearance.site,
         marks=tuple(mark.name for mark in mixture.marks),
         scope=program.recording.scope,
         unshared=mixture.appearance.owner != "all" and all("category" in dims for dims in of_parts),
-        images_move=bool(program.sources([place.loc for place in mixture.places]) & moving),
+        images_move=bool(
+            program.sources([family.loc for family in mixture.position_families]) & moving
+        ),
     )
 
 
@@ -189,7 +191,7 @@ def _altered_observations(program: Program) -> str | None:
         checks = program.recording.observes_corpus[name]
         if site.facts.kind == "altered":
             return f"site {name!r} is masked, repeated or without observations"
-        if number > bool(program.mixture.places) + len(program.mixture.marks):
+        if number > bool(program.mixture.position_families) + len(program.mixture.marks):
             return f"site {name!r} comes from a second call of observe"
         if program.sources(checks) & program.latent.keys() or not all(program.at()(checks)):
             return f"site {name!r} observes other data than the model's corpus"

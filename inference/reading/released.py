@@ -183,8 +183,10 @@ def _densities(problem: Problem, values: Draw) -> tuple[Draw, Draw]:
     corpus, sites, mixture = problem.corpus, problem.program.priors, problem.mixture(values)
     features = mixture.features(corpus)
     every_value = problem.at(values)({n: x.value for n, x in problem.program.sites.items()})
-    assumed = {"word": dataclasses.replace(mixture, places=()).log_likelihoods(*features)}
-    if mixture.places:
+    assumed = {
+        "word": dataclasses.replace(mixture, position_families=()).log_likelihoods(*features)
+    }
+    if mixture.position_families:
         assumed["position"] = mixture.log_likelihoods(*features) - assumed["word"]
     if "reference" in (gaussians := gaussians_of(problem.parameters(every_value))):
         prior = Gaussian.of(*take(gaussians["reference"], corpus.category_index))

@@ -82,9 +82,10 @@ def _summary(program: Program, structure: Structure, draw: Draw) -> Parameters:
     if isinstance(table := actual.appearance, WordTable):
         found = found._replace(word_probs=by_category(table.probs)[:, span])
     else:
-        means = [by_category(look.loc) for look in actual.looks]
+        means = [by_category(family.loc) for family in actual.descriptor_families]
         sds = [
-            by_category(x.scale) + 0 * mean[:1] for x, mean in zip(actual.looks, means, strict=True)
+            by_category(x.scale) + 0 * mean[:1]
+            for x, mean in zip(actual.descriptor_families, means, strict=True)
         ]
         found = found._replace(descriptor_mean=joined(means), descriptor_sd=joined(sds))
 
@@ -98,11 +99,11 @@ def _summary(program: Program, structure: Structure, draw: Draw) -> Parameters:
         count = max(map(len, profiles))
         rows = [jnp.broadcast_to(x, (count, *x.shape[1:])) for x in profiles]
         found = found._replace(mark_profile=jnp.hstack(rows).mT)
-    if not actual.places:
+    if not actual.position_families:
         return found
     found = found._replace(
-        part_mean=joined([by_category(place.loc) for place in typical.places]),
-        part_cov=joined([by_category(place.cov) for place in typical.places]),
+        part_mean=joined([by_category(family.loc) for family in typical.position_families]),
+        part_cov=joined([by_category(family.cov) for family in typical.position_families]),
     )
     if any(structure.sites[name].kind == "continuous" for name in own):
         gaps = (actual.locations() - typical.locations())[:, span]

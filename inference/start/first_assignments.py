@@ -20,7 +20,7 @@ from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import compiled, run_rarely
 from sharedparts.model.numerics.families import NormalInverseWishart
 from sharedparts.model.numerics.plane import Symmetric, Vector
-from sharedparts.model.numerics.precision import in_present_precision
+from sharedparts.model.numerics.precision import in_current_precision
 
 
 def first_assignments(
@@ -47,7 +47,7 @@ def first_assignments(
         return given["assignments"].astype(jnp.int32), guesses
     # The features are divided among processes, so no process can cluster or search them all.
     if corpus.num_features < (count := problem.shards.num_features):
-        return _dealt(key, count, structure.num_parts, structure.clutter[0]), guesses
+        return _in_rotation(key, count, structure.num_parts, structure.clutter[0]), guesses
     if structure.appearance == "descriptor":
         assignments = clustered(key, corpus, structure.num_parts, structure.clutter)
         if mirror := structure.mirror:
@@ -60,7 +60,7 @@ def first_assignments(
     # fixed.
     may_search &= structure.has_positions and structure.roles.get("part_cov") not in problem.held
     if not (may_search and reference not in given and num_rounds(corpus, *sizes)):
-        return _dealt(key, corpus.num_features, structure.num_parts, first_part), guesses
+        return _in_rotation(key, corpus.num_features, structure.num_parts, first_part), guesses
     assignments, references = _searched(key, *_paper_model_near(problem), *sizes, first_part)
     return assignments, {reference: references} if reference else {}
 
@@ -103,7 +103,7 @@ def _paper_model_near(problem: Problem) -> tuple[Corpus, ConjugatePriors]:
     priors = ConjugatePriors(
         jnp.asarray(np.mean(alpha)), of_words, normal_inverse_wishart("part", p.origin), references
     )
-    return corpus, in_present_precision(priors)
+    return corpus, in_current_precision(priors)
 
 
 def check_given(given: Draw, problem: Problem) -> None:
@@ -163,7 +163,7 @@ def _centroids(shards: Shards, lengths: Int[Array, " image"]) -> Float[Array, "i
 
 
 @partial(run_rarely, static=(1, 2, 3))
-def _dealt(
+def _in_rotation(
     key: PRNGKeyArray, num_features: int, num_parts: int, first_part: int
 ) -> Int[Array, " feature"]:
     """Assign the features to the parts in rotation, starting each round at a random part.
@@ -171,6 +171,6 @@ def _dealt(
     All parts then start broad and alike, and separate gradually. That finds better modes than
     starting from spatial clusters, whose wrong splits and merges tend to persist.
     """
-    rounds, places = jnp.divmod(jnp.arange(num_features, dtype=jnp.int32), num_parts)
+    rounds, turns = jnp.divmod(jnp.arange(num_features, dtype=jnp.int32), num_parts)
     firsts = (streams.uniform(key, (num_features // num_parts + 1,)) * num_parts).astype(jnp.int32)
-    return first_part + (firsts[rounds] + places) % num_parts
+    return first_part + (firsts[rounds] + turns) % num_parts

@@ -70,7 +70,7 @@ class _Fit(NamedTuple):
     Attributes:
         mixture: The parts' word and position distributions. Its own weights are not used.
         log_weights: The log part weights of each image, which are −∞ for inactive parts.
-        belief: The Gaussian posterior of each image's r.
+        reference_posterior: The Gaussian posterior of each image's r.
         reference_prior: The estimated distribution of r, which all categories share here.
         moments: The expected moments of each part's positions, relative to r.
         word_counts: The expected count of each word in each part.
@@ -80,7 +80,7 @@ class _Fit(NamedTuple):
 
     mixture: CategoryDensity
     log_weights: Float[Array, "image part"]
-    belief: ReferencePosterior
+    reference_posterior: ReferencePosterior
     reference_prior: Gaussian
     moments: Moments
     word_counts: Float[Array, "word part"]
@@ -127,12 +127,14 @@ def search(
         members = jax.nn.one_hot(corpus.category_index, corpus.num_categories)
         sample = _Sample(words, points, (slots < lengths) & member[:, None], members, *priors)
         fit = _best_fit(key, sample, Vector.of(references), num_parts, rounds)
-        offsets = Vector.of(corpus.positions) - take(fit.belief.mean, corpus.image_index)
+        offsets = Vector.of(corpus.positions) - take(
+            fit.reference_posterior.mean, corpus.image_index
+        )
         logits = fit.mixture.log_joints(corpus.words, offsets) + fit.log_weights[corpus.image_index]
         parts = logits[:, :num_parts].argmax(-1)
         return (
             jnp.where(member[corpus.image_index], parts.astype(jnp.int32), found[0]),
-            jnp.where(member[:, None], fit.belief.mean.array(), found[1]),
+            jnp.where(member[:, None], fit.reference_posterior.mean.array(), found[1]),
         )
 
     nothing = jnp.zeros(corpus.num_features, jnp.int32), references
@@ -169,9 +171,11 @@ def _best_fit(
         levels, noise = (jax.lax.dynamic_slice_in_dim(uniforms, index, size) for size in sizes)
         phase, restart = index % round_length, index % restart_length == 0
         active = jnp.clip(2 * num_parts + _STEPS_AFTER_SPLIT - 1 - phase, num_parts, len(room))
-        belief, shares, score = _place(sample, fit, index, levels)
-        belief = _either(restart, ReferencePosterior.exactly(references), belief)
-        offsets = sample.points - take(belief.mean, (..., None))
+        reference_posterior, shares, score = _place(sample, fit, index, levels)
+        reference_posterior = _either(
+            restart, ReferencePosterior.exactly(references), reference_posterior
+        )
+        offsets = sample.points - take(reference_posterior.mean, (..., None))
         shares = jnp.where(restart, (room < num_parts) / num_parts, shares)
         merging = (phase >= _STEPS_AFTER_SPLIT) & (phase < _STEPS_AFTER_SPLIT + num_parts)
         shares = jax.lax.switch(
@@ -184,7 +188,9 @@ def _best_fit(
         )
         better = (phase == round_length - 1) & (score > best.score)
         best = jax.lax.cond(better, lambda: fit._replace(score=score), lambda: best)
-        return _maximise(sample, shares * sample.used[..., None], belief, room < active), best
+        return _maximise(
+            sample, shares * sample.used[..., None], reference_posterior, room < active
+        ), best
 
     shares = jnp.zeros((*sample.words.shape, len(room)))
     shapes = jax.eval_shape(
@@ -210,14 +216,14 @@ def _place(
         The posterior of r with its new means, each feature's responsibilities, and the log density
         of the whole sample.
     """
-    mixture, belief = fit.mixture, fit.belief
-    candidates = take(belief.mean, None)
+    mixture, reference_posterior = fit.mixture, fit.reference_posterior
+    candidates = take(reference_posterior.mean, None)
     if sample.references is not None:
         voter = jnp.arange(len(levels)), index % jnp.maximum(sample.used.sum(axis=1), 1)
         odds = jnp.exp(mixture.log_words[sample.words[voter]] + fit.log_weights).cumsum(-1)
         parts = jnp.sum(odds < levels[:, None] * odds[:, -1:], axis=-1)
         votes = take(sample.points, voter) - take(mixture.mean, parts)
-        candidates = jax.tree.map(lambda *pair: jnp.stack(pair), belief.mean, votes)
+        candidates = jax.tree.map(lambda *pair: jnp.stack(pair), reference_posterior.mean, votes)
     logits = mixture.log_joints(sample.words, sample.points - take(candidates, (..., None)))
     logits += fit.log_weights[:, None]
     totals = jax.nn.logsumexp(logits, axis=-1)
@@ -225,22 +231,24 @@ def _place(
     if sample.references is not None:
         scores += fit.reference_prior.log_density(candidates)
     moved = scores[-1] > scores[0]
-    mean = _either(moved, take(candidates, -1), belief.mean)
+    mean = _either(moved, take(candidates, -1), reference_posterior.mean)
     logits -= totals[..., None]
     shares = jnp.exp(jnp.where(moved[:, None, None], logits[-1], logits[0]))
     return (
-        ReferencePosterior(mean, belief.cov),
+        ReferencePosterior(mean, reference_posterior.cov),
         shares,
         jnp.where(sample.used[:, 0], scores.max(0), 0).sum(),
     )
 
 
-def _maximise(sample: _Sample, shares: Array, belief: ReferencePosterior, active: Array) -> _Fit:
+def _maximise(
+    sample: _Sample, shares: Array, reference_posterior: ReferencePosterior, active: Array
+) -> _Fit:
     """Estimate the parts from the responsibilities, and then the posterior of r from the parts."""
     anchors = take(sample.points, (slice(None), slice(1)))
     sums = jnp.einsum("msp,msk->mpk", shares, powers(sample.points - anchors), precision="highest")
     image_parts = _soft_moments(sums, anchors)
-    moments = take(_pooled(belief.relative(image_parts)), 0)
+    moments = take(_pooled(reference_posterior.relative(image_parts)), 0)
     parts = sample.parts.given(moments).point_estimate()
     word_counts = jnp.zeros((len(sample.beta), len(active))).at[sample.words].add(shares)
     word_probs = (word_counts + sample.beta) / (moments.count + sample.beta.sum())
@@ -250,12 +258,16 @@ def _maximise(sample: _Sample, shares: Array, belief: ReferencePosterior, active
     prior = take(parts, 0)
     if sample.references is not None:
         count = sample.used[:, 0] * 1.0
-        of_images = take(_pooled(Moments(count, belief.mean, belief.cov * count)), 0)
+        of_images = take(
+            _pooled(Moments(count, reference_posterior.mean, reference_posterior.cov * count)), 0
+        )
         prior = sample.references.given(of_images).point_estimate()
-        belief = reference_conditional(image_parts, parts, prior)
+        reference_posterior = reference_conditional(image_parts, parts, prior)
     mixture = CategoryDensity(jnp.zeros(len(active)), jnp.log(word_probs), *parts)
     counts = moments, word_counts, category_counts
-    return _Fit(mixture, log_weights, belief, Gaussian.of(*prior), *counts, jnp.zeros(()))
+    return _Fit(
+        mixture, log_weights, reference_posterior, Gaussian.of(*prior), *counts, jnp.zeros(())
+    )
 
 
 def _soft_moments(sums: Array, anchors: Vector) -> Moments:

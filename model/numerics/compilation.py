@@ -46,7 +46,7 @@ def compiled(
 
     @wraps(function)
     def call(*args: Any, size: float | None = None) -> Any:
-        leaves = jax.tree.leaves([x for place, x in enumerate(args) if place not in static])
+        leaves = jax.tree.leaves([x for index, x in enumerate(args) if index not in static])
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             # Only the outermost function is compiled. XLA must not fold our arrays as constants.
             hidden = (

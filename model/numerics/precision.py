@@ -35,7 +35,7 @@ def precision(float64: bool) -> AbstractContextManager[None]:
     return jax.enable_x64(bool(float64))
 
 
-def in_present_precision(tree: Tree) -> Tree:
+def in_current_precision(tree: Tree) -> Tree:
     """Convert a pytree to JAX arrays in the current floating-point precision."""
     arrays = jax.tree.map(lambda x: x if isinstance(x, jax.core.Tracer) else np.asarray(x), tree)
     real = jax.dtypes.canonicalize_dtype(float)

@@ -26,12 +26,12 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.corpus import Corpus, seen_at
+from sharedparts.model.corpus import Corpus, appearances_at
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.loops import read, write
 from sharedparts.model.numerics.plane import Tree, stacked, take
-from sharedparts.model.numerics.precision import float64_is_on, in_present_precision, precision
+from sharedparts.model.numerics.precision import float64_is_on, in_current_precision, precision
 from sharedparts.model.program import Program
 from sharedparts.model.scoring.new_images import check_new_images, for_image, one_image_program
 from sharedparts.model.scoring.placement import Tiles, for_each_image
@@ -78,16 +78,23 @@ def integrate_states(
         single = jax.device_put(one_image_program(call))
         shared = {name: states[name] for name in single.latent if name not in single.image_sites}
         count = len(next(iter(states.values())))
-        each_state = [in_present_precision(take(shared, state)) for state in range(count)]
+        each_state = [in_current_precision(take(shared, state)) for state in range(count)]
     # The particle filter looks ahead only within a tile, so longer tiles reduce its variance.
     tile_size = 512 if urn and np.median(corpus.lengths) > 128 else 128
-    seen, marks = seen_at(corpus, single.mixture.appearance.site), single.mixture.marks
-    tiles_of = Tiles.of_each(corpus, seen, tile_size, [mark.name for mark in marks])
+    appearances, marks = (
+        appearances_at(corpus, single.mixture.appearance.site),
+        single.mixture.marks,
+    )
+    tiles_of = Tiles.of_each(corpus, appearances, tile_size, [mark.name for mark in marks])
 
     def score(image: int, state: int, choices: np.ndarray, effort: int) -> Any:
         tiles, size = tiles_of(image), _NUM_STARTS + NUM_REPLICATES * _FROM_PRIOR * effort
         covariates = {name: corpus.covariates[name][image] for name in train.covariates}
-        seeds = [effort, state, *(zlib.crc32(x.tobytes()) for x in (tiles.seen, *tiles.axes))]
+        seeds = [
+            effort,
+            state,
+            *(zlib.crc32(x.tobytes()) for x in (tiles.appearances, *tiles.axes)),
+        ]
         keys = np.random.default_rng(seeds).integers(2**32, size=(size, 2), dtype=np.uint32)
         with precision(float64):
             given = each_state[state], tiles, covariates, choices, keys
@@ -225,9 +232,9 @@ class _Integrand:
             return jax.vmap(jax.vmap(function))(points)
 
         def ratios(tile: Array, point: Point) -> Array:
-            seen, axes, _ = self.tiles.tile(tile)
+            appearances, axes, _ = self.tiles.tile(tile)
             return likelihood_ratios(
-                self.program, urn, self._values(point), seen, jnp.stack(axes, axis=-1)
+                self.program, urn, self._values(point), appearances, jnp.stack(axes, axis=-1)
             )
 
         gains, mean = particle_filter(
@@ -340,9 +347,11 @@ class _Integrand:
             sum(values_of(program.sites[name].log_prob).sum() for name in names) + jacobians
             for names in ([x for x in program.image_sites if x != self.urn], free)
         )
-        seen, axes, real = self.tiles.tile(tile)
+        appearances, axes, real = self.tiles.tile(tile)
         log_joints = jax.vmap(values_of(program.mixture).log_joints(), (0, 0, None))
-        terms = jax.nn.logsumexp(log_joints(seen, jnp.stack(axes, axis=-1), jnp.int32(0)), axis=-1)
+        terms = jax.nn.logsumexp(
+            log_joints(appearances, jnp.stack(axes, axis=-1), jnp.int32(0)), axis=-1
+        )
         return jnp.where(real, terms, 0).sum() + (tile == 0) * every, (tile == 0) * drawn * 1.0
 
     def _summed(self, of_tile: Callable[[Array], Tree]) -> Tree:

@@ -200,7 +200,9 @@ def _score_cases(
 def _score(logs: Parameters, tiles: Tiles, method: Method) -> tuple[Array, Array]:
     origin = jnp.zeros(2)
     if logs.part_mean is None:
-        terms = jax.nn.logsumexp(logs.part_weights + logs.word_probs, axis=-1)[tiles.seen.ravel()]
+        terms = jax.nn.logsumexp(logs.part_weights + logs.word_probs, axis=-1)[
+            tiles.appearances.ravel()
+        ]
         return jnp.where(jnp.arange(len(terms)) < tiles.length, terms, 0).sum(), origin
 
     mean, cov = Vector.of(logs.part_mean), Symmetric.of(logs.part_cov)

@@ -25,19 +25,19 @@ from sharedparts.model.numerics.variates import relative_weights
 class Tiles(NamedTuple):
     """An image's features, shuffled into equal tiles so that each tile is a random sample."""
 
-    seen: Shaped[Array, "tile feature *entry"]  # Words or descriptors.
+    appearances: Shaped[Array, "tile feature *entry"]  # Words or descriptors.
     axes: tuple[Float[Array, "tile feature"], ...]  # The coordinates, followed by any marks.
     length: Int[Array, ""]
 
     @classmethod
     def of_each(
-        cls, corpus: Corpus, seen: ArrayLike, size: int, marks: Sequence[str] = ()
+        cls, corpus: Corpus, appearances: ArrayLike, size: int, marks: Sequence[str] = ()
     ) -> Callable[[int], Tiles]:
         """Return a function from an image's index to its tiles.
 
         A tile holds `size` features, or fewer if every image is small.
         """
-        flat = seen, measurements(corpus, marks), corpus.offsets
+        flat = appearances, measurements(corpus, marks), corpus.offsets
         all_seen, all_points, offsets = jax.device_get(flat)
         size = 32 if np.diff(offsets).max() <= 64 else size
 
@@ -62,7 +62,7 @@ class Tiles(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.seen.shape[1]
+        return self.appearances.shape[1]
 
     @property
     def num_used(self) -> Array:
@@ -70,8 +70,8 @@ class Tiles(NamedTuple):
 
     def tile(self, index: ArrayLike) -> tuple[Array, tuple[Array, ...], Array]:
         """Return one tile's words or descriptors, its coordinates, and a mask of real features."""
-        seen, axes = read((self.seen, self.axes), index)
-        return seen, axes, index * self.size + jnp.arange(self.size) < self.length
+        appearances, axes = read((self.appearances, self.axes), index)
+        return appearances, axes, index * self.size + jnp.arange(self.size) < self.length
 
 
 class Expansion(NamedTuple):

@@ -22,7 +22,12 @@ def is_planar(call: ModelCall) -> bool:
     with call.reading():
         program = call.program
         mixture, own = program.mixture, {name: program.sites[name] for name in program.image_sites}
-        if not mixture.is_planar_gaussian or mixture.looks or mixture.marks or len(own) > 1:
+        if (
+            not mixture.is_planar_gaussian
+            or mixture.descriptor_families
+            or mixture.marks
+            or len(own) > 1
+        ):
             return False
         if OTHER_DATA in program.sources([mixture, [site.log_prob for site in own.values()]]):
             return False
@@ -31,8 +36,14 @@ def is_planar(call: ModelCall) -> bool:
         ((name, site),) = own.items()
         is_real = site.facts.kind == "continuous" and site.facts.support == "real"
         is_normal = is_real and isinstance(site.form, Gaussians)
-        others = mixture.weights, mixture.appearance, [place.cov for place in mixture.places]
-        if not (is_normal and mixture.places and site.value.shape == (len(program.corpus), 2)):
+        others = (
+            mixture.weights,
+            mixture.appearance,
+            [family.cov for family in mixture.position_families],
+        )
+        if not (
+            is_normal and mixture.position_families and site.value.shape == (len(program.corpus), 2)
+        ):
             return False
         if name in program.sources(others):
             return False
@@ -51,8 +62,8 @@ def planar_parameters(single: Program, draw: Draw) -> Parameters:
     covariates = {name: x[0] for name, x in single.corpus.covariates.items()}
     assert isinstance(mixture.appearance, WordTable)
     tables = {"word_probs": mixture.appearance.probs}
-    for place in mixture.places:
-        tables |= {"part_mean": place.loc, "part_cov": place.cov}
+    for family in mixture.position_families:
+        tables |= {"part_mean": family.loc, "part_cov": family.cov}
 
     def of_category(category: Array) -> Draw:
         zero = {name: jnp.zeros((1, 2)) for name in own}

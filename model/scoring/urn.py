@@ -75,7 +75,9 @@ def _acts_as_urn(single: Program, name: str) -> bool:
     if not (is_dirichlet and name in single.latent and site.value.size == site.value.shape[-1]):
         return False
     others = [x.log_prob for other, x in single.priors.items() if other != name]
-    if name in single.sources([mixture.appearance, mixture.places, mixture.marks, others]):
+    if name in single.sources(
+        [mixture.appearance, mixture.position_families, mixture.marks, others]
+    ):
         return False
 
     def mixed_before_and_after(values: Draw) -> tuple[Array, Array]:
@@ -91,7 +93,7 @@ def _acts_as_urn(single: Program, name: str) -> bool:
 
 
 def likelihood_ratios(
-    program: Program, name: str, values: Draw, seen: Array, positions: Array
+    program: Program, name: str, values: Draw, appearances: Array, positions: Array
 ) -> Float[Array, "feature entry"]:
     """Return each ℓ_ik divided by the feature's likelihood at `values`.
 
@@ -107,8 +109,12 @@ def likelihood_ratios(
     at_corners = jax.vmap(shares)(jnp.eye(size))
     overall = at_corners.mean(axis=0)
     log_joints = dataclasses.replace(mixture, weights=Rows(overall[None], "all")).log_joints()
-    chances = jax.nn.softmax(jax.vmap(log_joints, (0, 0, None))(seen, positions, jnp.int32(0)))
-    found = jnp.matmul(chances, jnp.nan_to_num(at_corners / overall).T, precision="highest")
+    responsibilities = jax.nn.softmax(
+        jax.vmap(log_joints, (0, 0, None))(appearances, positions, jnp.int32(0))
+    )
+    found = jnp.matmul(
+        responsibilities, jnp.nan_to_num(at_corners / overall).T, precision="highest"
+    )
     return found / jnp.sum(found * values[name].ravel(), axis=-1, keepdims=True)
 
 

@@ -116,8 +116,8 @@ def score_map(
 def _density(parts: Parameters, offsets: Float[np.ndarray, "*grid 2"], blur: float) -> np.ndarray:
     """p(w, x − r | o) for every word at each offset."""
     mean = parts.part_mean + (0 if parts.reference_mean is None else parts.reference_mean)
-    places = _normal(offsets, mean, parts.part_cov + blur**2 * np.eye(2))
-    return (parts.part_weights * places) @ parts.word_probs.astype(float)
+    densities = _normal(offsets, mean, parts.part_cov + blur**2 * np.eye(2))
+    return (parts.part_weights * densities) @ parts.word_probs.astype(float)
 
 
 def _normal(points: Any, mean: Any, cov: Any) -> Any:

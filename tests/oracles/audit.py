@@ -32,7 +32,7 @@ from sharedparts.inference.symmetries import mirrored, origin_path, reordered, s
 from sharedparts.model.call import ModelCall
 from sharedparts.model.numerics.compilation import compiler_options
 from sharedparts.model.numerics.plane import take
-from sharedparts.model.numerics.precision import in_present_precision
+from sharedparts.model.numerics.precision import in_current_precision
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.replicates import log_mean_exp, standard_error
 
@@ -106,7 +106,7 @@ class _Case:
         shapes = {name: site.value.shape for name, site in call.program.latent.items()}
         # Both sides get the very same numbers, as the library's precision holds them.
         self.values, self.others = jax.device_get(
-            in_present_precision(
+            in_current_precision(
                 [
                     {x: generated.random_value(recipe, x, n, rng) for x, n in shapes.items()}
                     for _ in "ab"
@@ -146,7 +146,7 @@ class _Case:
             n: np.broadcast_to(batch.get(n, x), (BATCH, *x.shape)) for n, x in self.values.items()
         }
         with jax.enable_x64():
-            found = jax.device_get(self.plain_batch(in_present_precision(values)))
+            found = jax.device_get(self.plain_batch(in_current_precision(values)))
         return {name.split("/")[-1]: x for name, x in found.items()}
 
     def plain(self, changes, without="assigned"):

@@ -92,7 +92,7 @@ def _sampled(
     """
 
     def moment() -> tuple[float, Draw]:
-        states = chains.present_draws() if rules.at_draws else chains.snapshot()[1]
+        states = chains.current_draws() if rules.at_draws else chains.snapshot()[1]
         return chains.sampling_seconds, states
 
     moments, due, total = [moment()] if traced else [], 1, chains.plan.num_iterations

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from sharedparts.detection.habits import Habits, habits_of
 from sharedparts.detection.scanning import Candidates, search
+from sharedparts.detection.search_settings import SearchSettings, learn_search_settings
 from sharedparts.detection.suppression import suppress
 from sharedparts.detection.targets import Target, targets_of
 from sharedparts.detection.thresholds import default_thresholds
@@ -46,15 +46,17 @@ def detect(
     if threshold is not None and (not isinstance(threshold, Real) or math.isnan(threshold)):
         raise ValueError(f"threshold must be a number or None, not {threshold!r}.")
     targets = targets_of(results)
-    habits, listed = habits_of(results.task.corpus), _listed(photos)
+    search_settings, listed = learn_search_settings(results.task.corpus), _listed(photos)
     if scales is not None:
-        habits = habits._replace(scales=np.array(_checked_scales(scales, targets)))
+        search_settings = search_settings._replace(
+            scales=np.array(_checked_scales(scales, targets))
+        )
     thresholds = (
         default_thresholds(results) if threshold is None else np.full(len(targets), threshold)
     )
 
     vocabulary, classes = results.task.corpus.vocabulary, np.asarray(results.task.corpus.categories)
-    task = partial(_boxes_in, vocabulary, targets, habits, thresholds)
+    task = partial(_boxes_in, vocabulary, targets, search_settings, thresholds)
     title = "Searching photos" if progress else None
     indices, found = zip(*for_each_photo(task, listed, strict=strict, progress=title), strict=True)
     images = [listed.paths[index] for index in indices]
@@ -72,14 +74,16 @@ def detect(
 def _boxes_in(
     vocabulary: Vocabulary,
     targets: Sequence[Target],
-    habits: Habits,
+    search_settings: SearchSettings,
     thresholds: NDArray[np.float64],
     path: str,
 ) -> Candidates:
     photo = read_photo(path)
-    peaks = search(photo, vocabulary, targets, habits.scales)
-    boxes = suppress(peaks, thresholds.min(), habits.most_overlap, habits.size_power)
-    if habits.annotated:
+    peaks = search(photo, vocabulary, targets, search_settings.scales)
+    boxes = suppress(
+        peaks, thresholds.min(), search_settings.most_overlap, search_settings.size_power
+    )
+    if search_settings.annotated:
         ends = [boxes.centres + side * boxes.sizes / 2 for side in (-1, 1)]
         low, high = np.clip(ends, 0, photo.shape[1::-1])
         boxes = boxes._replace(centres=(low + high) / 2, sizes=high - low)

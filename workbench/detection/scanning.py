@@ -51,8 +51,8 @@ def search(
             pixel = np.divide(tile.shape[1::-1], image.shape[1::-1])
             for category, scale in scale_of.items():
                 target = targets[category]
-                scores, places = peaks(score_map(target.template, words, points))
-                centres = corner + (places + target.box[:2] + 0.5) * pixel
+                scores, cells = peaks(score_map(target.template, words, points))
+                centres = corner + (cells + target.box[:2] + 0.5) * pixel
                 sizes = np.broadcast_to(target.box[2:] * scale / target.factor, centres.shape)
                 # Neighbouring tiles locate a peak slightly differently, so both keep any peak near
                 # their boundary.
@@ -98,8 +98,8 @@ def _levels(
     )
     for rung, factor in enumerate(ladder):
         if len(needed := np.flatnonzero((first <= rung) & (rung <= last))):
-            seen_at = np.clip(factors[needed] / factor, smallest[needed], largest[needed])
-            yield factor, dict(zip(needed.tolist(), seen_at.tolist(), strict=True))
+            appearances_at = np.clip(factors[needed] / factor, smallest[needed], largest[needed])
+            yield factor, dict(zip(needed.tolist(), appearances_at.tolist(), strict=True))
 
 
 def _tiles(

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from numpyro.distributions import Distribution
 from scipy.stats import gumbel_r
 
-from sharedparts.detection.habits import habits_of
+from sharedparts.detection.search_settings import learn_search_settings
 from sharedparts.detection.targets import Target, background_words, make_target, targets_of
 from sharedparts.model import Corpus, Priors
 from sharedparts.model.numerics.plane import take
@@ -33,7 +33,7 @@ def default_thresholds(results: Results) -> NDArray[np.float64]:
         thresholds = _SHARE_OF_TYPICAL * typical_scores(results)
         # Regions outside annotated boxes are not reliable clutter, since they may hold unmarked
         # objects.
-        if not habits_of(results.task.corpus).annotated:
+        if not learn_search_settings(results.task.corpus).annotated:
             thresholds = np.maximum(thresholds, clutter_scores(results))
         results.cache["thresholds"] = thresholds
     return results.cache["thresholds"]

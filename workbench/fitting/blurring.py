@@ -24,21 +24,21 @@ def warn_of_blurred_parts(results: Results) -> None:
     banks = corpus.category_index[corpus.image_index] * (len(parameters.part_cov) > 1)
     for bank, part in np.ndindex(parameters.part_cov.shape[:2]):
         if (own := (banks == bank) & (parts == part)).sum() >= _FEWEST_POINTS:
-            seen = stats.median_abs_deviation(corpus.positions[own], scale="normal")
+            robust_sd = stats.median_abs_deviation(corpus.positions[own], scale="normal")
             fitted = np.sqrt(parameters.part_cov[bank, part].diagonal())
-            axis = np.argmax(blurs := fitted / (seen + 1e-3 * fitted))
-            found.append((blurs[axis], part, axis, fitted[axis], seen[axis], own))
+            axis = np.argmax(blurs := fitted / (robust_sd + 1e-3 * fitted))
+            found.append((blurs[axis], part, axis, fitted[axis], robust_sd[axis], own))
     if not (blurred := [each for each in found if each[0] > _MOST_BLUR]):
         return
-    _, part, axis, fitted, seen, own = max(blurred, key=lambda each: each[0])
+    _, part, axis, fitted, robust_sd, own = max(blurred, key=lambda each: each[0])
     word = int(np.bincount(corpus.words[own]).argmax())
     remedy = " Points that stay in one place in every group also need reference=False."
     warnings.warn(
         f"{len(blurred)} of the parts are much wider than most of their points, so the prior may "
         f"dominate them. Part {part}, mostly of the type "
         f"{corpus.word_names[word] if corpus.word_names else word!r}, has a standard deviation of "
-        f"{fitted:.3g} in {corpus.axis_names[axis]}, and most of its points one of {seen:.3g}. Try "
-        "a smaller part_cov_scale and part_mean_strength in the priors, or more parts."
+        f"{fitted:.3g} in {corpus.axis_names[axis]}, and most of its points one of {robust_sd:.3g}. "
+        "Try a smaller part_cov_scale and part_mean_strength in the priors, or more parts."
         + remedy
         * structure.images_move,
         stacklevel=3,

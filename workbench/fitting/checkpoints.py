@@ -78,7 +78,7 @@ class Checkpoint:
         attrs = {"settings": json.dumps(self._task.recipe), "data": self._fingerprint()}
         groups = history_groups(history, history.draws())
         if self._task.known_signature():
-            groups |= signature_groups(self._task.signature_at(take(chains.present_draws(), 0)))
+            groups |= signature_groups(self._task.signature_at(take(chains.current_draws(), 0)))
         write_groups(self.path, "checkpoint", groups, attrs)
         now = time.monotonic()
         self._due = now + max(_SHORTEST_INTERVAL, (now - began) / _MOST_OVERHEAD)

@@ -65,7 +65,7 @@ def grid_axes(axes: GivenAxes, count: int, width: float, height: float) -> AxesA
     columns = count if count <= 3 else min(max(3, math.ceil(math.sqrt(count))), 6)
     rows = math.ceil(count / columns)
     figure = new_figure(columns * width, rows * height)
-    return np.array([figure.add_subplot(rows, columns, place + 1) for place in range(count)])
+    return np.array([figure.add_subplot(rows, columns, index + 1) for index in range(count)])
 
 
 def colour_of(number: ArrayLike) -> NDArray[np.float64]:

@@ -35,8 +35,11 @@ class Plane:
                 f"Positions with {len(known)} axes cannot be drawn in the plane."
                 + f" Pick two, as in dims={tuple(known[:2])}." * (len(known) > 2)
             )
-        places = {**{n: n for n in range(len(known))}, **{name: n for n, name in enumerate(known)}}
-        self.indices = [places.get(dim, -1) for dim in ((0, 1) if dims is None else dims)]
+        index_of = {
+            **{n: n for n in range(len(known))},
+            **{name: n for n, name in enumerate(known)},
+        }
+        self.indices = [index_of.get(dim, -1) for dim in ((0, 1) if dims is None else dims)]
         if len({*self.indices}) != 2 or len(self.indices) != 2 or -1 in self.indices:
             raise ValueError(f"dims must be two of the axes {known}, not {dims!r}.")
         self.names = [shortened(known[index]) for index in self.indices]

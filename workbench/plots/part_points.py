@@ -28,8 +28,8 @@ def draw_parts_points(
     rows = math.ceil(len(parts) / columns)
     ax = single_axes(ax, 3.2 * columns, 3.2 * rows)
     box, colours = plane.box(state.corpus.positions, 0.05), distinct_colours(parts)
-    for place, part in enumerate(parts):
-        row, column = divmod(place, columns)
+    for index, part in enumerate(parts):
+        row, column = divmod(index, columns)
         bounds = (column + 0.17) / columns, 1 - (row + 0.82) / rows, 0.8 / columns, 0.56 / rows
         panel, category = ax.inset_axes(bounds) if parts[1:] else ax, weights[:, part].argmax()
         with plane.framing(panel, box):

@@ -63,9 +63,9 @@ def prior_check(
     positions = [corpus.positions, *made[sites[0]]]
     words = [corpus.words, *made[sites[1]]] if sites[1] in made else [0] * len(positions)
     panels, (low, high) = grid_axes(axes, len(positions), 3.2, 2.9), plane.box(corpus.positions, 0)
-    for number, (ax, points, seen) in enumerate(zip(panels, positions, words, strict=True)):
+    for number, (ax, points, their_words) in enumerate(zip(panels, positions, words, strict=True)):
         with plane.framing(ax, plane.box(np.vstack([points, corpus.positions]), 0.05)):
-            ax.scatter(*plane.of(points).T, 3, color=colour_of(seen), lw=0, rasterized=True)
+            ax.scatter(*plane.of(points).T, 3, color=colour_of(their_words), lw=0, rasterized=True)
             ax.fill_between([low[0], high[0]], low[1], high[1], fc="none", ec="0.2", ls="--")
         ax.set_aspect("auto")  # The draws differ too much in shape to share a grid otherwise.
         ax.set_title(f"Prior draw {number}" if number else "Observed", size="medium")

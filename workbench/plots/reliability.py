@@ -33,16 +33,21 @@ def part_stability(run: HasPosterior | xr.DataTree, *, ax: Axes | None = None) -
     shown = alignment.isel(bar=~alignment["minor"].values)
     overlaps, recurs = shown["agreement"].values, shown["agreed"].values
     ax = single_axes(ax, min(4 + 0.14 * len(overlaps), 9), 2.8)
-    places = np.arange(len(overlaps))
+    bar_positions = np.arange(len(overlaps))
     numbered = len(overlaps) <= _MOST_NUMBERED and "category" not in shown.coords
-    ax.bar(places, overlaps, 0.8 if numbered else 1, color=np.where(recurs, "#1f77b4", "#b8bec9"))
+    ax.bar(
+        bar_positions,
+        overlaps,
+        0.8 if numbered else 1,
+        color=np.where(recurs, "#1f77b4", "#b8bec9"),
+    )
     ax.axhline(AGREEMENT, color="0.3", linestyle=":", linewidth=1)
     if numbered:
         name_ticks(ax.xaxis, shown["part"].values.tolist(), size=9 if len(overlaps) <= 24 else 7)
     count = int(alignment["minor"].sum())
     minor = f"\n{count} more are nearly empty" * bool(count)
     ax.set_title(
-        f"{recurs.sum()} of {len(places)} parts recur in every chain{minor}", size="medium"
+        f"{recurs.sum()} of {len(overlaps)} parts recur in every chain{minor}", size="medium"
     )
     ax.set(ylim=(0, 1.03), xlabel="Part" if numbered else "Parts, most stable first")
     ax.set_ylabel("Overlap between chains")
@@ -69,8 +74,10 @@ def parts_in_use(
     ax, width = single_axes(ax, 5.5, 2.8), 0.8 / len(counts)
     for chain, own in enumerate(counts):
         values, times = np.unique(own, return_counts=True)
-        places = values - 0.4 + width * (chain + 0.5)
-        ax.bar(places, times / len(own), width, color=colour_of(chain), label=f"chain {chain}")
+        bar_positions = values - 0.4 + width * (chain + 0.5)
+        ax.bar(
+            bar_positions, times / len(own), width, color=colour_of(chain), label=f"chain {chain}"
+        )
     ax.set(xlabel=f"Parts in use, of at most {limit}", ylabel="Share of the chain's draws")
     ax.set_xlim(max(counts.min() - 2.5, 0.4), min(counts.max() + 2.5, limit + 0.6))
     if np.mean(counts == limit) > 0.5:

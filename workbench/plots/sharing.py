@@ -66,8 +66,8 @@ def _draw_dendrogram(ax: Axes, weights: Floats) -> list[int]:
     links = hierarchy.linkage(np.sqrt(weights / 2), "average", optimal_ordering=True)
     tree = hierarchy.dendrogram(links, no_plot=True)
     side = ax.inset_axes((1.01, 0, 0.16, 1))
-    for distances, places in zip(tree["dcoord"], tree["icoord"], strict=True):
-        side.plot(distances, (np.array(places) - 5) / 10, color="0.3", linewidth=1)  # 10 a leaf.
+    for distances, leaves in zip(tree["dcoord"], tree["icoord"], strict=True):
+        side.plot(distances, (np.array(leaves) - 5) / 10, color="0.3", linewidth=1)  # 10 a leaf.
     side.set(xlim=(0, 1.05 * links[:, 2].max() or 1), ylim=(len(weights) - 0.5, -0.5))
     side.set_axis_off()
     return list(tree["leaves"])

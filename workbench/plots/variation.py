@@ -65,8 +65,8 @@ def variation(run: SharedParts, categories: list[int], chain: int) -> pd.DataFra
     draws = spaced_draws(results, chain, _NUM_REPLICATES)
     shared = {name: x for name, x in draws.items() if name not in structure.image_sites}
     corpus, made = replicated(results, categories, shared, *sites)
-    seen = {"position": corpus.positions, "word": corpus.words}
-    data = {site: np.concatenate([seen[site][None], made[site]]) for site in sites}
+    actual = {"position": corpus.positions, "word": corpus.words}
+    data = {site: np.concatenate([actual[site][None], made[site]]) for site in sites}
     rows = []
     for category in categories:
         images = np.flatnonzero((corpus.category_index == category) & (corpus.lengths > 0))
@@ -111,10 +111,10 @@ def _dispersion(counts: np.ndarray) -> float:
 
 
 def _draw(ax: Axes, rows: pd.DataFrame) -> None:
-    places, misfit = np.arange(len(rows)), rows["misfit"].to_numpy()
-    ax.hlines(places, rows["low"], rows["high"], "tab:orange", lw=7, alpha=0.6)
-    ax.plot(rows["observed"][~misfit], places[~misfit], "o", c="0.15", ms=5, gid="fits")
-    ax.plot(rows["observed"][misfit], places[misfit], "X", c="tab:red", ms=9, gid="misfits")
+    heights, misfit = np.arange(len(rows)), rows["misfit"].to_numpy()
+    ax.hlines(heights, rows["low"], rows["high"], "tab:orange", lw=7, alpha=0.6)
+    ax.plot(rows["observed"][~misfit], heights[~misfit], "o", c="0.15", ms=5, gid="fits")
+    ax.plot(rows["observed"][misfit], heights[misfit], "X", c="tab:red", ms=9, gid="misfits")
     name_ticks(ax.yaxis, rows["category"].tolist(), size="small")
     ax.set(
         xlim=(0, 1.08 * rows[["observed", "high"]].max(axis=None) or 1),

@@ -101,15 +101,15 @@ def _explained(
         replicates, own = scorer.with_own_sites(corpus, choices)
         scores = log_mean_exp(replicates)
         pooled, shares = averaged(scores), softmax(scores, axis=1)
-        places = np.argsort(-pooled, axis=1, kind="stable")[:, :2]
-        places = np.sort(places, axis=1) if between else places
+        ranks = np.argsort(-pooled, axis=1, kind="stable")[:, :2]
+        ranks = np.sort(ranks, axis=1) if between else ranks
 
-        def under(image: Corpus, number: int, state: int, place: int) -> Assigned:
-            sites, category = take(own, (number, state, place)), int(choices[number, place])
+        def under(image: Corpus, number: int, state: int, rank: int) -> Assigned:
+            sites, category = take(own, (number, state, rank)), int(choices[number, rank])
             return assigned(scorer.mixture(image, category, state, sites), image, results.structure)
 
         parts, terms = np.zeros((2, corpus.num_features), int), np.zeros((2, corpus.num_features))
-        for number, pair in enumerate(places.tolist()):
+        for number, pair in enumerate(ranks.tolist()):
             span = slice(*corpus.offsets[number : number + 2])
             given = cache(partial(under, corpus[number], number))
             for rival in range(2 if between else 1):
@@ -117,7 +117,7 @@ def _explained(
             for state, rival in np.argwhere(shares[number][:, pair] > _LEAST_SHARE).tolist():
                 found = given(state, pair[rival]).log_likelihoods
                 terms[rival, span] += shares[number, state, pair[rival]] * found
-    rivals, totals = (np.take_along_axis(x, places, axis=1) for x in (choices, pooled))
+    rivals, totals = (np.take_along_axis(x, ranks, axis=1) for x in (choices, pooled))
     totals = totals.T
     if count == 1:
         terms[1] = under_the_average_image(results, corpus)

@@ -118,4 +118,4 @@ def _forgetting(
         key, problem, _SWEEPS_TO_FORGET, given | {"assignments": assignments[order]}
     )
     state, _ = advanced(kernel.without_model(), problem, jax.device_get(state), _SWEEPS_TO_FORGET)
-    return estimate(problem, state.assignments, state.draw, state.belief)
+    return estimate(problem, state.assignments, state.draw, state.reference_posterior)

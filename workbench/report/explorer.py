@@ -45,7 +45,7 @@ class Part:
         has_panel: Whether it is among the `MOST_PARTS`. Only then are the other fields filled in.
         thumbnail: Four of its patches.
         strips: Its typical patches.
-        place: Where it lies in its heaviest user.
+        ellipse: Where it lies in its heaviest user.
         drawing: A view that holds all of that ellipse.
         points: For a table, a sample of the positions that it explains best.
         types: For a table, its commonest types. For a scene, its commonest object.
@@ -62,7 +62,7 @@ class Part:
     has_panel: bool = False
     thumbnail: Strip | None = None
     strips: list[Strip] = field(default_factory=list)
-    place: Ellipse | None = None
+    ellipse: Ellipse | None = None
     drawing: Drawing | None = None
     points: Floats | None = None
     types: list[tuple[object, float]] = field(default_factory=list)
@@ -78,7 +78,7 @@ class Use(NamedTuple):
     part: Part
     colour: str
     strip: Strip | None
-    place: Ellipse | None
+    ellipse: Ellipse | None
 
 
 class Category(NamedTuple):
@@ -156,8 +156,8 @@ class Explorer:
     def _fill_in(self, part: Part) -> None:
         state, corpus = self.state, self.state.corpus
         weights = state.weights if part.owner is None else self._of(part.owner)
-        part.has_panel, part.place = True, self._place(part.number, part.main_user)
-        part.drawing = self._drawing(part.main_user, [part.place])
+        part.has_panel, part.ellipse = True, self._ellipse(part.number, part.main_user)
+        part.drawing = self._drawing(part.main_user, [part.ellipse])
         if self.album:
             features = typical_features(state, part.number, weights)[:_PATCHES_PER_PART]
             starts = range(0, len(features), _PATCHES_PER_STRIP)
@@ -183,14 +183,14 @@ class Explorer:
                 features = typical_features(self.state, number, self._of(category))
                 strip = self.album.strip(features[:_PATCHES_PER_USE])
             part, colour = self.part(number, category), to_hex(tuple(colours[number]))
-            uses.append(Use(part, colour, strip, self._place(number, category)))
+            uses.append(Use(part, colour, strip, self._ellipse(number, category)))
         used = [
             self.part(x, category) for x in np.argsort(-weights) if weights[x] >= self.least_use
         ]
-        return Category(uses, self._drawing(category, [use.place for use in uses]), used)
+        return Category(uses, self._drawing(category, [use.ellipse for use in uses]), used)
 
-    def _drawing(self, category: int, places: list[Ellipse | None]) -> Drawing | None:
-        if self.plane is None or not (ellipses := [place for place in places if place]):
+    def _drawing(self, category: int, outlines: list[Ellipse | None]) -> Drawing | None:
+        if self.plane is None or not (ellipses := [ellipse for ellipse in outlines if ellipse]):
             return None
         frame = self.backdrops[category].box if category in self.backdrops else self.frame
         return Drawing(self.plane, [frame, *map(bounds_of, ellipses)])
@@ -200,7 +200,7 @@ class Explorer:
         weights = self.state.weights
         return weights * (np.arange(len(weights)) == category)[:, None]
 
-    def _place(self, number: int, category: int) -> Ellipse | None:
+    def _ellipse(self, number: int, category: int) -> Ellipse | None:
         parts = self.state.parameters.of_category(category)
         if parts.part_mean is None or self.plane is None:
             return None

@@ -144,10 +144,10 @@ def read_signature(tree: xr.DataTree) -> Signature | None:
 
 def history_groups(history: History, draws: Draw) -> Groups:
     """Return the groups that store the chains' history, with only the given draws."""
-    place = {"iteration": history.iteration, "float64": history.float64}
-    place_text = json.dumps(place | {"numbers": history.numbers.tolist()})
+    progress = {"iteration": history.iteration, "float64": history.float64}
+    progress_text = json.dumps(progress | {"numbers": history.numbers.tolist()})
     return {
-        "sampler_state": as_dataset(schema.state_as_saved(history.state), place=place_text),
+        "sampler_state": as_dataset(schema.state_as_saved(history.state), place=progress_text),
         "sampler_draws": as_dataset(draws),
         "sampler_fields": as_dataset(history.stats),
         "sampler_sums": as_dataset(history.estimate_sums),
@@ -155,13 +155,13 @@ def history_groups(history: History, draws: Draw) -> Groups:
 
 
 def read_history(tree: xr.DataTree, other_draws: Draw) -> History:
-    place, prefix = json.loads(tree["sampler_state"].attrs["place"]), "sampler_estimates_"
+    progress, prefix = json.loads(tree["sampler_state"].attrs["place"]), "sampler_estimates_"
     kept = sorted(int(name.removeprefix(prefix)) for name in tree.children if prefix in name)
     return History(
-        place["iteration"],
-        place["float64"],
+        progress["iteration"],
+        progress["float64"],
         (other_draws | as_arrays(tree["sampler_draws"]),),
-        np.array(place["numbers"], np.int64),
+        np.array(progress["numbers"], np.int64),
         as_arrays(tree["sampler_fields"]),
         {at: as_arrays(tree[f"{prefix}{at}"]) for at in kept},
         as_arrays(tree["sampler_sums"]),

@@ -33,13 +33,15 @@ from sharedparts.model.numerics.plane import Gaussian, Vector, take
 
 def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
     tracker, moments, priors = Tracker(), None, problem.priors.parts
-    belief = sampled_references(problem, state.draw)
+    reference_posterior = sampled_references(problem, state.draw)
     if priors is not None and priors.collapses:
-        tracker = StudentTracker(priors, problem.image_bank, belief.mean)
-        moments = part_moments(problem, state.statistics.image_parts, belief)
+        tracker = StudentTracker(priors, problem.image_bank, reference_posterior.mean)
+        moments = part_moments(problem, state.statistics.image_parts, reference_posterior)
     elif priors is not None:
         mean, cov = take(gaussians_of(problem.parameters(state.draw))["part"], problem.image_bank)
-        tracker = _FixedGaussians(Gaussian.of(mean + take(belief.mean, (..., None)), cov))
+        tracker = _FixedGaussians(
+            Gaussian.of(mean + take(reference_posterior.mean, (..., None)), cov)
+        )
     uniforms = streams.uniform(key, state.assignments.shape)
     return collapsed_pass(uniforms, problem, state, tracker, moments)[0], 1.0
 

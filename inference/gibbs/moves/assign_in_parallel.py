@@ -26,7 +26,7 @@ from sharedparts.model.numerics.compilation import SMALL
 from sharedparts.model.numerics.loops import as_one_kernel, gather, read, write
 from sharedparts.model.numerics.precision import safe_log
 from sharedparts.model.numerics.variates import pick, pick_by_totals, pick_each, relative_weights
-from sharedparts.model.places import AnyFamily
+from sharedparts.model.position_families import AnyFamily
 from sharedparts.model.rows import Rows
 from sharedparts.model.tabulation import Tabulated
 
@@ -39,7 +39,7 @@ class Feature(NamedTuple):
     """The inputs for reassigning one feature, or many if the fields have a leading axis.
 
     Attributes:
-        seen: The feature's word or descriptor.
+        appearance: The feature's word or descriptor.
         point: Its position, followed by any marks.
         image: The index of its image.
         part: Its current part.
@@ -47,7 +47,7 @@ class Feature(NamedTuple):
         block: The block on its shortlist, if features choose from shortlists.
     """
 
-    seen: Array
+    appearance: Array
     point: Array
     image: Array
     part: Array
@@ -63,14 +63,14 @@ def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, f
     # Weights are computed relative to the current part's, which saves finding the largest. That is
     # unsafe after a discrete site such as a flip has been drawn with z summed out, because the
     # current part may then have a negligible probability.
-    present_is_likely = all(step.kind != "discrete" for step in problem.structure.steps)
+    current_is_likely = all(step.kind != "discrete" for step in problem.structure.steps)
 
     def assign(shard: Shard) -> Int[Array, " feature"]:
         parts = shard.own(state.assignments)
         uniforms = streams.uniform(key, parts.shape, first=shard.first)
         features = Feature(*mixture.features(shard.corpus), parts, uniforms)
         if lists is None:
-            return shard.joined(_from_all(mixture, present_is_likely, features))
+            return shard.joined(_from_all(mixture, current_is_likely, features))
         levels = streams.uniform(key, parts.shape, stream=1, first=shard.first)
         return shard.joined(_from_shortlists(mixture, lists, levels, features))
 
@@ -82,13 +82,13 @@ def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, f
 assign_in_parallel = Move("assign in parallel", ("assignments",), _update)
 
 
-def _from_all(mixture: Mixture, present_is_likely: bool, features: Feature) -> Array:
+def _from_all(mixture: Mixture, current_is_likely: bool, features: Feature) -> Array:
     """Draw each feature's part from among all parts."""
     log_joints = mixture.log_joints()
 
     def weights(feature: Feature) -> Float[Array, " part"]:
         logs = log_joints(*feature[:3])
-        return relative_weights(logs, read(logs, feature.part) if present_is_likely else logs.max())
+        return relative_weights(logs, read(logs, feature.part) if current_is_likely else logs.max())
 
     is_small = _is_arithmetic(mixture) and mixture.num_parts <= _MOST_UNROLLED_PARTS
     return _choose(weights, mixture.width, is_small, features)
@@ -106,8 +106,8 @@ def _from_shortlists(
     def weights(feature: Feature) -> Float[Array, " entry"]:
         category = read(mixture.categories, feature.image)
         factors = read(lists.factors.reshape(-1, size), category * num_blocks + feature.block)
-        present = read(log_joints(*feature[:3]), feature.part)
-        return factors * relative_weights(of_listed(feature), present)
+        current = read(log_joints(*feature[:3]), feature.part)
+        return factors * relative_weights(of_listed(feature), current)
 
     is_small = _is_arithmetic(mixture)
     width = size if is_small else mixture.width
@@ -133,11 +133,15 @@ def _listed_log_joints(mixture: Mixture, lists: Shortlists) -> Weights:
 
         return Rows(jax.tree.map(ordered, table.values), "image" if by_image else "category")
 
-    density = mixture.places[0].density() if len(mixture.places) == 1 else None
+    density = (
+        mixture.position_families[0].density() if len(mixture.position_families) == 1 else None
+    )
     tables = [jax.tree.map(safe_log, mixture.shares())]
     tables = [*map(in_order, tables + (density.tables if isinstance(density, Tabulated) else []))]
     of_words, of_marks = mixture.appearance.density(), mixture.mark_log_densities()
-    of_places = [] if isinstance(density, Tabulated) else [x.density() for x in mixture.places]
+    of_positions = (
+        [] if isinstance(density, Tabulated) else [x.density() for x in mixture.position_families]
+    )
 
     def log_joints(feature: Feature) -> Float[Array, " entry"]:
         image, category = feature.image, read(mixture.categories, feature.image)
@@ -146,11 +150,13 @@ def _listed_log_joints(mixture: Mixture, lists: Shortlists) -> Weights:
             [read(lists.order, category), *(x.at(image, category) for x in tables)], feature.block
         )
         # XLA merges the lookup with this arithmetic, so that it computes only the listed entries.
-        others = sum(of_marks(feature.point, image), of_words(feature.seen, image, category))
+        others = sum(of_marks(feature.point, image), of_words(feature.appearance, image, category))
         if isinstance(density, Tabulated):
             found += density.of_parts(position, entries, len(parts))
         else:
-            others += jnp.concatenate([each(position, image, category, None) for each in of_places])
+            others += jnp.concatenate(
+                [each(position, image, category, None) for each in of_positions]
+            )
         return found + gather(others, parts)
 
     return log_joints
@@ -159,7 +165,7 @@ def _listed_log_joints(mixture: Mixture, lists: Shortlists) -> Weights:
 def _is_arithmetic(mixture: Mixture) -> bool:
     """Return whether the densities need no library calls, so that their loop can be fused."""
     others = [family for family in mixture.families if isinstance(family, AnyFamily)]
-    return not mixture.looks and all(family.is_elementwise for family in others)
+    return not mixture.descriptor_families and all(family.is_elementwise for family in others)
 
 
 def _choose(weights: Weights, width: int, fits_one_kernel: bool, features: Feature) -> Array:

@@ -2,7 +2,7 @@
 
 Each feature's part is drawn in turn by collapsed_pass.py, while incremental EM keeps the Gaussian
 parameters at their posterior mode. The E-step computes a Gaussian posterior Normal(r̂, R) of an
-image's reference position r, which the code calls its `belief`. The M-step estimates the parts'
+image's reference position r. The M-step estimates the parts'
 means μ and covariances Λ, and the mean and covariance of r in each category.
 
 Incremental EM repeats the E-step for the current image only, and uses cached moments for all other
@@ -54,14 +54,14 @@ def _update(
     uniforms = streams.uniform(key, state.assignments.shape)
     if problem.priors.parts is None:
         return collapsed_pass(uniforms, problem, state, Tracker(), None)[0], 1.0
-    assert state.belief is not None
+    assert state.reference_posterior is not None
     shortlists = Shortlists.of(problem, state.draw) if schedule is PerImageEM else None
     levels = None if shortlists is None else streams.uniform(key, uniforms.shape, stream=1)
     image_parts = state.statistics.image_parts
     tracker = schedule(problem, image_parts, problem.image_bank, shortlists)
-    cache = Cache.build(problem, image_parts, state.belief)
+    cache = Cache.build(problem, image_parts, state.reference_posterior)
     state, cache = collapsed_pass(uniforms, problem, state, tracker, cache, shortlists, levels)
-    return state._replace(belief=cache.belief), 1.0
+    return state._replace(reference_posterior=cache.reference_posterior), 1.0
 
 
 def em_iteration(reference: str) -> Move:
@@ -71,10 +71,14 @@ def em_iteration(reference: str) -> Move:
     """
 
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
-        assert state.belief is not None
+        assert state.reference_posterior is not None
         image_parts = state.statistics.image_parts
-        belief = e_step(problem, image_parts, m_step(problem, image_parts, state.belief))
-        return state.with_values({reference: belief.draw(key)})._replace(belief=belief), 1.0
+        reference_posterior = e_step(
+            problem, image_parts, m_step(problem, image_parts, state.reference_posterior)
+        )
+        return state.with_values({reference: reference_posterior.draw(key)})._replace(
+            reference_posterior=reference_posterior
+        ), 1.0
 
     return Move("EM iteration and normal draw", (reference,), update)
 
@@ -83,19 +87,21 @@ class Cache(NamedTuple):
     """The results of the E-step for the whole corpus, which incremental EM keeps up to date.
 
     Attributes:
-        belief: The posterior of each image's reference position r.
+        reference_posterior: The posterior of each image's reference position r.
         parts: The expected moments of x − r per bank and part, pooled over the images.
         categories: The expected moments of r per category.
     """
 
-    belief: ReferencePosterior
+    reference_posterior: ReferencePosterior
     parts: Moments
     categories: Moments
 
     @classmethod
-    def build(cls, problem: Problem, image_parts: Moments, belief: ReferencePosterior) -> "Cache":
-        parts = part_moments(problem, image_parts, belief)
-        return cls(belief, parts, reference_moments(problem, belief))
+    def build(
+        cls, problem: Problem, image_parts: Moments, reference_posterior: ReferencePosterior
+    ) -> "Cache":
+        parts = part_moments(problem, image_parts, reference_posterior)
+        return cls(reference_posterior, parts, reference_moments(problem, reference_posterior))
 
 
 class _Others(NamedTuple):
@@ -121,14 +127,14 @@ class _Local(NamedTuple):
     Attributes:
         others: The contribution of the other images.
         image_parts: The moments of this image's positions in each part.
-        belief: The posterior of this image's reference position.
+        reference_posterior: The posterior of this image's reference position.
         densities: Each part's position distribution in this image.
         ranked: With shortlists, the same distributions in the category's order of the parts.
     """
 
     others: _Others
     image_parts: Moments
-    belief: ReferencePosterior
+    reference_posterior: ReferencePosterior
     densities: Gaussian
     ranked: Gaussian | None = None
 
@@ -145,9 +151,11 @@ class PerImageEM(Tracker):
 
     def open(self, shared: Cache, image: Array) -> _Local:
         bank, category = read((self.image_bank, self.problem.corpus.category_index), image)
-        image_parts, belief = read((self.image_parts, shared.belief), image)
-        parts = read(shared.parts, bank).minus(belief.relative(image_parts))
-        references = read(shared.categories, category).minus(belief.moments())
+        image_parts, reference_posterior = read(
+            (self.image_parts, shared.reference_posterior), image
+        )
+        parts = read(shared.parts, bank).minus(reference_posterior.relative(image_parts))
+        references = read(shared.categories, category).minus(reference_posterior.moments())
         _, _, of_parts, of_categories = self.problem.priors
         assert of_parts is not None
         prior = (
@@ -159,10 +167,12 @@ class PerImageEM(Tracker):
             read(of_parts, bank).given(parts),
             None if prior is None else prior.given(references),
         )
-        estimate = others.part_posterior.given(belief.relative(image_parts)).point_estimate()
-        densities = _densities(estimate, belief)
+        estimate = others.part_posterior.given(
+            reference_posterior.relative(image_parts)
+        ).point_estimate()
+        densities = _densities(estimate, reference_posterior)
         ranked = self.shortlists and take(densities, read(self.shortlists.order, category))
-        return _Local(others, image_parts, belief, densities, ranked)
+        return _Local(others, image_parts, reference_posterior, densities, ranked)
 
     def weights(self, local: _Local, point: Vector, current: Array, block: Array | None) -> Array:
         on_list = None if block is None else listed(local.ranked, block)
@@ -170,11 +180,19 @@ class PerImageEM(Tracker):
 
     def close(self, shared: Cache, local: _Local, image: Array, image_parts: Moments) -> Cache:
         bank, category = read((self.image_bank, self.problem.corpus.category_index), image)
-        belief = _iterate(local, image_parts).belief
+        reference_posterior = _iterate(local, image_parts).reference_posterior
         return Cache(
-            write(shared.belief, image, belief),
-            write(shared.parts, bank, local.others.parts.plus(belief.relative(image_parts))),
-            write(shared.categories, category, local.others.category.plus(belief.moments())),
+            write(shared.reference_posterior, image, reference_posterior),
+            write(
+                shared.parts,
+                bank,
+                local.others.parts.plus(reference_posterior.relative(image_parts)),
+            ),
+            write(
+                shared.categories,
+                category,
+                local.others.category.plus(reference_posterior.moments()),
+            ),
         )
 
 
@@ -195,18 +213,18 @@ def _only_in(part: Array, point: Vector, local: _Local) -> Moments:
 
 def _iterate(local: _Local, image_parts: Moments) -> _Local:
     """Run an M-step, and then the E-step for the current image alone."""
-    others, belief = local.others, local.belief
-    parts = others.part_posterior.given(belief.relative(image_parts)).point_estimate()
+    others, reference_posterior = local.others, local.reference_posterior
+    parts = others.part_posterior.given(reference_posterior.relative(image_parts)).point_estimate()
     if others.category_posterior is not None:
-        prior = others.category_posterior.given(belief.moments()).point_estimate()
-        belief = reference_conditional(image_parts, parts, prior)
-    return _Local(others, image_parts, belief, _densities(parts, belief))
+        prior = others.category_posterior.given(reference_posterior.moments()).point_estimate()
+        reference_posterior = reference_conditional(image_parts, parts, prior)
+    return _Local(others, image_parts, reference_posterior, _densities(parts, reference_posterior))
 
 
-def _densities(parts: MeanAndCov, belief: ReferencePosterior) -> Gaussian:
+def _densities(parts: MeanAndCov, reference_posterior: ReferencePosterior) -> Gaussian:
     """Return each part's predictive distribution of a position, Normal(r̂ + μ, R + Λ).
 
     This is eq. (12) of the paper. It is the part's Gaussian, with r integrated over its posterior.
     """
     mean, cov = parts
-    return Gaussian.of(mean + belief.mean, cov + belief.cov)
+    return Gaussian.of(mean + reference_posterior.mean, cov + reference_posterior.cov)

@@ -172,10 +172,10 @@ def collapsed_pass(
 
             def counted(counts: _Counts, part: Array, change: int) -> _Counts:
                 in_group, in_part = (increment(x, part, change) for x in counts[1:3])
-                place = part if lists is None else read(lists.ranks, part)
+                rank = part if lists is None else read(lists.ranks, part)
                 new = share(*read((in_group, in_part, alpha, beta_sum), part))
                 words = increment(counts.words, row + part, change)
-                return _Counts(words, in_group, in_part, write(counts.shares, place, new))
+                return _Counts(words, in_group, in_part, write(counts.shares, rank, new))
 
             counts, local = counted(counts, old, -1), tracker.remove(local, point, old)
             of_word = read(beta_rows, word)

@@ -198,9 +198,9 @@ def covariance_conditional(
     if means and problem.conjugate_priors:
         owner = "part" if name == problem.structure.roles["part_cov"] else "reference"
         references, shape = sampled_references(problem, state.draw), state.draw[means[0]].shape
-        prior, seen = gaussian_data(problem, state.statistics.image_parts, references)[owner]
+        prior, moments = gaussian_data(problem, state.statistics.image_parts, references)[owner]
         centre, strength, dof, scale, *_ = jax.tree.map(
-            lambda x: x.reshape(shape[:-1]), prior.given(seen)
+            lambda x: x.reshape(shape[:-1]), prior.given(moments)
         )
         root, of_cov = (
             jax.lax.rsqrt(strength)[..., None],

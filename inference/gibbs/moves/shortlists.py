@@ -41,16 +41,16 @@ class Shortlists(NamedTuple):
         ranks: Each part's index in that order.
         factors: The multiplier of each listed part's weight: q_b in the core, 1 in the block and 0
             for padding.
-        lottery: A table for sampling a block in constant time. Each block's index is repeated in
-            proportion to q_b, so a uniformly chosen entry is a draw from q.
-        num_tickets: The number of leading entries of each category's table that are in use.
+        block_table: A table for sampling a block in constant time. Each block's index is repeated
+            in proportion to q_b, so a uniformly chosen entry is a draw from q.
+        table_lengths: The number of leading entries of each category's table that are in use.
     """
 
     order: Int[Array, "category rank"]
     ranks: Int[Array, "category part"]
     factors: Float[Array, "category block entry"]
-    lottery: Int[Array, "category ticket"]
-    num_tickets: Int[Array, " category"]
+    block_table: Int[Array, "category ticket"]
+    table_lengths: Int[Array, " category"]
 
     @classmethod
     def of(cls, problem: Problem, draw: Draw) -> Shortlists | None:
@@ -61,8 +61,11 @@ class Shortlists(NamedTuple):
         num_parts = theta.shape[1]
         count = -(-(num_parts - CORE) // BLOCK)
         exists = np.arange(CORE + count * BLOCK) < num_parts  # The last block may be short.
-        order, places = jnp.argsort(-theta).astype(jnp.int32), np.arange(num_parts, dtype=np.int32)
-        ranks = jax.vmap(lambda parts: jnp.zeros_like(parts).at[parts].set(places))(order)
+        order, in_order = (
+            jnp.argsort(-theta).astype(jnp.int32),
+            np.arange(num_parts, dtype=np.int32),
+        )
+        ranks = jax.vmap(lambda parts: jnp.zeros_like(parts).at[parts].set(in_order))(order)
         order = jnp.pad(order, [(0, 0), (0, len(exists) - num_parts)])
 
         # Every block has some probability, and more in proportion to the total weight of its parts.
@@ -70,19 +73,19 @@ class Shortlists(NamedTuple):
             (jax.vmap(gather)(theta, order) * exists)[:, CORE:].reshape(-1, count, BLOCK).sum(-1)
         )
         shares = masses / (masses.sum(axis=1, keepdims=True) + 1e-30)
-        tickets = 1 + (4 * count * shares).astype(jnp.int32)
-        passed = tickets.cumsum(axis=1)[:, None] <= jnp.arange(5 * count)[:, None]
-        totals = tickets.sum(axis=1)
+        repeats = 1 + (4 * count * shares).astype(jnp.int32)
+        passed = repeats.cumsum(axis=1)[:, None] <= jnp.arange(5 * count)[:, None]
+        totals = repeats.sum(axis=1)
         is_real = jax.vmap(listed, (None, 0))(exists, np.arange(count))
         in_core = np.arange(CORE + BLOCK) < CORE
-        factors = jnp.where(in_core, (tickets / totals[:, None])[..., None], is_real)
+        factors = jnp.where(in_core, (repeats / totals[:, None])[..., None], is_real)
         return cls(order, ranks, factors, passed.sum(axis=-1, dtype=jnp.int32), totals)
 
     def block(self, category: Array, part: Array, uniform: Array) -> Int[Array, ""]:
         """Choose the block on the shortlist of a feature that is currently in `part`."""
-        ticket = (uniform * read(self.num_tickets, category)).astype(jnp.int32)
+        entry = (uniform * read(self.table_lengths, category)).astype(jnp.int32)
         rank = read(self.ranks.ravel(), category * self.ranks.shape[1] + part)
-        drawn = read(self.lottery.ravel(), category * self.lottery.shape[1] + ticket)
+        drawn = read(self.block_table.ravel(), category * self.block_table.shape[1] + entry)
         return jnp.where(rank < CORE, drawn, jax.lax.div(rank - CORE, jnp.int32(BLOCK)))
 
     def part(self, category: Array, block: Array, entry: Array) -> Array:

@@ -206,9 +206,9 @@ def expand(target: Target, point: Point) -> Expansion:
     signs, tangents = [rng.choice([-1.0, 1.0], (len(table), 1)) for table in blocks], []
     for table, sign in zip(blocks, signs, strict=True):
         # For each coordinate, find its index within its block and that block's sign.
-        place, own_sign = np.full(size + 1, -1), np.zeros(size + 1)
-        place[table], own_sign[table] = np.arange(table.shape[1]), sign
-        tangents.append(jnp.where(jnp.arange(table.shape[1])[:, None] == place, own_sign, 0))
+        slot, own_sign = np.full(size + 1, -1), np.zeros(size + 1)
+        slot[table], own_sign[table] = np.arange(table.shape[1]), sign
+        tangents.append(jnp.where(jnp.arange(table.shape[1])[:, None] == slot, own_sign, 0))
     gradient, product = jax.linearize(lambda x: target.gradient(x)[0], point)
     directions = jnp.vstack(tangents)[:, :size]
     # XLA does not vectorise over a short axis, so a few products are computed in a loop.
@@ -248,9 +248,9 @@ class Whitening(NamedTuple):
 
     def times(self, vector: Point, transposed: bool = False) -> Point:
         """Multiply a vector by A, or by its transpose."""
-        padded, places = jnp.append(vector, 0), np.concatenate([x.ravel() for x in self.blocks])
+        padded, indices = jnp.append(vector, 0), np.concatenate([x.ravel() for x in self.blocks])
         pieces = [
             ((factor.mT if transposed else factor) * padded[table][:, None]).sum(axis=-1).ravel()
             for factor, table in zip(self.factors, self.blocks, strict=True)
         ]
-        return jnp.concatenate(pieces)[np.argsort(places)[: len(vector)]]
+        return jnp.concatenate(pieces)[np.argsort(indices)[: len(vector)]]

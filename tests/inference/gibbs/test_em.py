@@ -56,12 +56,12 @@ def statistics(problem, draw):
     return jax.jit(Problem.statistics)(problem, draw, PARTS)
 
 
-def rough_belief():
+def rough_posterior():
     roots = np.random.default_rng(0).normal(0, 0.3, (len(CORPUS), 2, 2))
     return TRUTH["reference"] + roots[:, 0], roots @ roots.mT
 
 
-def as_belief(means, covs):
+def as_posterior(means, covs):
     return ReferencePosterior(Vector.of(means), Symmetric.of(covs))
 
 
@@ -124,25 +124,29 @@ def objective(gaussians):
 
 
 @jax.jit
-def iterate(problem, image_parts, belief):
-    gaussians = m_step(problem, image_parts, belief)
+def iterate(problem, image_parts, reference_posterior):
+    gaussians = m_step(problem, image_parts, reference_posterior)
     return gaussians, e_step(problem, image_parts, gaussians)
 
 
 def test_m_step_and_e_step_are_the_literal_equations(problem, statistics):
-    gaussians, belief = iterate(problem, statistics.image_parts, as_belief(*rough_belief()))
-    literal = literal_m_step(*rough_belief())
+    gaussians, reference_posterior = iterate(
+        problem, statistics.image_parts, as_posterior(*rough_posterior())
+    )
+    literal = literal_m_step(*rough_posterior())
     for owner, expected in zip(["part", "reference"], literal, strict=True):
         for found, wanted in zip(gaussians[owner], zip(*expected, strict=True), strict=True):
             np.testing.assert_allclose(np.reshape(found.array(), np.shape(wanted)), wanted)
-    for found, wanted in zip(belief, literal_e_step(*literal), strict=True):
+    for found, wanted in zip(reference_posterior, literal_e_step(*literal), strict=True):
         np.testing.assert_allclose(found.array(), wanted)
 
 
 def test_em_never_lowers_its_objective_even_near_the_optimum(problem, statistics):
-    belief, values = as_belief(*rough_belief()), []
+    reference_posterior, values = as_posterior(*rough_posterior()), []
     for iteration in range(2001):
-        gaussians, belief = iterate(problem, statistics.image_parts, belief)
+        gaussians, reference_posterior = iterate(
+            problem, statistics.image_parts, reference_posterior
+        )
         if iteration < 12 or iteration % 200 == 0:
             values.append(objective(gaussians))
     assert np.diff(values).min() > -1e-9
@@ -152,13 +156,13 @@ def test_em_never_lowers_its_objective_even_near_the_optimum(problem, statistics
     rng = np.random.default_rng(0)
     for _ in range(10):
         near = jax.tree.map(lambda leaf: leaf + rng.normal(0, 1e-4, leaf.shape), gaussians)
-        belief = e_step(problem, statistics.image_parts, near)
-        after, _ = iterate(problem, statistics.image_parts, belief)
+        reference_posterior = e_step(problem, statistics.image_parts, near)
+        after, _ = iterate(problem, statistics.image_parts, reference_posterior)
         assert objective(near) < objective(after) <= values[-1] + 1e-9
 
 
 def test_incremental_em_reaches_the_fixed_point_of_direct_em(problem, statistics):
-    image_parts, first = statistics.image_parts, as_belief(*rough_belief())
+    image_parts, first = statistics.image_parts, as_posterior(*rough_posterior())
 
     @jax.jit
     def both(problem, image_parts, first):
@@ -169,7 +173,7 @@ def test_incremental_em_reaches_the_fixed_point_of_direct_em(problem, statistics
             return tracker.close(cache, tracker.open(cache, image), image, read(image_parts, image))
 
         cache = em.Cache.build(problem, image_parts, first)
-        return jax.lax.fori_loop(0, 2000 * len(CORPUS), visit, cache).belief
+        return jax.lax.fori_loop(0, 2000 * len(CORPUS), visit, cache).reference_posterior
 
     direct = first
     for _ in range(2000):
@@ -211,18 +215,20 @@ def literal_sweep(uniforms, means, covs, per_feature):
 @pytest.mark.parametrize("schedule", [em.PerImageEM, em.PerFeatureEM])
 def test_incremental_sweep_is_the_literal_one(schedule, problem, statistics, draw, unoptimised):
     @jax.jit(**unoptimised)
-    def run(uniforms, problem, draw, statistics, belief):
+    def run(uniforms, problem, draw, statistics, reference_posterior):
         tracker = schedule(problem, statistics.image_parts, problem.image_bank)
-        cache = em.Cache.build(problem, statistics.image_parts, belief)
+        cache = em.Cache.build(problem, statistics.image_parts, reference_posterior)
         return sweep(uniforms, problem, draw, PARTS, statistics, tracker, cache)
 
     # Levels near 0 and 1 make unlikely parts win, so that many features move.
     uniforms = np.random.default_rng(0).beta(0.2, 0.2, len(PARTS)).clip(1e-9, 1 - 1e-9)
-    parts, _, cache = run(uniforms, problem, draw, statistics, as_belief(*rough_belief()))
-    expected, *belief = literal_sweep(uniforms, *rough_belief(), schedule is em.PerFeatureEM)
+    parts, _, cache = run(uniforms, problem, draw, statistics, as_posterior(*rough_posterior()))
+    expected, *reference_posterior = literal_sweep(
+        uniforms, *rough_posterior(), schedule is em.PerFeatureEM
+    )
     assert (expected != PARTS).sum() > 5
     np.testing.assert_array_equal(parts, expected)
-    for found, wanted in zip(cache.belief, belief, strict=True):
+    for found, wanted in zip(cache.reference_posterior, reference_posterior, strict=True):
         np.testing.assert_allclose(found.array(), wanted, atol=1e-9)
 
 
@@ -234,14 +240,18 @@ def test_caches_equal_a_recount_after_many_sweeps(problem, statistics, draw, uno
 
     @jax.jit(**unoptimised)
     def run(problem, draw, statistics, uniforms):
-        belief = sampled_references(problem, draw)
-        student = StudentTracker(problem.priors.parts, problem.image_bank, belief.mean)
+        reference_posterior = sampled_references(problem, draw)
+        student = StudentTracker(problem.priors.parts, problem.image_bank, reference_posterior.mean)
 
         def advance(state, uniforms):
             parts, statistics, moments = state
             return sweep(uniforms, problem, draw, parts, statistics, student, moments), parts
 
-        first = PARTS, statistics, part_moments(problem, statistics.image_parts, belief)
+        first = (
+            PARTS,
+            statistics,
+            part_moments(problem, statistics.image_parts, reference_posterior),
+        )
         return jax.lax.scan(advance, first, uniforms)
 
     uniforms = np.random.default_rng(0).beta(0.2, 0.2, (200, len(PARTS))).clip(1e-9, 1 - 1e-9)

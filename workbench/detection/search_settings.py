@@ -16,7 +16,7 @@ _MOST_LEARNED_OVERLAP = 0.7  # With a larger overlap, one object would be found 
 _SIZE_POWER = 0.3
 
 
-class Habits(NamedTuple):
+class SearchSettings(NamedTuple):
     """The settings for searching scenes, as learned from the training boxes.
 
     Attributes:
@@ -41,7 +41,7 @@ class Habits(NamedTuple):
         return _SIZE_POWER * self.annotated
 
 
-def habits_of(corpus: Corpus) -> Habits:
+def learn_search_settings(corpus: Corpus) -> SearchSettings:
     """Learn the search settings from the training boxes.
 
     Cropped photos give no information about scenes. After a fit to them, objects are searched for
@@ -54,7 +54,7 @@ def habits_of(corpus: Corpus) -> Habits:
         if box is not None:
             scenes[path].append((category, *box))
     if not scenes:
-        return Habits(scales, most_overlap, False)
+        return SearchSettings(scales, most_overlap, False)
 
     categories, sizes, worst = [], [], []
     for boxes in map(np.array, scenes.values()):
@@ -72,4 +72,4 @@ def habits_of(corpus: Corpus) -> Habits:
         scales[category] = np.sqrt(areas / typical)
         most_overlap[category] = np.quantile(np.array(worst)[own], 1 - _RARE, axis=0)
     most_overlap = np.maximum(most_overlap, most_overlap.T)
-    return Habits(scales, most_overlap.clip(MOST_OVERLAP, _MOST_LEARNED_OVERLAP), True)
+    return SearchSettings(scales, most_overlap.clip(MOST_OVERLAP, _MOST_LEARNED_OVERLAP), True)

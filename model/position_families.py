@@ -1,8 +1,9 @@
 """The parts' position distributions, in forms that are fast to evaluate for many features.
 
-`place_of` converts a NumPyro distribution that was given to `observe`. Gaussian and Student-t
-distributions become `Elliptical`, whose density is written out. Any other becomes `AnyFamily`,
-which traces the distribution's own methods. See `rows.py` for the terms row, owner and cell.
+`position_family_of` converts a NumPyro distribution that was given to `observe`. Gaussian and
+Student-t distributions become `Elliptical`, whose density is written out. Any other becomes
+`AnyFamily`, which traces the distribution's own methods. See `rows.py` for the terms row, owner and
+cell.
 """
 
 from __future__ import annotations
@@ -189,10 +190,12 @@ class AnyFamily:
         return self.draw(jax.random.key_data(key)[:2], row_of(self.owner, image, category), part)
 
 
-Place = Elliptical | AnyFamily
+PositionFamily = Elliptical | AnyFamily
 
 
-def place_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> Place:
+def position_family_of(
+    distribution: dist.Distribution, owner: Owner, num_parts: int
+) -> PositionFamily:
     """Convert a distribution over vectors, with batch shape (row, part), to its fastest form."""
     found = _normal_parameters(distribution)
     base = unexpanded(distribution)
@@ -207,9 +210,9 @@ def place_of(distribution: dist.Distribution, owner: Owner, num_parts: int) -> P
     )
 
 
-def has_statistics(place: object) -> bool:
+def has_statistics(family: object) -> bool:
     """Whether the count, mean and scatter of the points are the family's sufficient statistics."""
-    return isinstance(place, Elliptical) and place.dof is None
+    return isinstance(family, Elliptical) and family.dof is None
 
 
 def is_normal(distribution: dist.Distribution) -> bool:
