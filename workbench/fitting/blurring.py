@@ -37,9 +37,8 @@ def warn_of_blurred_parts(results: Results) -> None:
         f"{len(blurred)} of the parts are much wider than most of their points, so the prior may "
         f"dominate them. Part {part}, mostly of the type "
         f"{corpus.word_names[word] if corpus.word_names else word!r}, has a standard deviation of "
-        f"{fitted:.3g} in {corpus.axis_names[axis]}, and most of its points one of {robust_sd:.3g}. "
-        "Try a smaller part_cov_scale and part_mean_strength in the priors, or more parts."
-        + remedy
-        * structure.images_move,
+        f"{fitted:.3g} in {corpus.axis_names[axis]}, and most of its points one of "
+        f"{robust_sd:.3g}. Try a smaller part_cov_scale and part_mean_strength in the priors, or "
+        "more parts." + remedy * structure.images_move,
         stacklevel=3,
     )
