@@ -91,7 +91,7 @@ def _read_photos(archive: PathName) -> dict[str, dict[str, bytes]]:
             if file := inner.extractfile(member):
                 photos[match[1]][match[2]] = file.read()
     if missing := sorted({*CATEGORIES, BACKGROUND} - set(photos)):
-        raise ValueError(f"{archive} lacks the categories {missing}.")
+        raise ValueError(f"{archive} lacks the categories {missing}. Download it from {URL}.")
     return photos
 
 

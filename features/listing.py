@@ -45,7 +45,7 @@ PhotoData: TypeAlias = Photos | PhotoList
 
 
 def labelled_photos(data: PathName | pd.DataFrame, *, strict: bool = False) -> PhotoList:
-    """The photos of a folder with one subfolder a category, or of a table of paths and labels.
+    """The photos of a folder with one subfolder per category, or of a table of paths and labels.
 
     Photos that lie beside the category folders are left out with a warning, or refused if `strict`.
     """
@@ -56,7 +56,7 @@ def labelled_photos(data: PathName | pd.DataFrame, *, strict: bool = False) -> P
         return _by_category(source, strict)
     if is_photo(source):
         raise ValueError(
-            f"{source} is one photo with no label. Give a folder with one subfolder a category, "
+            f"{source} is one photo with no label. Give a folder with one subfolder per category, "
             "or a CSV of paths and labels."
         )
     return PhotoList(*read_table(source, need_labels=True))
@@ -135,7 +135,7 @@ def _name_of(entry: Any, number: int) -> str:
 
 
 def _of_frame(frame: pd.DataFrame, need_labels: bool | None) -> PhotoList:
-    """Rows stay as they are, so that results line up with them."""
+    """List a frame's photos, keeping every row in order so that results line up with the rows."""
     photos, labels = frame_columns(frame, need_labels)
     return PhotoList([_name_of(entry, number) for number, entry in enumerate(photos)], labels)
 
@@ -161,7 +161,8 @@ def _by_category(folder: Path, strict: bool) -> PhotoList:
             earlier, its_label = found.setdefault(identity, (path, label))
             if its_label != label:
                 raise ValueError(
-                    f"{path} and {earlier} are one photo in two categories. Remove the link."
+                    f"{path} and {earlier} are one photo in two categories, because they are "
+                    "linked to the same file. Remove one of them."
                 )
     paths, labels = map(list, zip(*found.values(), strict=True))
     homes = dict.fromkeys(x.parent for x in categories if x.parent != folder)
@@ -207,7 +208,7 @@ def _within_splits(root: Path, folders: list[Path], strict: bool) -> list[Path]:
 
 
 def photos_under(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> dict[object, str]:
-    """By their identities, so that a photo and a link to it count once."""
+    """Find photos recursively, keyed by file identity so that a photo and its link count once."""
     found: dict[object, str] = {}
     for entry in entries_of_folder(folder, strict, above):
         inside = {identity_of(str(entry)): str(entry)} if is_photo(entry) else {}
@@ -218,7 +219,7 @@ def photos_under(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> di
 
 
 def entries_of_folder(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> list[Path]:
-    """Without strays, and without links back up the tree, which would bring in everything."""
+    """List a folder, skipping hidden entries, `STRAY_FOLDERS` and links back up the tree."""
     entries, walked = [], [each.resolve() for each in (*above, folder)]
     for entry in sorted(folder.iterdir()):
         if entry.name.startswith(".") or entry.name in STRAY_FOLDERS:

@@ -26,7 +26,10 @@ INDEX = "mask index"  # A second mark, which remembers each object's index in th
 def with_masks(corpus: Corpus, folder: PathName) -> Corpus:
     """The corpus of some photos, with the mark "object" read from their masks."""
     if corpus.image_sizes is None:
-        raise ValueError("Masks need photos, and this corpus was not made from any.")
+        raise ValueError(
+            "Masks need photos, and this corpus was not made from any. Pass the photos "
+            "themselves, or leave masks out."
+        )
     folder, indices = existing(folder), np.full(corpus.num_features, np.nan)
     photos = [os.path.join(corpus.folder, name) for name in corpus.names]
     masks, names = masks_for(photos, folder), _class_names(folder)
@@ -41,7 +44,11 @@ def with_masks(corpus: Corpus, folder: PathName) -> Corpus:
             )
     indices[indices == UNLABELLED_INDEX] = np.nan
     if not (present := np.unique(indices[~np.isnan(indices)]).astype(int).tolist()):
-        raise ValueError(f"The masks in {folder} label no feature: they hold only 255 there.")
+        raise ValueError(
+            f"The masks in {folder} label no feature: every feature lies on a pixel with the "
+            "value 255, which means unlabelled. Check that each pixel's value is its object's "
+            "index."
+        )
     objects = pd.Categorical(indices, present)
     objects = objects.rename_categories([names[x] for x in present]) if names else objects
     return with_marks(corpus, {OBJECT: objects, INDEX: indices})
@@ -78,10 +85,15 @@ def masks_for(photos: Sequence[str], folder: Path) -> dict[str, Path]:
             raise ValueError(f"{best[0]} has two masks: {pairs[best[0]]} and {mask}. Remove one.")
     if not pairs:
         raise ValueError(
-            f"No PNG in {folder} is named like a photo, such as {Path(photos[0]).stem}.png."
+            f"No PNG in {folder} is named like a photo. Give each mask its photo's name, such as "
+            f"{Path(photos[0]).stem}.png."
         )
     if unused := sorted({*files} - {*pairs.values()}):
-        warnings.warn(f"{len(unused)} masks belong to no photo, such as {unused[0]}.", stacklevel=2)
+        warnings.warn(
+            f"{len(unused)} masks belong to no photo, such as {unused[0]}. They are ignored. To "
+            "use a mask, give it its photo's name.",
+            stacklevel=2,
+        )
     return pairs
 
 
@@ -108,7 +120,7 @@ def read_mask(path: Path, photo: str, size: Sequence[int]) -> NDArray[np.integer
     if mask.size != tuple(size):
         raise ValueError(
             f"The mask {path} has {mask.width} × {mask.height} pixels, but its photo has "
-            f"{size[0]} × {size[1]}."
+            f"{size[0]} × {size[1]}. Save the mask at its photo's size."
         )
     return np.asarray(mask).astype(int)
 
@@ -135,7 +147,8 @@ def _check_indices(path: Path, pixels: NDArray[np.integer], names: list[str]) ->
     if largest >= (count := min(len(names) or UNLABELLED_INDEX, UNLABELLED_INDEX)):
         raise ValueError(
             f"The mask {path} holds the index {largest}, but the objects are numbered 0 to "
-            f"{count - 1}{' in classes.txt' * bool(names)}, and 255 means unlabelled."
+            f"{count - 1}{' in classes.txt' * bool(names)}, and 255 means unlabelled. Correct the "
+            f"mask{', or add the object to that file' * bool(names)}."
         )
 
 

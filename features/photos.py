@@ -111,5 +111,5 @@ def _num_pixels(path: str | Path) -> float:
 
 def _too_large(path: str | os.PathLike[str]) -> ValueError:
     return ValueError(
-        f"{path} is over the limit of {MAX_PIXELS / 1e6:g} megapixels a photo. Scale it down."
+        f"{path} is over the limit of {MAX_PIXELS / 1e6:g} megapixels per photo. Scale it down."
     )

@@ -23,7 +23,13 @@ def read_points(table: Path, columns: Columns) -> pd.DataFrame:
     for name in (x for x in (columns.image, columns.word, columns.label) if x in frame):
         cells = frame[name].map(lambda cell: unicodedata.normalize("NFC", cell))
         rounded = cells.str.fullmatch(_ROUNDED_NAME)
-        _refuse(table, cells, rounded, "looks like a long number that a spreadsheet has rounded")
+        _refuse(
+            table,
+            cells,
+            rounded,
+            "looks like a long number that a spreadsheet has rounded. Export the table again "
+            "from the original data, with this column formatted as text",
+        )
         frame[name] = _names(cells)
     numeric = [name for name in (*columns.position, *columns.covariates) if name in frame]
     for name in (name for name in columns.marks if name in frame):
@@ -50,7 +56,7 @@ def _cells(table: Path, required: Sequence[Any]) -> tuple[pd.DataFrame, str]:
     else:
         raise ValueError(
             f"{table} has no header with the columns {list(required)}. It starts with "
-            f"{text.strip()[:80]!r}."
+            f"{text.strip()[:80]!r}. Check that the header spells these names exactly."
         )
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise ValueError(f"{table} has two columns called {repeated[0]!r}. Rename one.")
@@ -59,8 +65,8 @@ def _cells(table: Path, required: Sequence[Any]) -> tuple[pd.DataFrame, str]:
     for line, cells in kept.items():
         if any("\n" in cell and cell.count(separator) >= len(header) // 2 for cell in cells):
             raise ValueError(
-                f"{table}, line {line} has a cell that swallows other rows. Look for a missing "
-                "quotation mark."
+                f"{table}, line {line} has a cell that swallows other rows, as happens when a "
+                "quoted cell is never closed. Look for a missing quotation mark."
             )
         if len(cells) > len(header):
             raise ValueError(
@@ -88,7 +94,8 @@ def as_numbers(table: Path, columns: list[pd.Series], separator: str) -> list[pd
         line, example = next(item for cells in points for item in cells.items())
         fault = (
             "has a comma, for thousands or decimals, where other numbers have a point, such as "
-            f"{example!r} on line {line}"
+            f"{example!r} on line {line}. Write all numbers with decimal points, and without "
+            "separators of thousands"
         )
         for cells in commas:
             _refuse(table, cells, cells != "", fault)

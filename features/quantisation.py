@@ -57,8 +57,9 @@ def learn_centres(sample: Descriptors, num_words: int, seed: int) -> Descriptors
 def check_length(descriptors: Descriptors, centres: Descriptors) -> None:
     if len(descriptors) and descriptors.shape[1] != centres.shape[1]:
         raise ValueError(
-            f"These features have descriptors of length {descriptors.shape[1]}, but the vocabulary "
-            f"has {centres.shape[1]}. Use the features that it was made with."
+            f"These features have descriptors of length {descriptors.shape[1]}, but the "
+            f"vocabulary has {centres.shape[1]} entries per descriptor. Use the feature type that "
+            "it was made with."
         )
 
 

@@ -55,8 +55,8 @@ def read_table(table: Path, *, need_labels: bool | None) -> tuple[list[str], lis
     columns = path_and_label_columns(table, header := header_of(table), need_labels)
     if need_labels is not False and hints_at_boxes(header):
         warnings.warn(
-            f"{table} seems to have boxes, which are not used: each whole photo is. Give them as "
-            "the four columns xmin, ymin, xmax and ymax.",
+            f"{table} seems to have boxes, which are not used, so each photo is used whole. To "
+            "use the boxes, give them as the four columns xmin, ymin, xmax and ymax.",
             stacklevel=2,
         )
     labelled = "label" in columns
@@ -91,7 +91,8 @@ def records(table: Path, columns: dict[str, int]) -> Iterator[tuple[int, dict[st
         where = f"{table}, line {line}"
         if any(_holds_rows(cell, separator, table.parent) for cell in cells):
             raise ValueError(
-                f"{where} has a cell that swallows other rows. Look for a missing quotation mark."
+                f"{where} has a cell that swallows other rows, as happens when a quoted cell is "
+                "never closed. Look for a missing quotation mark."
             )
         if len(cells) > len(header):
             raise ValueError(
@@ -131,7 +132,10 @@ def frame_columns(
     if not _candidates(header, "path"):
         raise ValueError(f"The frame has the columns {header} but none called path. Add one.")
     if need_labels is not False and box_columns(header):
-        raise ValueError("The frame has columns of boxes. Save it as a CSV, and pass that.")
+        raise ValueError(
+            "The frame has columns of boxes, but boxes are not read from a DataFrame. Save it as "
+            "a CSV, and pass that file's path."
+        )
     columns = path_and_label_columns("The frame", header, need_labels)
     found = {name: frame.iloc[:, index].tolist() for name, index in columns.items()}
     return found["path"], found.get("label")
@@ -159,7 +163,7 @@ def header_of(table: Path) -> list[str]:
 
 
 def has_one_column(table: Path) -> bool:
-    """With more, a column of labels under an unknown name must not be passed over."""
+    """Return whether the table holds only paths. Any further column might hold labels."""
     return len(header_of(table)) == 1
 
 
@@ -168,7 +172,10 @@ def photo_path(folder: Path, cell: str) -> Path:
 
 
 def _holds_rows(cell: str, separator: str, folder: Path) -> bool:
-    """A stray quotation mark swallows rows. Unlike the lines of a note, those name photos."""
+    """Return whether an unclosed quotation mark has merged later rows into this cell.
+
+    Such rows name photos, which the lines of an ordinary note do not.
+    """
     lines = [line for line in cell.split("\n") if separator in line] if "\n" in cell else []
     pieces = [piece.strip(' "') for line in lines for piece in line.split(separator)]
     paths = (photo_path(folder, piece) for piece in pieces if piece)
@@ -196,7 +203,8 @@ def _column(table: object, header: list[str], role: str) -> int:
     if others:
         raise ValueError(
             f"{table} has two columns called {role}, or the like: {header[first]!r} and "
-            f"{header[others[0]]!r}. Call the right one {role}, and no other."
+            f"{header[others[0]]!r}. Name the one that you mean {role!r}, and rename or remove "
+            "the other."
         )
     return first
 

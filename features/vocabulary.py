@@ -151,7 +151,10 @@ class Vocabulary:
         """
         image = np.asarray(image)
         if self.descriptors:
-            raise ValueError("This vocabulary gives descriptors, and has no words.")
+            raise ValueError(
+                "This vocabulary gives descriptors, and has no words. Call transform to get the "
+                "descriptors, or fit a Vocabulary with descriptors=False."
+            )
         if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (3,)):
             raise ValueError(
                 f"Expected a uint8 RGB or grey image, not {image.dtype} {image.shape}."

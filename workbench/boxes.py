@@ -26,7 +26,10 @@ _LONGEST_SIDE, _INCHES = 1600, 8  # The size of a drawing, in pixels and in inch
 def plot_boxes(table: pd.DataFrame, image: PathName, ax: Axes | None = None) -> Axes:
     """Show the photo at the path `image` with its boxes, labels and any scores."""
     if os.fspath(image) not in _images(table):
-        raise ValueError(f"{image} is not among the photos that were searched.")
+        raise ValueError(
+            f"{image} is not among the photos that were searched. Give its path exactly as it "
+            "appears in the table's column 'image' or in attrs['images']."
+        )
     photo = read_photo(image)
     height, width = photo.shape[:2]
     longest = max(width, height)
@@ -75,7 +78,10 @@ def write_coco(
     image_ids = dict(zip(images, _image_ids(images), strict=True))
     category_ids = {label: number for number, label in enumerate(classes, 1)}
     if unknown := set(table["label"]) - category_ids.keys():
-        raise ValueError(f"The label {unknown.pop()!r} is not one of the classes.")
+        raise ValueError(
+            f"The label {unknown.pop()!r} is not one of the classes. Pass the classes_ of the run "
+            "that found these boxes."
+        )
     if truth is not None:
         image_ids, category_ids = coco_ids(Path(truth).expanduser(), images, category_ids)
     results = [

@@ -68,7 +68,9 @@ class Conventions(Settings, ClassifierMixin, TransformerMixin, BaseEstimator):
         if name == "features" and (value is None or isinstance(value, str)):
             if needs_descriptors(self):
                 raise ValueError(
-                    "For descriptors, first set features to an object, such as Dinov2()."
+                    "This model observes descriptors, so a nested features__ setting cannot be "
+                    "applied while features is a name or None. First set features to an object, "
+                    "such as Dinov2()."
                 )
             value = feature_type(features_for(self) or "dense-sift")
         if name != "features" and not isinstance(value, Priors):
@@ -78,7 +80,9 @@ class Conventions(Settings, ClassifierMixin, TransformerMixin, BaseEstimator):
             return merged
         fields = vars(value) if dataclasses.is_dataclass(value) else {}
         if unknown := changes.keys() - fields.keys():
-            raise ValueError(f"{name} has no setting {min(unknown)!r}. It has {[*fields]}.")
+            raise ValueError(
+                f"{name} has no setting {min(unknown)!r}. Its settings are {[*fields]}."
+            )
         return dataclasses.replace(value, **changes)
 
     def __sklearn_tags__(self) -> Tags:
@@ -99,7 +103,10 @@ def with_x_for_data(estimator: Estimator) -> Estimator:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             named = [kwargs.pop(name) for name in ("X", "data") if name in kwargs]
             if len(named) + bool(args) > 1:
-                raise TypeError(f"{method.__name__} was given its data twice.")
+                raise TypeError(
+                    f"{method.__name__} was given its data twice. Pass it once: by position, as "
+                    "X= or as data=."
+                )
             return method(self, *named, *args, **kwargs)
 
         return call

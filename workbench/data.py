@@ -70,9 +70,15 @@ class Reader:
             data = concatenated(data)  # scikit-learn splits a corpus into such a list.
         if isinstance(data, Corpus):
             if data.positions is None:
-                raise ValueError("This corpus has no observations.")
+                raise ValueError(
+                    "This corpus has no observations. Pass a corpus that holds its features' "
+                    "appearances and positions."
+                )
             if labelled and not data.categories:
-                raise ValueError("This corpus has no labels, which are needed here.")
+                raise ValueError(
+                    "This corpus has no labels, which are needed here. Make it from data with "
+                    "one label per image."
+                )
             return data
         if isinstance(data, PhotoList):
             return data
@@ -97,7 +103,10 @@ class Reader:
         if keywords is None or not isinstance(data, str | os.PathLike) or is_netcdf(data):
             return None
         if (path := existing(data)).is_dir():
-            raise ValueError(f"{path} is a folder, but a table of points was expected.")
+            raise ValueError(
+                f"{path} is a folder, but a table of points was expected. Give a CSV file with "
+                "one row per point."
+            )
         named = {key: x for key, x in keywords.items() if key not in ("num_words", "categories")}
         return read_points(path, Columns.of({"label": "label"} | named)), dict(keywords)
 
@@ -162,8 +171,9 @@ class Reader:
             train.words is None
         ):
             raise ValueError(
-                f"This is a {source}, and the run was fitted to a {train}. Make both in one way, "
-                "with the same Vocabulary or with `extract --vocabulary`."
+                f"This is a {source}, and the run was fitted to a {train}. Both must have the "
+                "same kind of words or descriptors. Make them with the same Vocabulary or with "
+                "`extract --vocabulary`."
             )
         known = source.words is None or source.words.max(initial=0) < train.num_words
         if source.vocabulary is None and known:
@@ -174,8 +184,9 @@ class Reader:
         if source.num_words != train.num_words or train.vocabulary not in (None, source.vocabulary):
             raise ValueError(
                 f"This corpus has another vocabulary ({source.num_words} words) than the training "
-                f"corpus ({train.num_words} words), so its words mean other things. Make it with "
-                "the same Vocabulary, or with `extract --vocabulary`."
+                f"corpus ({train.num_words} words), so the same word number means different "
+                "things in the two. Make it with the same Vocabulary, or with `extract "
+                "--vocabulary`."
             )
         return source
 
@@ -198,9 +209,15 @@ def concatenated(corpora: Sequence[Corpus]) -> Corpus:
     """Join corpora end to end, keeping the first one's vocabulary and covariates."""
     first, folder = corpora[0], next((each.folder for each in corpora if each.folder), "")
     if any(each.vocabulary not in (None, first.vocabulary) for each in corpora[1:]):
-        raise ValueError("These corpora have different vocabularies.")
+        raise ValueError(
+            "These corpora have different vocabularies, so they cannot be joined. Make them all "
+            "with the same Vocabulary."
+        )
     if missing := {name for x in corpora for name in first.covariates if name not in x.covariates}:
-        raise ValueError(f"The new images lack the covariate {min(missing)!r}.")
+        raise ValueError(
+            f"The new images lack the covariate {min(missing)!r}. Add it with "
+            "Corpus.with_covariates."
+        )
     corpora = [first, *(matched(each, first) for each in corpora[1:])]
     ends = np.concatenate([each.lengths for each in corpora]).cumsum()[:-1]
 

@@ -157,7 +157,10 @@ class SharedParts(Conventions):
         """
         settings.check(self)
         if resume and checkpoint is None:
-            raise ValueError("resume needs the path of a checkpoint.")
+            raise ValueError(
+                "resume needs the path of a checkpoint. Pass it as checkpoint=, or leave resume "
+                "out."
+            )
         path = None if checkpoint is None else check_writable(checkpoint)
         reader = reader_of(dataclasses.replace(self))  # Use a copy, to ignore any earlier fit.
         with nullcontext() if path is None else reserved(path):
@@ -168,7 +171,10 @@ class SharedParts(Conventions):
             others = None if background is None else reader.open(background, labelled=False)
             task = sampling.task_for(self, sampling.training_corpus(self, source, masks))
             if masks is not None and OBJECT not in task.structure().marks:
-                raise ValueError("This model does not use masks. Choose the model scene_parts.")
+                raise ValueError(
+                    "This model does not use masks. Choose the model scene_parts, or leave masks "
+                    "out."
+                )
             clutter = None if others is None else sampling.clutter_for(task, reader, others)
             saver = None if path is None else Checkpoint(path, task)
             history = None if saver is None else saver.earlier_history(resume)
@@ -195,7 +201,10 @@ class SharedParts(Conventions):
             now["inference"] = fitted["inference"]
         now["num_chains"] = settings.chains_for(self, self.corpus_)
         if changed := [name for name in fitted if fitted[name] != now[name]]:
-            raise ValueError(f"{changed[0]} has changed since the fit. Call fit, not extend.")
+            raise ValueError(
+                f"{changed[0]} has changed since the fit, so the chains cannot be extended. Call "
+                "fit to start again, or restore the earlier value."
+            )
         self._fitted = sampling.extended(self._results, num_samples, self.progress)
         self.num_samples = self._fitted.task.recipe["num_samples"]
         return self
@@ -354,7 +363,8 @@ class SharedParts(Conventions):
             if isinstance(labels[0], str) != isinstance(known := self.corpus_.categories[0], str):
                 raise ValueError(
                     f"The label {labels[0]!r} cannot be compared with the run's, such as "
-                    f"{known!r}: one is text and the other a number."
+                    f"{known!r}: one is text and the other a number. Give labels of the same type "
+                    "as classes_."
                 )
             pairs = zip(self.predict(source), labels, strict=True)
             values = np.array([float(found == label) for found, label in pairs])
@@ -552,7 +562,10 @@ class SharedParts(Conventions):
         wanted, results = (log_likelihood, posterior_predictive, prior_predictive), self._results
         tree, structure = self.posterior_.copy(), results.structure
         if log_prior and results.history is None:
-            raise ValueError("A run with added categories has no log prior. Fit its corpus_ anew.")
+            raise ValueError(
+                "A run with added categories has no log prior. Leave log_prior out, or fit a new "
+                "run to this run's corpus_."
+            )
         with precision(results.float64):
             if any(wanted) or log_prior:
                 sampled = results.history.draws() if log_prior and results.history else None
@@ -710,9 +723,9 @@ def load(
 def _warn_of_test_splits(photos: AnnotatedPhotos) -> None:
     for name in filter(is_test_split, photos.splits):
         warnings.warn(
-            f"The training data includes the split {name!r}, with {photos.splits[name]} photos, so "
-            "results on that split will be too good. To leave it out, give only the training "
-            "split's folder or file.",
+            f"The training data includes the split {name!r}, with {photos.splits[name]} photos, "
+            "so results on that split will be too optimistic. To leave it out, give only the "
+            "training split's folder or file.",
             stacklevel=4,
         )
 

@@ -21,7 +21,9 @@ def check_writable(path: PathName, *, is_run: bool = False) -> Path:
     if path.exists() and not os.access(path, os.W_OK):
         raise PermissionError(f"{path} is read-only. Choose another name.")
     if path.exists() and not is_run and _holds_a_run(path):
-        raise FileExistsError(f"{path} is a fitted run, and would be lost. Choose another name.")
+        raise FileExistsError(
+            f"{path} is a fitted run, and would be overwritten. Choose another name."
+        )
     if not path.parent.is_dir():
         raise FileNotFoundError(f"The folder {path.parent} does not exist. Create it first.")
     try:

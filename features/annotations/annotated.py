@@ -43,7 +43,7 @@ class AnnotatedPhotos(PhotoList):
     splits: dict[str, int] = field(default_factory=dict)
 
     def summary(self) -> str:
-        """What was understood, for the user to check."""
+        """Summarise the annotations that were read, so that the user can check them."""
         empty = len(self.sizes) - self.boxes["image"].nunique()
         lines = [
             f"Read {self.format} annotations of {len(self.sizes)} photos ({empty} without a box)."
@@ -61,7 +61,7 @@ class AnnotatedPhotos(PhotoList):
         return "\n".join(lines)
 
     def background(self) -> PhotoList | None:
-        """Windows that touch no box, of the boxes' own sizes, if there is room for any."""
+        """Sample box-sized background windows that touch no box, or return None if none fit."""
         rng, scenes = np.random.default_rng(0), dict(list(self.boxes.groupby("image")))
         found: list[str] = []
         shapes = np.diff(self.boxes[CORNERS].to_numpy().reshape(-1, 2, 2), axis=1)[:, 0]
@@ -89,14 +89,17 @@ def sheets_at(data: object, images: PathName | None = None) -> Gathered | None:
         gathered = gather_sheets(found, folder and Path(os.path.abspath(folder)))
         if not any(sheet.path.is_file() for sheet in gathered.sheets):
             raise FileNotFoundError(
-                f"None of the {len(gathered.sheets)} photos of {found.files[0]} was found. Name "
-                "their folder with --images, or images= in Python."
+                f"None of the {len(gathered.sheets)} photos of {found.files[0]} was found. Give "
+                "the folder that holds them with --images, or images= in Python."
             )
         for sheet in gathered.sheets if not (folder or source).is_absolute() else ():
             sheet.path = Path(os.path.relpath(sheet.path))
         return gathered
     if images is not None:
-        raise ValueError("A folder of images goes only with annotations, and these are none.")
+        raise ValueError(
+            "A folder of images goes only with annotations, but the data was not recognised as "
+            "annotations. Leave out --images, or images= in Python."
+        )
     return None
 
 
@@ -112,7 +115,10 @@ def scenes_in(data: Any, images: PathName | None = None, *, strict: bool = False
 def annotated_photos(
     data: object, images: PathName | None = None, *, strict: bool = False
 ) -> AnnotatedPhotos | None:
-    """None if `data` is not annotations. Difficult boxes and crowds are not learned from."""
+    """Read and check annotations, or return None if `data` is something else.
+
+    Difficult boxes and crowds are not learned from.
+    """
     if (gathered := sheets_at(data, images)) is None:
         return None
     sheets, faults = gathered.sheets, defaultdict(list, gathered.faults)
@@ -130,7 +136,7 @@ def annotated_photos(
             corners = np.multiply(
                 box.ltrb if box else np.nan, limits if sheet.relative else [1] * 4
             )
-            corners = corners.round(2)  # Shares are written with few digits.
+            corners = corners.round(2)  # Relative coordinates are written with few digits.
             inside = corners.clip(0, limits).round()
             if box is None or not (inside[2:] - inside[:2] >= _SMALLEST_SIDE).all():
                 faults["Skipped {} empty boxes"].append(f"{where}, in {path}")
@@ -147,7 +153,11 @@ def annotated_photos(
     boxes = boxes.astype(dict.fromkeys(CORNERS, float) | {"difficult": bool, "crowd": bool})
     usable = boxes[~(boxes["difficult"] | boxes["crowd"])].drop_duplicates(["name", "label"])
     if usable.empty:
-        raise ValueError(f"{data} has no box that can be used, in the {gathered.format} format.")
+        raise ValueError(
+            f"{data} has no box that can be used, in the {gathered.format} format. A box must be "
+            f"at least {_SMALLEST_SIDE} pixels wide and high, and not be marked as difficult or "
+            "as a crowd."
+        )
     usable = usable.sort_values(["image", "name", "label"])
     splits = {str(sheet.path): sheet.split for sheet in sheets if sheet.split}
     counts = dict(Counter(splits[path] for path in sizes if path in splits))
@@ -168,8 +178,9 @@ class _Measure:
         for size, source in self.stated[path]:
             if size and size != (width, height):
                 raise UnusablePhotoError(
-                    f"{path}: upright it is {width} × {height}, but the boxes in {source} were "
-                    f"drawn on {size[0]:g} × {size[1]:g}. It has been resized or turned since."
+                    f"{path}: it is {width} × {height} pixels when upright, but the boxes in "
+                    f"{source} were drawn on {size[0]:g} × {size[1]:g}. It has been resized or "
+                    "rotated since. Use the photo that was annotated."
                 )
         return width, height
 

@@ -22,7 +22,10 @@ _OTHER_COLUMNS = {
 
 
 def read_box_table(table: Path) -> list[Sheet]:
-    """A row without a box is a photo with no object. Numbers that are all up to 1 are shares."""
+    """Read a CSV of boxes, in which a row without a box is a photo with no object.
+
+    If no box is wider or higher than 1, the coordinates are fractions of the photo's sides.
+    """
     header, separator, _ = tables.header_and_rows(table)
     form, side_columns = tables.box_columns(header) or ("", [])
     sides = {

@@ -37,7 +37,8 @@ def read_coco(file: Path) -> list[Sheet]:
             for field, known in ("image_id", sheets), ("category_id", labels):
                 if str(each[field]) not in known:
                     raise ValueError(
-                        f"{where} has the {field} {each[field]!r}, which is not listed."
+                        f"{where} has the {field} {each[field]!r}, which is not listed in the "
+                        "file. Correct the id, or remove the annotation."
                     )
             parse = partial(_box, labels[str(each["category_id"])], each["bbox"] or (0,) * 4)
             more = each["attributes"] if isinstance(each.get("attributes"), dict) else {}
@@ -82,11 +83,17 @@ def coco_ids(
         depths = {id_: sum(takewhile(bool, map(eq, parts, x))) for x, id_ in entries[parts[0]]}
         best = [id_ for id_, depth in depths.items() if depth == max(depths.values())]
         if len(best) != 1:
-            raise ValueError(f"{truth} has {len(best)} images that could be {photo}.")
+            raise ValueError(
+                f"{truth} has {len(best)} images that could be {photo}, but exactly one is needed "
+                "to give the photo its id. Check the file_name entries."
+            )
         return best[0]
 
     if unknown := [label for label in labels if _parts(str(label)) not in named]:
-        raise ValueError(f"{truth} has no category {unknown[0]!r}.")
+        raise ValueError(
+            f"{truth} has no category {unknown[0]!r}. Give annotations whose category names "
+            "include all of the run's labels."
+        )
     return {x: image_id(x) for x in photos}, {x: named[_parts(str(x))] for x in labels}
 
 
@@ -104,20 +111,25 @@ def _opened(file: Path, kind: str) -> Iterator[Any]:
     try:
         yield content
     except KeyError as error:
-        raise ValueError(f"{file} is not a whole {kind} file: it lacks {error}.") from None
+        raise ValueError(
+            f"{file} is not a whole {kind} file: it lacks {error}. Export the annotations again."
+        ) from None
     except (TypeError, AttributeError, IndexError) as error:
         raise ValueError(f"{file} is not a valid {kind} file ({error}).") from None
 
 
 def _by_id(file: Path, records: list[dict[str, Any]], field: str) -> dict[str, str]:
-    """Some tools write ids as text in one list and as numbers in another."""
+    """Map each record's id to its `field`. Ids become text, as files may mix text and numbers."""
     found: dict[str, str] = {}
     for record in records:
         key, value = str(record["id"]), record[field]
         if value is None or not str(value).strip():
-            raise ValueError(f"{file} has no {field} for the id {key}.")
+            raise ValueError(f"{file} has no {field} for the id {key}. Add one.")
         if (earlier := found.setdefault(key, str(value))) != str(value):
-            raise ValueError(f"{file} gives the id {key} to both {earlier!r} and {value!r}.")
+            raise ValueError(
+                f"{file} gives the id {key} to both {earlier!r} and {value!r}. Give each its own "
+                "id."
+            )
     return found
 
 

@@ -1,4 +1,4 @@
-"""Reading the files of a surveyed data set, and accounting for each of them and of its photos."""
+"""Reading a data set's annotation files, and listing any files and photos that are not used."""
 
 import re
 from collections import defaultdict
@@ -21,7 +21,10 @@ _FILE_FOR_MANY: dict[str, Read] = {"COCO": read_coco, "CVAT": read_cvat, "CSV": 
 
 
 class Gathered(NamedTuple):
-    """Every sheet with its photo's path, and what was passed over, under a title with a count."""
+    """The sheets of a data set, each with its photo's path.
+
+    `faults` lists what was not used, keyed by a warning's title with a placeholder for the count.
+    """
 
     format: str
     sheets: list[Sheet]
@@ -53,7 +56,15 @@ def gather_sheets(found: Survey, images: Path | None) -> Gathered:
             locate_namesakes(group, found.root, images)
     if not (sheets := [sheet for group in groups.values() for sheet in group]):
         named = found.description or next(iter(found.files), found.root)
-        raise ValueError("\n  ".join([f"{named} leads to no annotations of any photo.", *unused]))
+        raise ValueError(
+            "\n  ".join(
+                [
+                    f"{named} leads to no annotations of any photo. Check that the annotation "
+                    "files exist, and that any paths to them are right.",
+                    *unused,
+                ]
+            )
+        )
 
     _check_each_photo_has_one_file(sheets)
     faults = {"Did not use {} annotation files": sorted({*unused})}
@@ -80,7 +91,11 @@ def _check_each_photo_has_one_file(sheets: list[Sheet]) -> None:
 
 
 def _add_bare_photos(found: Survey, sheets: list[Sheet]) -> dict[str, list[str]]:
-    """In YOLO a photo without a file shows no object. In other formats nobody has looked at it."""
+    """Handle the photos that have no annotation file, and return those that are left out.
+
+    In YOLO such a photo shows no object, so it gets an empty sheet. In other formats it has not
+    been annotated.
+    """
     homes, described = {x.path.parent for x in sheets}, {x.path for x in sheets}
     bare = [photo for photo in dict.fromkeys(found.photos) if photo not in described]
     # If the photos have folders of their own, any other pictures are plots or masks.

@@ -72,7 +72,10 @@ def locate_listed(sheets: list[Sheet], images: Path | None) -> None:
 
 
 def readings(names: list[str], folder: Path) -> Iterator[list[Path]]:
-    """The paths as stated, and then without more and more of another computer's folders."""
+    """Yield the paths as stated, and then with one more leading folder removed each time.
+
+    The leading folders may be those of the computer on which the annotations were made.
+    """
     pieces = [re.split(r"[\\/]", name) for name in names]
     for depth in range(max(map(len, pieces), default=0)):
         shortened = ["/".join(each[depth:] or each[-1:]) for each in pieces]
@@ -84,7 +87,10 @@ def readings(names: list[str], folder: Path) -> Iterator[list[Path]]:
 
 
 def _namesake(sheet: Sheet, folder: Path, candidates: list[Path]) -> Path:
-    """Photos get renamed together with their files, which leaves the name inside out of date."""
+    """Choose a sheet's photo, preferring the one that is named like its annotation file.
+
+    Photos are often renamed together with their files, which leaves the stated name out of date.
+    """
     stated = photo_path(folder, re.split(r"[\\/]", sheet.name)[-1] or f"{sheet.source.stem}.jpg")
     if len(candidates) > 1 and not (sheet.name and stated in candidates):
         choices = " or ".join(map(str, candidates))

@@ -32,7 +32,7 @@ class Sheet:
         source: The annotation file.
         name: The photo's path as that file states it, if it does.
         size: The width and height that the annotations take the photo to have, if they say.
-        relative: Whether the coordinates are shares of the photo's sides.
+        relative: Whether the coordinates are fractions of the photo's sides.
         split: The part of the data set that it is in, if that has a name.
         path: The photo, once it has been looked for.
     """
@@ -71,11 +71,14 @@ def marked(
 
 
 def stated_size(where: object, width: object, height: object) -> tuple[float, float] | None:
-    """Tools write zeros, or nothing, for a size that they do not know."""
+    """Parse a photo's stated size. Return None if it is zero or blank, which means unknown."""
     try:
         size = float(width or 0), float(height or 0)  # type: ignore[arg-type]
     except (ValueError, TypeError):
-        raise ValueError(f"{where} gives a photo's size as {width!r} × {height!r}.") from None
+        raise ValueError(
+            f"{where} gives a photo's size as {width!r} × {height!r}. The width and height must "
+            "be numbers."
+        ) from None
     return size if all(size) else None
 
 

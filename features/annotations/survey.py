@@ -90,7 +90,10 @@ def _of_folder(root: Path, has_images: bool, is_yolo: bool = False) -> Survey | 
     alike = [file for file in by_format.pop(None) if file.suffix.lower() in FORMATS[chosen][0]]
     by_format[OTHER] += strays if chosen == "YOLO" else alike
     for name, others in by_format.items():
-        reason = f"it is in the {name} format, and {chosen} is read. To use it, give it alone."
+        reason = (
+            f"it is in the {name} format, and only the {chosen} files are read. To use it, give "
+            "its own path as the data."
+        )
         reason = f"it is not in the {chosen} format, or is damaged." if name == OTHER else reason
         found.unused += [f"{file}: {reason}" for file in others]
     lists = [x for x in files if x.parent.parts[-2:] == ("ImageSets", "Main") and is_split(x.stem)]
@@ -176,7 +179,7 @@ def _listed_in(split: Path, root: Path) -> list[Path]:
 
 
 def _files_under(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    """Without the folder `runs` that Ultralytics writes, whose plots and labels are not data."""
+    """List the files recursively, except in Ultralytics' folder `runs`, which holds no data."""
     with warnings.catch_warnings(action="ignore"):  # They come again if the photos are listed.
         entries = entries_of_folder(folder, False, above) if folder.is_dir() else []
     if above and folder.name == "runs" and any(x.name in _TASKS for x in entries):

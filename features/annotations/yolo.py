@@ -91,7 +91,7 @@ def classes_for(folder: Path, root: Path, given: Path | None) -> tuple[Classes, 
     poses = next((x.num_keypoint_values for x in every if _is_yaml(x.file)), None)
     others = (x.file for x in every if x.names != first.names)
     faults = [
-        f"{x}: it names the classes otherwise than {first.file}, which is used." for x in others
+        f"{x}: it names the classes differently from {first.file}, which is used." for x in others
     ]
     return first._replace(num_keypoint_values=poses), faults
 
@@ -122,7 +122,10 @@ def _classes_in(file: Path) -> Classes:
         points, values = map(int, content.get("kpt_shape") or (0, 0))
         return Classes(file, {int(number): name.strip() for number, name in pairs}, points * values)
     except (ValueError, TypeError, AttributeError):
-        raise ValueError(f"{file} has names or a kpt_shape that cannot be read.") from None
+        raise ValueError(
+            f"{file} has names or a kpt_shape that cannot be read. names must list the class "
+            "names or map class numbers to them, and kpt_shape must be two whole numbers."
+        ) from None
 
 
 def _is_yaml(file: Path | None) -> bool:
@@ -153,13 +156,20 @@ def _mark(where: str, words: list[str], classes: Classes) -> Mark:
             raise ValueError
     except ValueError:
         raise ValueError(
-            f"{where} is not a class's number and a box: {' '.join(words)[:60]!r}."
+            f"{where} is not a class's number and a box: {' '.join(words)[:60]!r}. Each line must "
+            "start with: class x_centre y_centre width height."
         ) from None
     if not (label := f"{number:.0f}" if classes.names is None else classes.names.get(int(number))):
-        raise ValueError(f"{where} has the class {number:.0f}, which {classes.file} does not name.")
+        raise ValueError(
+            f"{where} has the class {number:.0f}, which {classes.file} does not name. Add its "
+            "name there, or correct the line. Classes are numbered from 0."
+        )
     extra, expected = len(values) - 4, classes.num_keypoint_values
     if expected and extra not in (0, expected, expected + 1):
-        raise ValueError(f"{where} does not have the {expected} keypoint values of the kpt_shape.")
+        raise ValueError(
+            f"{where} does not have the {expected} keypoint values that kpt_shape asks for. "
+            "Correct the line, or kpt_shape in the YAML file."
+        )
     # Keypoints show themselves by their visibility flags, of which 2 is no coordinate.
     has_flags = extra % 3 == 0 and {2.0} <= {*values[6::3]} <= {0, 1, 2}
     is_box = extra <= 1 or expected or has_flags

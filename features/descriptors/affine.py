@@ -73,7 +73,7 @@ class AffineSift:
         detector = cv2.MSER.create(
             self.delta, self.min_pixels, self.max_pixels, max_variation=0.5, min_diversity=0.2
         )
-        # OpenCV refuses an image under three pixels a side.
+        # OpenCV refuses an image with a side under three pixels.
         regions = detector.detectRegions(pixels)[0] if min(pixels.shape) >= 3 else []
         centres, covariances = np.empty((len(regions), 2)), np.empty((len(regions), 2, 2))
         for n, region in enumerate(regions):

@@ -18,7 +18,8 @@ from sharedparts.features.arrays import Described, Descriptors, Pixels, Tiling, 
 from sharedparts.features.descriptors.transformer import Weights, encode
 
 FILES = ("config.json", "model.safetensors")
-# Words mean nothing under other weights, so the default network's revision and SHA-256s are fixed.
+# A vocabulary is valid only for the weights that it was learned with, so the default network's
+# revision and SHA-256s are fixed.
 PINNED = {
     "facebook/dinov2-small": (
         "ed25f3a31f01632728cabb09d1542f84ab7b0056",
@@ -170,12 +171,18 @@ def _load(source: str) -> _Network:
         ) from error
     kind = config.get("model_type"), config.get("patch_size"), bool(config.get("use_swiglu_ffn"))
     if kind != ("dinov2", PATCH, False):
-        raise ValueError(f"{source} is not a small, base or large DINOv2 model without registers.")
+        raise ValueError(
+            f"{source} is not a small, base or large DINOv2 model without registers. No other "
+            "kind is supported. Give another source, such as facebook/dinov2-small."
+        )
 
     # A fine-tuned classifier keeps its backbone under this prefix.
     weights = {name.removeprefix("dinov2."): array for name, array in weights.items()}
     if "embeddings.cls_token" not in weights:
-        raise ValueError(f"{source} has no DINOv2 backbone under the names that transformers uses.")
+        raise ValueError(
+            f"{source} has no DINOv2 backbone under the names that transformers uses. Give a "
+            "model that was saved by the transformers library."
+        )
 
     def under(prefix: str) -> Weights:
         chosen = (name for name in weights if name.startswith(prefix))

@@ -66,8 +66,8 @@ class Custom:
     def __call__(self, image: Pixels) -> Described:
         if self.function is None:
             raise ValueError(
-                f"This vocabulary was made with your own feature function, {self.name}, which a "
-                "file cannot hold. Pass it again: load(path, features=...)."
+                f"This vocabulary was made with your own feature function, {self.name}, which "
+                "cannot be saved in a file. Pass it again: load(path, features=...)."
             )
         output = self.function(image if image.ndim == 3 else np.dstack([image] * 3))
         expected = f"{self.name} must return points (n, 2) and descriptors (n, d)"

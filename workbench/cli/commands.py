@@ -43,7 +43,7 @@ def extract(
     data: Annotated[Path, Argument(help="A folder of photos, a CSV, or annotations.")],
     output: Annotated[Path, Option("--output", "-o", help="The corpus file to write.")],
     vocabulary: Annotated[
-        Path | None, Option(help="Use the words of this earlier corpus or run.")
+        Path | None, Option(help="Reuse the vocabulary of this corpus or run file.")
     ] = None,
     words: options.Words = None,
     features: options.Features = None,
@@ -51,7 +51,11 @@ def extract(
     mirror: options.Mirror = False,
     strict: options.Strict = False,
     descriptors: Annotated[
-        bool, Option("--descriptors", help="Keep descriptors, not words, for descriptor-parts.")
+        bool,
+        Option(
+            "--descriptors",
+            help="Store continuous descriptors instead of words, for the model descriptor-parts.",
+        ),
     ] = False,
     images: options.Images = None,
     column: options.Column = None,
@@ -73,7 +77,10 @@ def extract(
     else:
         earlier = sharedparts.load_corpus(vocabulary)
         if earlier.vocabulary is None:
-            raise ValueError(f"{vocabulary} was not made from photos, so it has no vocabulary.")
+            raise ValueError(
+                f"{vocabulary} was not made from photos, so it has no vocabulary. Give "
+                "--vocabulary a corpus or run that was."
+            )
         options.check_vocabulary(earlier, words, features)
         if descriptors and not earlier.vocabulary.descriptors:
             raise ValueError(f"{vocabulary} was made with words. Leave --descriptors out.")
@@ -95,7 +102,10 @@ def fit(
     model: options.Model = None,
     inference: Annotated[
         str,
-        Option(help="gibbs-em, collapsed, blocked, nuts or svi. auto takes gibbs-em if it can."),
+        Option(
+            help="The algorithm: gibbs-em, collapsed, blocked, nuts or svi. auto chooses "
+            "gibbs-em if that can sample the model, and otherwise blocked."
+        ),
     ] = "auto",
     reference: options.Reference = True,
     prior: options.Prior = None,
@@ -107,13 +117,19 @@ def fit(
     draws: options.Draws = None,
     seed: options.Seed = 0,
     mirror: options.Mirror = False,
-    resume: Annotated[bool, Option("--resume", help="Go on from OUTPUT.checkpoint.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue an interrupted fit from OUTPUT.checkpoint.")
+    ] = False,
     strict: options.Strict = False,
     images: options.Images = None,
     column: options.Column = None,
     masks: Annotated[
         Path | None,
-        Option(metavar="DIR", help="Index PNGs named like the photos, for scene-parts."),
+        Option(
+            metavar="DIR",
+            help="A folder of masks for scene-parts. Each is a PNG that is named like its photo "
+            "and holds an object index per pixel.",
+        ),
     ] = None,
     share_parts: Annotated[
         bool, Option("--share-parts", help="Let the objects of scene-parts share their parts.")
@@ -137,7 +153,10 @@ def fit(
             run.save(output)
         except (Exception, KeyboardInterrupt):
             if checkpoint.exists():
-                note(f"The chains so far are in {checkpoint}. To go on, add --resume.")
+                note(
+                    f"The chains so far are in {checkpoint}. To go on, repeat the command and add "
+                    "--resume."
+                )
             raise
         checkpoint.unlink(missing_ok=True)
     say(f"Wrote {output}: {run.num_parts_} parts for {run.corpus_}, by {run.inference_}")
@@ -148,7 +167,7 @@ def fit(
 def refine(
     run: options.Run,
     output: Annotated[Path, Option("--output", "-o", help="The run file to write.")],
-    time_budget: Annotated[float, Option(help="Roughly the most seconds to take.")] = 600,
+    time_budget: Annotated[float, Option(help="The approximate time limit, in seconds.")] = 600,
     quiet: options.Quiet = False,
 ) -> None:
     """Restart every chain from the best one, and sample its mode until the chains converge."""
@@ -168,11 +187,21 @@ def predict(
     paths: options.Paths,
     abstain: options.Abstain = 0,
     explain: Annotated[
-        Path | None, Option(metavar="DIR", help="Draw here why each photo gets its label.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Draw the evidence for each photo's label, and save it in this folder.",
+        ),
     ] = None,
-    top: Annotated[int | None, Option(min=1, help="Give this many labels, best first.")] = None,
+    top: Annotated[
+        int | None, Option(min=1, help="Show this many labels per photo, best first.")
+    ] = None,
     csv: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a table here, or with -, print it.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Write the results to this CSV file. Give - to print the CSV instead.",
+        ),
     ] = None,
     json: options.Json = False,
     quiet: options.Quiet = False,
@@ -246,8 +275,13 @@ def compare(
     folds: Annotated[
         int | None, Option(help="Cross-validate in this many folds, in place of --test.")
     ] = None,
-    time_budget: Annotated[float, Option(help="Seconds of sampling for each.")] = 60,
-    plot: Annotated[Path | None, Option(help="Draw held-out likelihood against time here.")] = None,
+    time_budget: Annotated[
+        float, Option(help="The limit on sampling time, in seconds per algorithm and fold.")
+    ] = 60,
+    plot: Annotated[
+        Path | None,
+        Option(help="Plot held-out likelihood against time in this .png, .pdf or .svg file."),
+    ] = None,
     parts: Annotated[int, Option(help="The number of parts.")] = 32,
     words: options.Words = None,
     features: options.Features = None,
@@ -294,22 +328,29 @@ def detect(
         tuple[float, float] | None,
         Option(
             metavar="MIN MAX",
-            help="Sizes to look for. 1 is the training size in pixels.",
-            show_default="the training boxes', or 1 for crops",
+            help="The smallest and largest object size to search for, where 1 is the training "
+            "size in pixels.",
+            show_default="the range of the training boxes, or 1 for cropped photos",
         ),
     ] = None,
     threshold: Annotated[
         float | None,
-        Option(help="The lowest score to report; -inf for all.", show_default="from training"),
+        Option(
+            help="The lowest score to report. Give -inf to list every candidate.",
+            show_default="set per category from the training data",
+        ),
     ] = None,
-    draw: Annotated[Path | None, Option(help="Write the photos with their boxes here.")] = None,
+    draw: Annotated[
+        Path | None, Option(help="Draw the boxes on the photos, and save them in this folder.")
+    ] = None,
     coco: Annotated[Path | None, Option(help="Write COCO results to this file.")] = None,
     json: options.Json = False,
     strict: options.Strict = False,
     truth: Annotated[
         Path | None,
         Option(
-            help="COCO annotations, whose ids --coco then uses.", show_default="PATHS, if it is one"
+            help="COCO annotations from which --coco takes its image and category ids.",
+            show_default="the first of PATHS, if it is a JSON file",
         ),
     ] = None,
     images: options.Images = None,
@@ -320,7 +361,10 @@ def detect(
     from sharedparts.features.annotations.coco import coco_ids
 
     if coco is None and truth is not None:
-        raise ValueError("--truth gives its ids to --coco. Add --coco FILE.")
+        raise ValueError(
+            "--truth is used only to supply the ids that --coco writes. Add --coco FILE, or "
+            "leave --truth out."
+        )
     if coco is not None:
         options.check_output(coco, run, truth, *paths)
         truth = truth or (paths[0] if paths[0].suffix.lower() == ".json" else None)
@@ -350,7 +394,9 @@ def detect(
 def segment(
     run: options.Run,
     paths: Annotated[list[Path], Argument(help="Photos, or folders to search recursively.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write masks.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="The folder to write the masks in.")
+    ],
     strict: options.Strict = False,
 ) -> None:
     """Label each pixel with its object, and write DIR/NAME.png for each photo."""

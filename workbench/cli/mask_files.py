@@ -25,11 +25,13 @@ def write_masks(run: SharedParts, photos: list[Path], folder: Path) -> list[Path
     paths = [folder / name.with_suffix(".png") for name in inner]
     if len({*paths}) < len({*names}):
         raise ValueError(
-            f"Two photos would both be written to {Counter(paths).most_common(1)[0][0]}."
+            "The masks of two photos would both be written to "
+            f"{Counter(paths).most_common(1)[0][0]}. Rename one of the photos."
         )
     if lost := {path.resolve() for path in paths} & {name.resolve() for name in names}:
         raise ValueError(
-            f"{min(lost)} is one of the photos, and would be lost. Choose another folder."
+            f"{min(lost)} is one of the photos, and a mask would overwrite it. Choose another "
+            "folder."
         )
     written, palette = [], np.uint8(255 * colour_of(np.arange(256))).tobytes()
     for path, mask in zip(paths, run.segment(source), strict=True):

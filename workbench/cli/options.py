@@ -22,58 +22,83 @@ Data = Annotated[
     Path,
     Argument(help="A folder with one subfolder per category, a CSV, annotations, or a corpus."),
 ]
-Run = Annotated[Path, Argument(help="A run file, from fit.")]
+Run = Annotated[Path, Argument(help="A run file that fit or refine wrote.")]
 Paths = Annotated[
     list[Path], Argument(help="Photos, folders to search recursively, or a table of points.")
 ]
 Parts = Annotated[
-    int | None, Option(help="The number of parts.", show_default="by the data's size, up to 256")
+    int | None,
+    Option(help="The number of parts.", show_default="chosen from the size of the data, up to 256"),
 ]
 Words = Annotated[int | None, Option(help="The number of visual words.", show_default="600")]
 Features = Annotated[
     str | None,
     Option(
-        help="dense-sift, keypoint-sift, affine-sift, colour or dinov2.",
+        help="The feature type: dense-sift, keypoint-sift, affine-sift, colour or dinov2.",
         show_default="dense-sift, or dinov2 for descriptors",
     ),
 ]
 Model = Annotated[
     str | None,
     Option(
-        help="shared-parts, descriptor-parts, scene-parts, unshared-parts, author-topic or lda.",
+        help="The model: shared-parts, descriptor-parts, scene-parts, unshared-parts, "
+        "author-topic or lda.",
         show_default="shared-parts",
     ),
 ]
-Reference = Annotated[bool, Option(help="Give each photo a reference position, or align them.")]
+Reference = Annotated[
+    bool,
+    Option(
+        help="Give each image a latent reference position, which shifts all its parts. Use "
+        "--no-reference for images that are already aligned."
+    ),
+]
 Prior = Annotated[
     list[str] | None,
-    Option(metavar="NAME=VALUE", help="A field of Priors, such as alpha=0.5 or beta=learn."),
+    Option(
+        metavar="NAME=VALUE",
+        help="Set a field of Priors, such as alpha=0.5 or beta=learn. Repeat for more.",
+    ),
 ]
 Column = Annotated[
     list[str] | None,
     Option(
         metavar="ROLE=NAME",
-        help="Read DATA as a table of points, such as image=group, word=type or position=x,y. The "
-        "other roles are label, covariates and marks.",
+        help="Read DATA as a table of points, and name the column that has a role, such as "
+        "image=group, word=type or position=x,y. The other roles are label, covariates and "
+        "marks. Repeat for each role.",
     ),
 ]
 Chains = Annotated[
     int | None, Option(help="The number of chains.", show_default="2, or 4 for a table")
 ]
-Warmup = Annotated[int | None, Option(help="Iterations before the first draw.", show_default="100")]
-Draws = Annotated[int | None, Option(help="Draws from each chain.", show_default="100")]
+Warmup = Annotated[
+    int | None, Option(help="The number of iterations before the first draw.", show_default="100")
+]
+Draws = Annotated[int | None, Option(help="The number of draws per chain.", show_default="100")]
 Seed = Annotated[int, Option(help="The random seed.")]
-Mirror = Annotated[bool, Option("--mirror", help="Add each photo's left-right reflection.")]
-Strict = Annotated[bool, Option("--strict", help="Stop at a photo that cannot be used.")]
+Mirror = Annotated[bool, Option("--mirror", help="Also use each photo's left-right reflection.")]
+Strict = Annotated[
+    bool,
+    Option("--strict", help="Stop with an error at an unusable photo, instead of skipping it."),
+]
 Abstain = Annotated[
     float,
-    Option(metavar="RATE", help="Abstain on unfamiliar photos, and on this share of known ones."),
+    Option(
+        metavar="RATE",
+        help="Give no label to the photos that look least like any category. RATE is the "
+        "approximate fraction of photos of known categories to reject, such as 0.05.",
+    ),
 ]
 Images = Annotated[
-    Path | None, Option(metavar="DIR", help="The photos, if the annotations do not lead to them.")
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="The folder of the photos, if the paths in the annotations do not lead to them.",
+    ),
 ]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress, and no counts.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Hide the progress bars and summary counts.")]
+Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 Negatives = Annotated[Path | None, Option(help="Photos with no object, to test detection on.")]
 
 
@@ -159,7 +184,9 @@ def loaded(path: Path, strict: bool) -> "SharedParts":
 def check_output(output: Path, *inputs: Path | None, is_run: bool = False) -> None:
     output = check_writable(output, is_run=is_run)
     if output.resolve() in [path.resolve() for path in inputs if path is not None]:
-        raise ValueError(f"{output} is also an input, and would be lost. Choose another name.")
+        raise ValueError(
+            f"{output} is also an input, and would be overwritten. Choose another name."
+        )
 
 
 def check_vocabulary(source: object, words: int | None, features: str | None) -> None:

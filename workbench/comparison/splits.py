@@ -30,8 +30,9 @@ def corpus_pairs(
     ]
     if isinstance(source, PhotoList) and any(each != vocabularies[0] for each in vocabularies):
         raise ValueError(
-            "The estimators differ in num_words, features, mirror or their use of descriptors, and "
-            "likelihoods of different data cannot be compared. Compare accuracy with `evaluate`."
+            "The estimators differ in num_words, features, mirror or their use of descriptors, "
+            "and likelihoods of different data cannot be compared. Give them the same values of "
+            "these settings, or fit each one and compare their accuracy with `evaluate`."
         )
 
     def described(source: Source, held_out: Source) -> tuple[Corpus, Corpus]:
@@ -60,5 +61,8 @@ def _corpus_splits(corpus: Corpus, num_folds: int | None) -> list[tuple[Corpus, 
         return [corpus.split()]
     folds = photo_folds(corpus, num_folds)
     if len({*folds} - {-1}) < num_folds:
-        raise ValueError(f"There are too few images in each category for {num_folds} folds.")
+        raise ValueError(
+            f"There are too few images in each category for {num_folds} folds. Use fewer folds, "
+            "or add images."
+        )
     return [(corpus[folds != fold], corpus[folds == fold]) for fold in range(num_folds)]

@@ -92,7 +92,9 @@ def _boxes_in(
 
 def _listed(photos: PhotoData) -> PhotoList:
     if isinstance(photos, Corpus):
-        raise ValueError("Detection takes photos, not a corpus.")
+        raise ValueError(
+            "Detection takes photos, not a corpus. Pass a photo, a folder or a list of paths."
+        )
     paths = (photos if isinstance(photos, PhotoList) else scenes_in(photos)).paths
     return PhotoList(list(dict.fromkeys(paths)))
 

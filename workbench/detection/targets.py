@@ -109,12 +109,13 @@ def why_not_searchable(results: Results) -> str | None:
     if results.structure.scoring not in ("stock", "lda"):
         return (
             "detect searches with the paper's likelihood, eq. (14), which is not this edited "
-            "model's. It can still label whole images."
+            "model's. Use predict to label whole images, or fit the model shared_parts for "
+            "detection."
         )
     if not results.structure.has_positions:
         return (
-            "This run's model has no positions, so it cannot place objects. "
-            "Fit the shared or the unshared model."
+            "This run's model has no positions, so it cannot locate objects. Fit the model "
+            "shared_parts or unshared_parts."
         )
     if results.task.corpus.vocabulary is None or results.task.corpus.image_sizes is None:
         return (

@@ -32,12 +32,12 @@ def warn_of_blurred_parts(results: Results) -> None:
         return
     _, part, axis, fitted, robust_sd, own = max(blurred, key=lambda each: each[0])
     word = int(np.bincount(corpus.words[own]).argmax())
-    remedy = " Points that stay in one place in every group also need reference=False."
+    remedy = " If some points have the same position in every group, also set reference=False."
     warnings.warn(
         f"{len(blurred)} of the parts are much wider than most of their points, so the prior may "
         f"dominate them. Part {part}, mostly of the type "
         f"{corpus.word_names[word] if corpus.word_names else word!r}, has a standard deviation of "
-        f"{fitted:.3g} in {corpus.axis_names[axis]}, and most of its points one of "
+        f"{fitted:.3g} in {corpus.axis_names[axis]}, but a robust estimate from its points is "
         f"{robust_sd:.3g}. Try a smaller part_cov_scale and part_mean_strength in the priors, or "
         "more parts." + remedy * structure.images_move,
         stacklevel=3,

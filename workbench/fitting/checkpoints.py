@@ -87,8 +87,9 @@ class Checkpoint:
         names = (self.path.with_name(f"{self.path.name}.{number}") for number in itertools.count(1))
         kept = self.path.rename(next(name for name in names if not name.exists()))
         warnings.warn(
-            f"This fit does not resume, so the earlier checkpoint is kept as {kept}. To go on from "
-            f"that, rename it {self.path.name} and resume.",
+            f"This fit does not resume, so the earlier checkpoint is kept as {kept}. To continue "
+            f"from that checkpoint instead, stop this fit, rename the file to {self.path.name} "
+            "and resume.",
             stacklevel=2,
         )
 

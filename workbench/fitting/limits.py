@@ -73,7 +73,11 @@ def check_scales(priors: Priors, corpus: Corpus) -> None:
         if not (1 / limit <= variances.min() and variances.max() <= limit):
             raise ValueError(
                 f"The prior's {name} must be between {1 / limit:g} and {limit:g}. It is a "
-                f"variance, and that of the positions is {corpus.spread**2:.3g}."
+                "variance, so choose it in relation to the variance of the positions, which is "
+                f"{corpus.spread**2:.3g}."
             )
     if np.abs(priors.origin - corpus.positions.mean(axis=0)).max() > limit**0.5:
-        raise ValueError(f"The prior's origin, {priors.origin}, is too far from the positions.")
+        raise ValueError(
+            f"The prior's origin, {priors.origin}, is too far from the positions. Choose an "
+            "origin near their mean."
+        )

@@ -48,8 +48,8 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
     ):
         raise ValueError(
             "Only shared_parts and author_topic, with any priors, have parts to lend to a new "
-            "category, and positions must have two axes. Fit this model to the old and the new "
-            "images together."
+            "category, and positions must have two axes. add_categories cannot be used with this "
+            "run, so fit its model to the old and the new images together."
         )
     task = results.task.on(_joined(results.task.corpus, new))
     with precision(results.float64):

@@ -32,7 +32,8 @@ def refined(results: Results, time_budget: float, progress: bool) -> Results:
     """Refine a run. The first round is always completed, and later ones must fit the budget."""
     if results.history is None:
         raise ValueError(
-            "A run with added categories cannot be refined. Fit its corpus_ anew instead."
+            "A run with added categories cannot be refined. Fit a new run to this run's corpus_, "
+            "and refine that."
         )
     deadline, task = time.monotonic() + time_budget, _exact_task(results)
     work = work_of(task.corpus, results.structure)
@@ -41,7 +42,7 @@ def refined(results: Results, time_budget: float, progress: bool) -> Results:
 
     for number in itertools.count(1):
         with status_line(progress) as announce:
-            announce("Starting the chains" if restarts else "Going on with the chains")
+            announce("Starting the chains" if restarts else "Continuing the chains")
             task, chains = _round(task, results, num_sweeps, restarts, number)
         began = time.monotonic()
         later = sampling.finish(task, chains, progress, f"{title}, round {number}")

@@ -60,7 +60,10 @@ def grid_axes(axes: GivenAxes, count: int, width: float, height: float) -> AxesA
     if axes is not None:
         given = np.ravel(np.array(axes, dtype=object))
         if len(given) < count:
-            raise ValueError(f"This plot has {count} panels, but was given {len(given)} axes.")
+            raise ValueError(
+                f"This plot has {count} panels, but was given {len(given)} axes. Pass one per "
+                "panel, or leave axes out."
+            )
         return given[:count]
     columns = count if count <= 3 else min(max(3, math.ceil(math.sqrt(count))), 6)
     rows = math.ceil(count / columns)

@@ -45,7 +45,7 @@ def traces(run: SharedParts | xr.DataTree, *, axes: GivenAxes = None) -> AxesArr
     fit = next((name for name in _FITS if name in reported), None)
     if fit is None:
         raise NothingToDrawError(
-            f"There is nothing to trace: the run reports none of {list(_FITS)}."
+            f"There is nothing to trace: the run reports none of {list(_FITS)} in its sample_stats."
         )
     second = [name for name in _SECOND if name in reported][:1]
     panels = grid_axes(axes, 2 + len(second), 3.5, 2.8)

@@ -40,7 +40,10 @@ class ChainView:
         self.results = results = results_of(run)
         self.structure, self.corpus = results.structure, results.task.corpus
         if not self.structure.has_parameters:
-            raise NothingToDrawError("This run's model lacks the sites part_weights or word_probs.")
+            raise NothingToDrawError(
+                "This run's model lacks the sites part_weights or word_probs, so its parts "
+                "cannot be drawn. Write its likelihood with observe."
+            )
         self.chain = chain = results.chain_or_best(chain)
         self.parameters = jax.tree.map(lambda x: np.asarray(x[chain], float), results.parameters)
         self.weights, r = self.parameters.part_weights, self.parameters.reference
@@ -91,7 +94,10 @@ class ChainView:
                     self.corpus.category_index, self.structure.weights_by_image
                 )
             if results.task.model is None:
-                raise NothingToDrawError("This plot needs your own model: load(path, model=...).")
+                raise NothingToDrawError(
+                    "This plot needs your own model, which is not saved with the run. Pass it "
+                    "again: load(path, model=...)."
+                )
             return mixture_at(results.task.call().program, take(results.estimates, self.chain))
 
     @cached_property

@@ -53,7 +53,9 @@ def word_check(
         A flat array of the axes that were drawn on, one per panel.
     """
     if results_of(run).structure.appearance != "word":
-        raise NothingToDrawError("This run's model observes descriptors, so it has no words.")
+        raise NothingToDrawError(
+            "This run's model observes descriptors, so it has no words to check."
+        )
     chosen = category_numbers(run.corpus_.categories, categories)
     chain = results_of(run).chain_or_best(chain)
     draws = spaced_draws(results_of(run), chain, _WORD_REPLICATES)

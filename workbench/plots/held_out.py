@@ -34,7 +34,8 @@ def roc_curves(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
     """
     if not evaluation.roc:
         raise NothingToDrawError(
-            "ROC curves need photos without the objects: evaluate(run, data, negatives=...)."
+            "ROC curves need photos without the objects, and this evaluation had none. Pass some "
+            "with evaluate(run, data, negatives=...)."
         )
     ax = single_axes(ax, 7, 4.4)
     ax.plot([0, 1], [0, 1], ":", color="0.6", linewidth=1)
@@ -56,7 +57,10 @@ def precision_recall_curves(evaluation: Evaluation, *, ax: Axes | None = None) -
         The axes that were drawn on.
     """
     if not evaluation.precision_recall:
-        raise NothingToDrawError("Precision and recall need an evaluation on annotated photos.")
+        raise NothingToDrawError(
+            "Precision and recall need an evaluation on annotated photos. Pass annotations with "
+            "boxes to evaluate."
+        )
     ax = _ranked_curves(ax, evaluation.precision_recall, evaluation.average_precision, "AP")
     ax.set(xlabel="Recall", ylabel="Precision")
     return ax

@@ -108,5 +108,5 @@ def one_new_image(run: SharedParts, image: PathName | Corpus) -> Corpus:
     reader = reader_of(run)
     corpus = reader.in_words_of(run.corpus_, reader.open(image, labelled=False))
     if len(corpus) != 1:
-        raise ValueError(f"Give one image, not {len(corpus)}.")
+        raise ValueError(f"This plot shows a single image. Give one image, not {len(corpus)}.")
     return corpus

@@ -72,13 +72,19 @@ def part_patches(
     if category is not None:
         weights = weights * np.eye(len(labels))[category_numbers(labels, [category])].T
     elif state.structure.unshared:
-        raise ValueError("Each category of the unshared model has its own parts. Pass category=.")
+        raise ValueError(
+            "Each category of the unshared model has its own parts. Pass category= to choose "
+            "whose parts are shown."
+        )
     if parts is None:
         by_turns = np.argsort(-weights[weights.any(axis=1)]).T.ravel()
         parts = sorted(list(dict.fromkeys(by_turns.tolist()))[:_MOST_ROWS])
     rows = [checked_number("part", part, weights.shape[1]) for part in np.ravel(parts).tolist()]
     if not (rows and num_patches >= 1 and patch_size > 0):
-        raise ValueError("Ask for at least one part and one patch, of a size above 0.")
+        raise ValueError(
+            "Ask for at least one part and one patch, with a positive patch_size. Got "
+            f"parts={rows}, num_patches={num_patches} and patch_size={patch_size}."
+        )
     if state.corpus.columns:
         return draw_parts_points(state, Plane(state.corpus, dims), rows, weights, ax)
 

@@ -64,7 +64,7 @@ def photo_of(corpus: Corpus, image: int) -> Photo:
     if not isinstance(name, InMemory) and not os.path.isfile(path_and_box(path)[0]):
         raise MissingPhotoError(
             f"The photo {corpus.names[image]} has moved, or was never a file. A run keeps only "
-            "its photos' paths. Put the photos back."
+            "its photos' paths. Put the photos back where they were during the fit."
         )
     try:
         pixels = read_photo(path)

@@ -92,7 +92,9 @@ def alignment_of(tree: xr.DataTree) -> xr.Dataset:
     """`agreement`, `agreed` and `minor` for each part, between the independent chains."""
     record = independent_chains(tree)
     if record.sizes["independent_chain"] == 1:
-        raise NothingToDrawError("One chain cannot show which parts recur. Run at least two.")
+        raise NothingToDrawError(
+            "One chain cannot show which parts recur. Fit again with at least two chains."
+        )
     if "agreement" not in record:
         raise NothingToDrawError("This run's parts have not been matched between chains.")
     found = record[["agreement", "agreed", "minor"]]

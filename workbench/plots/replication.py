@@ -34,7 +34,10 @@ def replicated(
 ) -> tuple[Corpus, Draw]:
     """Subsample the training features, and simulate the named sites for them at each draw."""
     if results.task.model is None:
-        raise NothingToDrawError("Replicated data needs your own model: load(path, model=...).")
+        raise NothingToDrawError(
+            "Replicated data needs your own model, which is not saved with the run. Pass it "
+            "again: load(path, model=...)."
+        )
     call, scope = results.task.call(), results.structure.scope
     images = np.bincount(call.corpus.category_index, minlength=call.corpus.num_categories)
     most = _FEATURES_PER_CATEGORY // max(images[categories].max(), 1) + 1

@@ -78,7 +78,9 @@ def variation(run: SharedParts, categories: list[int], chain: int) -> pd.DataFra
             score = is_outside * abs(roots[0] - roots[1:].mean()) / (roots[1:].std() or np.inf)
             rows.append((name, corpus.categories[category], values[0], low, high, score))
     if not rows:
-        raise NothingToDrawError(f"No category has the {_FEWEST_IMAGES} images that this needs.")
+        raise NothingToDrawError(
+            f"No category has the {_FEWEST_IMAGES} images that this check needs."
+        )
     table = pd.DataFrame(
         rows, columns=["statistic", "category", "observed", "low", "high", "misfit"]
     )

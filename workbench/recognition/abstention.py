@@ -23,18 +23,22 @@ from sharedparts.results import Results
 def limit_for(results: Results, rate: float) -> float:
     """Return the familiarity threshold that rejects images of known categories at this rate.
 
-    By exchangeability, a new image falls below the kth lowest of n others with probability k / (n +
-    1).
+    By exchangeability, a new image falls below the kth lowest of n others with probability
+    k / (n + 1).
     """
     if not (isinstance(rate, Real) and 0 <= rate < 1):
-        raise ValueError(f"abstain is a share from 0 up to 1, such as 0.05, not {rate!r}.")
+        raise ValueError(
+            "abstain must be a share of the images, at least 0 and below 1, such as 0.05, not "
+            f"{rate!r}."
+        )
     if rate == 0:
         return -math.inf
     known = known_familiarities(results)
     if not (rank := math.floor(rate * (len(known) + 1) + 1e-9)):
         raise ValueError(
             f"{len(known)} training images could be scored as if they were new, which is too few "
-            f"to set a rate of {rate:g}. That takes {math.ceil(1 / rate) - 1}."
+            f"to set a rate of {rate:g}. That takes {math.ceil(1 / rate) - 1} such images. "
+            f"{'Raise abstain, or leave it out' if known else 'Leave abstain out'}."
         )
     return known[rank - 1]
 

@@ -32,13 +32,15 @@ def label_scores(results: Results, corpus: Corpus) -> Scores:
     if (without := undecided(scores, corpus)).any():
         warnings.warn(
             f"No category is more likely than another for {without.sum()} of the images, such as "
-            f"{corpus.names[without.argmax()]}. It has no features, or the model rules it out.",
+            f"{corpus.names[without.argmax()]}. That image has no features, or has zero "
+            "probability under every category.",
             stacklevel=3,
         )
     if unseen := np.setdiff1d(scores[~without].argmax(axis=1), train.category_index).tolist():
         warnings.warn(
             f"The category {train.categories[unseen[0]]!r} is predicted from its prior alone, "
-            "since it had no training image. Corpus.with_categories leaves it out.",
+            "since it had no training image. Give it training images, or leave it out with "
+            "Corpus.with_categories and fit again.",
             stacklevel=3,
         )
     return scores
@@ -54,8 +56,8 @@ def undecided(scores: Scores, corpus: Corpus) -> NDArray[np.bool_]:
 def check_tells_categories_apart(results: Results) -> None:
     if results.task.corpus.categories == (UNLABELLED,):
         raise ValueError(
-            "This run was fitted without labels, so it has none to give. It can still show a "
-            "photo's parts: see explain."
+            "This run was fitted without labels, so it cannot predict any. Fit again with "
+            "labels, or use explain to see a photo's parts."
         )
     if not results.structure.uses_category:
         raise ValueError(

@@ -90,7 +90,7 @@ class Category(NamedTuple):
 
 
 def least_use(state: ChainView) -> float:
-    """The share of a category's features from which it counts as using a part."""
+    """The least fraction of a category's features that a part needs in order to count as used."""
     return max(0.01, round(0.25 / (state.structure.num_parts + sum(state.structure.clutter)), 3))
 
 

@@ -81,7 +81,10 @@ def read_run(
         facts = json.loads(tree.attrs["run"])
         recipe, vocabulary = facts["settings"], read_vocabulary(tree, features)
         if recipe["model"] in NAMED_MODELS and model not in (None, NAMED_MODELS[recipe["model"]]):
-            raise ValueError(f"{path} was made with {recipe['model']}. Leave model out.")
+            raise ValueError(
+                f"{path} was made with {recipe['model']}, a built-in model, so load cannot take "
+                "another. Leave model out."
+            )
         task = Task(
             recipe,
             NAMED_MODELS.get(recipe["model"], model),

@@ -42,7 +42,7 @@ def draw_scenes(
     if num_objects > columns * rows:
         raise ValueError(
             f"A scene of {size[0]} × {size[1]} pixels has room for {columns * rows} toys at scale "
-            f"{scales[1]:g}, not {num_objects}. Make it larger."
+            f"{scales[1]:g}, not {num_objects}. Make the scene larger, or ask for fewer toys."
         )
     Path(folder).mkdir(parents=True, exist_ok=True)
     paths = [str(Path(folder, f"scene_{number:03}.png")) for number in range(num_scenes)]
