@@ -174,7 +174,8 @@ class Corpus:
             if entries is not None and len(entries) != len(words):
                 raise ValueError(
                     f"There are words for {len(words)} images but {what} for {len(entries)}, so "
-                    f"image {min(len(words), len(entries))} is incomplete. Give one entry an image."
+                    f"image {min(len(words), len(entries))} is incomplete. Give one entry per "
+                    "image."
                 )
         if not words:
             raise ValueError("A corpus needs at least one image.")
@@ -205,7 +206,11 @@ class Corpus:
         )
         marks = {name: [*map(list, entries)] for name, entries in (marks or {}).items()}
         for name in (name for name in marks if [*map(len, marks[name])] != lengths):
-            raise ValueError(f"The mark {name!r} must have one value per feature of each image.")
+            raise ValueError(
+                f"The mark {name!r} must have one value per feature of each image. Give one "
+                "sequence per image, as long as that image's positions, with NaN for a missing "
+                "value."
+            )
         flat = {name: [x for entry in entries for x in entry] for name, entries in marks.items()}
         return with_marks(corpus, flat)
 
@@ -267,12 +272,17 @@ class Corpus:
         is_text = isinstance(word_names[0], str)
         is_table = is_text or any(keyword is not None for keyword in keywords)
         if is_text and num_words not in (None, len(word_names)):
-            raise ValueError(f"There are {len(word_names)} types, as text. Leave num_words out.")
+            raise ValueError(
+                f"num_words is {num_words}, but the column {columns.word!r} holds text with "
+                f"{len(word_names)} distinct values, which are the vocabulary. Leave num_words out."
+            )
         if not is_text and (num_words is not None or not is_table):
             if num_words is None and max(word_names) > 100 + 2 * len(word_names):
                 warnings.warn(
                     f"The words are taken for codes from 0 to {max(word_names)}, of which only "
-                    f"{len(word_names)} occur. To take them for names, pass word='word'.",
+                    f"{len(word_names)} occur. If the numbers are only names, pass word='word' so "
+                    "that the vocabulary holds just those that occur. If they are codes, pass "
+                    "num_words.",
                     stacklevel=2,
                 )
             words, word_names = np.array(word_names)[words], ()
@@ -311,9 +321,15 @@ class Corpus:
         import pandas as pd
 
         if self.descriptors is not None:
-            raise ValueError("A frame holds words, and would lose this corpus's descriptors.")
+            raise ValueError(
+                "to_frame cannot convert a corpus with descriptors, because the table has no "
+                "columns for them. Read corpus.descriptors and corpus.positions directly."
+            )
         if self.num_axes != 2 and not self.columns:
-            raise ValueError(f"A frame holds x and y, but positions have {self.num_axes} axes.")
+            raise ValueError(
+                "to_frame writes positions as the columns x and y, but this corpus's positions "
+                f"have {self.num_axes} axes. Read corpus.positions directly."
+            )
         headings, images = self.columns or Columns(), self.image_index
         words = np.asarray(self.word_names)[self.words] if self.word_names else self.words
         found = {headings.image: np.asarray(self.names)[images], headings.word: words}
@@ -375,8 +391,9 @@ class Corpus:
         """
         if not self.num_entries:
             raise NoDescriptorsError(
-                "This model observes descriptors, and the corpus has only words. Fit it to the "
-                "photos, or make the corpus with `extract --descriptors`."
+                "This model observes descriptors, but the corpus has only words. Fit the model to "
+                "the photos themselves, or make a corpus of descriptors with `sharedparts extract "
+                "--descriptors` or Corpus.from_arrays(..., descriptors=...)."
             )
         return self.num_entries
 
@@ -398,12 +415,14 @@ class Corpus:
     def __repr__(self) -> str:
         if not hasattr(self.image_index, "shape"):  # JAX fills pytrees with placeholders.
             return "Corpus(...)"
-        held = [f"{self.num_words} words"] * bool(self.num_words)
+        held = [_counted(self.num_words, "word", "words")] * bool(self.num_words)
         held += [f"descriptors of length {self.num_entries}"] * bool(self.num_entries)
-        return (
-            f"Corpus({self.num_images} images, {self.num_features} features, "
-            f"{self.num_categories} categories, {', '.join(held)})"
-        )
+        counts = [
+            _counted(self.num_images, "image", "images"),
+            _counted(self.num_features, "feature", "features"),
+            _counted(self.num_categories, "category", "categories"),
+        ]
+        return f"Corpus({', '.join(counts + held)})"
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Corpus:
         """Select images by a number, slice, list or mask. The result keeps all the categories."""
@@ -437,7 +456,7 @@ class Corpus:
                 train, test = corpus.split(0.2, seed=1)
         """
         if not 0 < test_size < 1:
-            raise ValueError(f"test_size is a share between 0 and 1, not {test_size}.")
+            raise ValueError(f"test_size must be a share between 0 and 1, not {test_size}.")
         photos = list(zip(self.category_index.tolist(), self.names, strict=True))
         numbers = {photo: number for number, photo in enumerate(dict.fromkeys(photos))}
         _, group, sizes = np.unique(
@@ -446,7 +465,10 @@ class Corpus:
         held_out = np.minimum(np.maximum(np.round(sizes * test_size), 1), sizes - 1)
         is_test = (_random_ranks(group, seed) < held_out[group])[[numbers[x] for x in photos]]
         if not is_test.any():
-            raise ValueError("No image can be held out: every category has only one.")
+            raise ValueError(
+                "No image can be held out, because every category has only one photo and must "
+                "keep it for training. Add more images."
+            )
         return self[~is_test], self[is_test]
 
     def subsample(
@@ -467,7 +489,10 @@ class Corpus:
             A corpus of the chosen images and features, in their original order.
         """
         if any(n is not None and n < 1 for n in (images_per_category, features_per_image)):
-            raise ValueError("images_per_category and features_per_image must be at least 1.")
+            raise ValueError(
+                "images_per_category and features_per_image must be at least 1 or None, not "
+                f"{images_per_category} and {features_per_image}."
+            )
         corpus = self
         if images_per_category is not None:
             corpus = corpus[_random_ranks(corpus.category_index, seed) < images_per_category]
@@ -643,6 +668,10 @@ def as_one_category(corpus: Corpus, label: Hashable) -> Corpus:
     """Return the same images, all with this label."""
     zeros = np.zeros(corpus.num_images, np.int32)
     return dataclasses.replace(corpus, category_index=zeros, categories=(label,))
+
+
+def _counted(count: int, singular: str, plural: str) -> str:
+    return f"{count} {singular if count == 1 else plural}"
 
 
 def _covariates(names: Sequence[str], stated: Mapping[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,8 @@ class Columns(NamedTuple):
         """Build from keywords that each name one or more columns. None selects the default."""
         if unknown := [key for key in stated if key not in cls._fields]:
             raise ValueError(
-                f"No column can be the {unknown[0]!r}. Choose from {', '.join(cls._fields)}."
+                f"{unknown[0]!r} is not a role that a column can have. Choose from "
+                f"{', '.join(cls._fields)}."
             )
         found = {}
         for key, value in ((key, x) for key, x in stated.items() if x is not None):
@@ -56,8 +57,8 @@ def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
     header = list(frame.columns)
     if missing := [name for name in columns.used if name not in header]:
         raise ValueError(
-            f"The frame lacks the columns {missing}. It has {header}. Say which is which, as in "
-            "image='group', word='type' and position=['x', 'y']."
+            f"The frame lacks the columns {missing}. Its columns are {header}. Name the ones to "
+            "use, as in image='group', word='type' and position=['x', 'y']."
         )
     if repeated := [name for name in columns.used if header.count(name) > 1]:
         raise ValueError(f"The frame has two columns called {repeated[0]!r}. Rename one.")
@@ -103,7 +104,10 @@ def one_per_group(
     if (differs := codes != codes[firsts][groups]).any():
         group = groups[row := differs.argmax()]
         pair = [plain(values[firsts[group]]), plain(values[row])]
-        raise ValueError(f"Image {names[group]} has several {what}: {pair}. It must have one.")
+        raise ValueError(
+            f"Image {names[group]} has several {what}: {pair}. Give all the rows of an image the "
+            "same value."
+        )
     return values[firsts]
 
 
@@ -122,7 +126,10 @@ def coded(column: Any, what: str) -> tuple[NDArray[np.intp], tuple[Any, ...]]:
     elif all(isinstance(name, float) and name.is_integer() for name in names):
         names = tuple(map(int, names))
     if len(set(names)) < len(names):
-        raise ValueError(f"{what} holds one value both as text and as a number. Make it all text.")
+        raise ValueError(
+            f"{what} holds the same value both as text and as a number. Convert all its values to "
+            "text."
+        )
     return values.codes.astype(np.intp), names
 
 
@@ -132,7 +139,10 @@ def coded_mark(name: str, values: Any) -> tuple[NDArray[np.float64], tuple[Any, 
 
     column = pd.Series(values).infer_objects()
     if name in ("word", "descriptor", "position", "feature"):
-        raise ValueError(f"A mark cannot be called {name!r}, which is the name of a site.")
+        raise ValueError(
+            f"A mark cannot be called {name!r}, because observe uses that name for a site or plate "
+            "of its own. Rename the mark."
+        )
     if column.dtype.kind in "mM":
         raise ValueError(f"The mark {name!r} holds times. Convert them to numbers, such as days.")
     is_numeric = pd.api.types.infer_dtype(column) not in ("string", "mixed", "mixed-integer")
@@ -155,7 +165,7 @@ def joined_by_index(rows: Any, names: Sequence[str], what: str) -> Any:
     if missing or len(indices) < len(rows):
         fault = f"lacks the image {missing[0]!r}" if missing else "holds a name twice"
         raise ValueError(
-            f"The index of {what} {fault}. It is joined to the images' names. To join by position "
-            "instead, pass .to_numpy()."
+            f"The index of {what} {fault}. A pandas object is matched to the images' names by its "
+            "index. To take its rows in order instead, convert it with .to_numpy()."
         )
     return rows.iloc[[indices[name] for name in names]]

@@ -52,7 +52,10 @@ class Mark:
         if all(type(base) in _CATEGORICAL + _BERNOULLI for base in bases):
             tables = [_table(base, *piece[1:]) for base, piece in zip(bases, pieces, strict=True)]
             if len({table.values.shape[-1] for table in tables}) > 1:
-                raise ValueError(f"The distributions of the mark {name!r} differ in their levels.")
+                raise ValueError(
+                    f"The distributions of the mark {name!r} have different numbers of levels. "
+                    "Give each of them one probability per level of the mark."
+                )
             return cls(name, False, joined(tables, categories), (), jnp.zeros(()))
         is_log = all(type(base) is dist.LogNormal for base in bases)
 

@@ -22,17 +22,19 @@ def matched(new: Corpus, train: Corpus) -> Corpus:
         return new
     ours, theirs = (x.word_names or range(x.num_words) for x in (train, new))
     if not (new.word_names and train.word_names) and str in (type(ours[0]), type(theirs[0])):
-        named, other = ("run", "new data") if train.word_names else ("new data", "run")
+        named, other = ("training", "new") if train.word_names else ("new", "training")
         raise ValueError(
-            f"The types of the {named} have names, and those of the {other} are bare codes, which "
-            "cannot be matched to them. Give both tables the types themselves, and not their codes."
+            f"The points' types have names in the {named} data, but are only integer codes in the "
+            f"{other} data, so they cannot be matched. Give both tables the types themselves, and "
+            "not their codes."
         )
     words = _indices_of(theirs, ours)[new.words]
     unseen = [theirs[code] for code in np.unique(new.words[words < 0])]
     if len(words) and (words < 0).all():
         raise ValueError(
-            f"None of the new types, such as {unseen[:3]}, is among the run's, such as "
-            f"{list(ours[:3])}. Give the types themselves, and not their codes."
+            f"No type in the new data was seen in training. The new types include {unseen[:3]}, "
+            f"and the training types include {list(ours[:3])}. Give the types themselves, and not "
+            "their codes."
         )
     if unseen:
         warnings.warn(
@@ -63,7 +65,10 @@ def _with_marks_of(new: Corpus, train: Corpus) -> Corpus:
         if ours == theirs or not present.any():
             continue
         if ours is None:
-            raise ValueError(f"The mark {name!r} held numbers in training, and holds text here.")
+            raise ValueError(
+                f"The mark {name!r} held numbers in training, but holds text in the new data. "
+                "Convert it to numbers, with NaN for a missing value."
+            )
         distinct, codes = np.unique(given[present], return_inverse=True)
         names = [f"{x:.15g}" if theirs is None else theirs[int(x)] for x in distinct]
         indices, values[name] = _indices_of(names, ours), np.full(new.num_features, np.nan)

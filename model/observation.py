@@ -326,8 +326,9 @@ def _appearance_of(stated: Families, num_parts: int, corpus: Corpus) -> Appearan
 def _mark_of(name: str, stated: Families, num_parts: int, corpus: Corpus) -> Mark:
     if name not in corpus.mark_values:
         raise ValueError(
-            f"observe was given the mark {name!r}, but the corpus has "
-            f"{[*corpus.mark_values] or 'none'}. Name its column in from_frame(marks=...)."
+            f"observe was given the mark {name!r}, but the corpus has no such mark (it has "
+            f"{[*corpus.mark_values] or 'none'}). Add it with the argument marks of "
+            "Corpus.from_frame or Corpus.from_arrays."
         )
     pieces = _pieces(f"mark {name!r}", stated, (), num_parts, corpus)
     mark, levels = (
@@ -337,7 +338,7 @@ def _mark_of(name: str, stated: Families, num_parts: int, corpus: Corpus) -> Mar
     if levels is not None and (not mark.table or mark.table.values.shape[-1] != len(levels)):
         raise ValueError(
             f"The mark {name!r} has the {len(levels)} levels {list(levels)}, so its distribution "
-            "must be a Categorical over as many."
+            f"must be a Categorical with {len(levels)} probabilities per part."
         )
     return mark
 
@@ -353,8 +354,8 @@ def _check_rows(
     if not lowest_rank <= len(shape) <= 2 or shape[:-1] not in [(), (1,), (count,)]:
         raise ValueError(
             f"observe's {name} has the batch shape {shape}, but there are {corpus.num_images} "
-            f"images and {corpus.num_categories} categories. Give (part,), (image, part), or "
-            "per_category(...) of (category, part)."
+            f"images and {corpus.num_categories} categories. The batch shape must be (part,) or "
+            "(image, part). If it is (category, part), wrap the argument in per_category(...)."
         )
 
 
@@ -381,7 +382,10 @@ def _pieces(
     if len(pieces) == 1 and pieces[0][2] == 1:
         return [(*pieces[0][:2], num_parts)]
     if (total := sum(count for _, _, count in pieces)) != num_parts:
-        raise ValueError(f"observe's {name} has {total} parts, but its weights have {num_parts}.")
+        raise ValueError(
+            f"observe's {name} has {total} parts, but its weights have {num_parts}. The last batch "
+            "axis runs over the parts, so give it the same length in both."
+        )
     return pieces
 
 
@@ -390,11 +394,16 @@ def _word_probs(family: dist.Distribution, num_words: int) -> Array:
     base = unexpanded(family)
     if type(base) in (dist.CategoricalProbs, dist.CategoricalLogits):
         if (size := base.probs.shape[-1]) != num_words:
-            raise ValueError(f"observe's appearance has {size} words, but the corpus {num_words}.")
+            raise ValueError(
+                f"observe's appearance has {size} words, but the corpus {num_words}. Give each "
+                "part one probability per word, taking the number of words from corpus.num_words."
+            )
         return base.probs
     if not family.support.is_discrete:
         raise ValueError(
-            "observe's appearance must be a distribution over whole numbers or vectors."
+            "observe's appearance must be a distribution over whole numbers (words) or over "
+            "vectors (descriptors), but it is a continuous distribution over scalars. Use a "
+            "Categorical for words, or .to_event(1) for descriptors."
         )
     words = jnp.arange(num_words).reshape(-1, *[1] * len(base.batch_shape))
     return jnp.moveaxis(jnp.where(base.support(words), jnp.exp(base.log_prob(words)), 0), 0, -1)

@@ -36,7 +36,10 @@ AXES = {
 
 
 class Parameters(NamedTuple):
-    """θ, φ, μ, Λ, ζ, Φ, r and any learned α and β, with None for those that a model lacks.
+    """The parameters of the paper's model, with None for those that a model lacks.
+
+    In the paper's notation, the first nine fields are θ, φ, μ, Λ, ζ, Φ, r, α and β. The last two of
+    these are present only if they are learned.
 
     Each is a NumPy or JAX array with the axes in `AXES`, after any leading axes of states or draws.
     θ has one row per category, or one per image in LDA. A model of descriptors has their mean and
@@ -75,7 +78,8 @@ class Parameters(NamedTuple):
         found = sites.keys() - {"assignments", "alpha", "beta", "reference"}
         if found not in [set(list(AXES)[:count]) for count in (2, 4, 6)]:
             raise ValueError(
-                f"The sites {sorted(sites)} are not those of a built-in model. Pass model= too."
+                f"The sites {sorted(sites)} are not those of a built-in model. Pass model= too, "
+                "with the model function that produced them."
             )
         return cls.of(sites, jnp.ndim(sites["word_probs"]) > jnp.ndim(sites["part_weights"]))
 

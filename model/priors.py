@@ -83,7 +83,10 @@ class Priors:
         size = corpus.num_axes
         for name in ("part_cov_scale", "reference_cov_scale", "origin"):
             if np.shape(getattr(self, name))[-1:] not in [(), (size,)]:
-                raise ValueError(f"The prior's {name} must have {size} axes, as the positions do.")
+                raise ValueError(
+                    f"The prior's {name} must have {size} axes, as the positions do, but its shape "
+                    f"is {np.shape(getattr(self, name))}."
+                )
 
         is_table = corpus.axis_spreads is not None
         spread = corpus.axis_spreads if is_table else corpus.spread
@@ -149,7 +152,10 @@ def concentration(name: str, stated: ArrayLike | Distribution, size: int) -> Arr
         raise ValueError(f"The numbers of parts and words must be whole and positive, not {size}.")
     value = numpyro.sample(name, stated) if isinstance(stated, Distribution) else stated
     if (shape := jnp.shape(value)) not in [(), (size,)]:
-        raise ValueError(f"The prior's {name} has {shape[0]} entries. Give one, or {size}.")
+        raise ValueError(
+            f"The prior's {name} has {shape[0]} entries. Give a single number, or a vector of "
+            f"{size} numbers."
+        )
     return jnp.ones(size) * value
 
 
@@ -159,8 +165,9 @@ def check_static(argument: object) -> None:
         is_whole = argument.dtype.kind == "i" and argument.weak_type
         if is_whole or argument.dtype.kind == "b":
             raise ValueError(
-                "The model's whole numbers and flags set its shapes, so they cannot be traced, as "
-                "jit_model_args=True does. Leave that off, or bind them with functools.partial."
+                "The model's integer and boolean arguments, such as num_parts, set the shapes of "
+                "its arrays, so JAX cannot trace them. Run MCMC without jit_model_args=True, or "
+                "bind these arguments to the model with functools.partial."
             )
 
 

@@ -66,15 +66,16 @@ class Program:
             return cls(traced, corpus)
         except KeyError as error:
             raise ValueError(
-                f"The model looked for {error}, and did not find it. If that is a covariate, add "
-                "it with Corpus.with_covariates: this corpus has "
-                f"{[*corpus.covariates] or 'none'}."
+                f"The model raised a KeyError for {error}. If that is a covariate, add it with "
+                "Corpus.with_covariates (this corpus has "
+                f"{[*corpus.covariates] or 'no covariates'})."
             ) from error
         except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
             raise ValueError(
-                "The model uses NumPy, or Python's `if`, on the corpus or on a site, which are "
-                "JAX's arrays here. Use jax.numpy, and turn an array of your own into one with "
-                "jnp.asarray."
+                "The model uses NumPy, or Python's `if`, on the corpus or on a site's value. "
+                "These are traced JAX arrays while the model runs, so use jax.numpy instead, with "
+                "jnp.where in place of `if`. To index a NumPy array of your own by them, first "
+                "convert it with jnp.asarray."
             ) from error
 
     @property
@@ -150,7 +151,8 @@ class Program:
                 name = next(name for name, x in covariates.items() if x in node.sources)
                 raise ValueError(
                     f"The model looks up row {outside[0]} by the covariate {name!r}, in an array "
-                    f"whose last row is {max(largest)}."
+                    f"whose last row is {max(largest)}. Number the covariate's values from 0, and "
+                    "give the array a row for each value."
                 )
 
     def at(

@@ -44,7 +44,11 @@ def scene_parts(
             `corpus.descriptor_scale`.
     """
     if OBJECT not in corpus.mark_levels:
-        raise ValueError("scene_parts needs the mark 'object'. For photos, give their masks.")
+        raise ValueError(
+            "scene_parts needs the mark 'object', a text mark that names the object to which each "
+            "feature belongs. For photos, pass their segmentation masks, as in fit(photos, "
+            "masks=...)."
+        )
     priors, num_objects = (priors or Priors()).for_corpus(corpus), len(corpus.mark_levels[OBJECT])
     # A component is a pair of an object and one of its parts.
     objects = jnp.arange(num_objects).repeat(num_parts)

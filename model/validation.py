@@ -40,7 +40,11 @@ def checked_covariates(
     arrays = {key: np.asarray(rows) for key, rows in covariates.items()}
     for key, rows in arrays.items():
         if not isinstance(key, str) or rows.dtype.kind not in "biuf":
-            raise ValueError(f"The covariate {key!r} must have text as its name, and hold numbers.")
+            raise ValueError(
+                f"The covariate {key!r} must have a string as its name and numbers as its values, "
+                f"but its name is of type {type(key).__name__} and its values are of type "
+                f"{rows.dtype}. Encode text values as integer codes."
+            )
         if rows.shape[:1] != (len(names),):
             raise ValueError(
                 f"The covariate {key!r} has shape {rows.shape}. Give a row for each of the "
@@ -62,15 +66,19 @@ def checked_descriptors(
         return None
     arrays = [np.asarray(each) for each in descriptors]
     if len(arrays) != len(names):
-        raise ValueError(f"There are {len(names)} images but descriptors for {len(arrays)}.")
+        raise ValueError(
+            f"There are {len(names)} images but descriptors for {len(arrays)}. Give one array of "
+            "descriptors per image."
+        )
     size = next((x.shape[-1] for x in arrays if x.size and x.ndim), max(arrays[0].shape[-1:]))
     for name, length, array in zip(names, lengths, arrays, strict=True):
         if array.dtype.kind not in "biuf" or (
             array.size + length and array.shape != (length, size)
         ):
             raise ValueError(
-                f"Image {name}: descriptors must be numbers of shape ({length}, {size}), "
-                f"not {array.dtype} {array.shape}."
+                f"Image {name}: descriptors must be numbers of shape ({length}, {size}), with one "
+                f"row per feature, but they have the type {array.dtype} and the shape "
+                f"{array.shape}."
             )
         if not (np.abs(array) < 1e15).all():
             raise ValueError(f"Image {name}: a descriptor is NaN, infinite or too large.")
@@ -92,7 +100,8 @@ def _checked_image(
         raise ValueError(f"Image {name}: positions must have shape (n, 2), not {positions.shape}.")
     if len(words) != len(positions):
         raise ValueError(
-            f"Image {name}: lengths differ, with {len(words)} words and {len(positions)} positions."
+            f"Image {name}: lengths differ, with {len(words)} words and {len(positions)} "
+            "positions. Give one word and one position per feature."
         )
 
     limit = np.iinfo(np.int32).max if num_words is None else num_words
@@ -120,12 +129,17 @@ def distinct_labels(
         if not isinstance(label, str | Real) or label != label:
             raise ValueError(f"Image {name}: its label must be text or a number, not {label!r}.")
         if isinstance(label, str) != isinstance(labels[0], str):
-            raise ValueError(f"Image {name}: its label {label!r} mixes text with numbers.")
+            raise ValueError(
+                f"Image {name}: its label {label!r} mixes text with numbers, since the first "
+                f"image's label is {plain(labels[0])!r}. Make the labels all text or all numbers."
+            )
     if categories is None:
         return tuple(sorted(set(map(plain, labels))))
     stated = tuple(map(plain, categories))
     if len(set(stated)) < len(stated):
-        raise ValueError(f"The categories {list(stated)} hold a name twice.")
+        raise ValueError(
+            f"The categories {list(stated)} hold a name twice. List each category only once."
+        )
     return stated
 
 

@@ -59,7 +59,10 @@ def start(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]
     estimate and the variances come from a short preliminary Gibbs run.
     """
     if given and (missing := [name for name in problem.program.latent if name not in given]):
-        raise ValueError(f"init_params needs a value for every site, and lacks {missing[0]!r}.")
+        raise ValueError(
+            f"init_params needs a value for every latent site, but has none for {missing[0]!r}. "
+            "Add one, or leave out init_params to let the sampler choose its own starting point."
+        )
     return _as_coordinates(problem, *((given, {}) if given else preliminary_run(problem, key)))
 
 

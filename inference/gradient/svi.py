@@ -56,7 +56,7 @@ class MeanFieldSVI(GradientKernel):
         self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw
     ) -> SVIState:
         if given:
-            raise ValueError("SVI finds its own start, so it takes no init_params.")
+            raise ValueError("SVI chooses its own starting point, so leave out init_params.")
         if params := problem.program.recording.params:
             raise UnsupportedModelError(
                 f"This SVI learns only sample sites, and would leave the param {params[0]!r} at "

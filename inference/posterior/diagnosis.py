@@ -163,7 +163,10 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
     if dropped := sorted({*structure.latent} - sites_in(tree, structure).keys()):
         notes += [f"The run did not keep {', '.join(dropped)}, which is therefore unchecked."]
     if not structure.relabels:
-        notes += ["The parts keep their numbers as sampled: the model may tell them apart."]
+        notes += [
+            "The parts keep their numbers as sampled, without relabelling, because the model may "
+            "tell them apart."
+        ]
     if (approximate := bool(tree.attrs.get("approximate", False))) and "loss" not in stats:
         notes += [f"{tree.attrs['algorithm']} is approximate; the blocked sampler is exact."]
     wrapper = textwrap.TextWrapper(_LINE_WIDTH, break_on_hyphens=False)
@@ -196,7 +199,10 @@ def _judged(
     scarce = [each for each in mixing if each.ess_bulk < _ess_floor(each)]
     longer = "Take more draws with extend(), or call refine() again with a larger budget."
     if not refined:
-        longer = "Try more draws. The estimator's refine() goes on until there are enough."
+        longer = (
+            "Take more draws. The estimator's refine() keeps sampling until the checks pass or "
+            "its time runs out."
+        )
 
     def fault(cause: str, remedy: str) -> _Finding:
         return _Finding("not converged", f"Not converged: {cause}", remedy)
@@ -206,13 +212,21 @@ def _judged(
         return fault(cause, "Check it by MCMC.")
     if sizes["draw"] < _FEWEST_DRAWS:
         cause = f"{sizes['draw']} draws are too few to judge."
-        return fault(cause, f"Take at least {_ENOUGH_DRAWS}.")
+        return fault(cause, f"Take at least {_ENOUGH_DRAWS} draws per chain.")
     if stuck := [each.name for each in mixing if each.stuck]:
         cause = f"a chain is stuck: {stuck[0]} never moves or is not finite."
-        return fault(cause, "Check its prior.")
+        remedy = (
+            "Check the model's priors. After a Gibbs run, describe_moves() shows the acceptance "
+            "rate of each site's update."
+        )
+        return fault(cause, remedy)
     if divergences > 0.01 * stats.sizes["draw"] * sizes["chain"]:
         cause = f"{divergences} transitions diverged."
-        return fault(cause, "Raise target_accept_prob, or use Gibbs.")
+        remedy = (
+            "The draws may be biased. Raise the target_accept_prob of NUTS, or use the blocked "
+            "Gibbs sampler."
+        )
+        return fault(cause, remedy)
     if disputed_parts(tree).any() or (worst and gap >= LARGEST_GAP and not drift >= gap):
         return _different_modes(tree, unmixed, agreement)
     if (worst or scarce) and drift >= _MOST_DRIFT:
@@ -223,11 +237,11 @@ def _judged(
     if scarce:
         least = min(scarce, key=lambda each: each.ess_bulk / _ess_floor(each))
         size, needed = int(least.ess_bulk), _ess_floor(least)
-        cause = f"{least.name} has an effective sample size of {size}, and needs {needed}."
+        cause = f"{least.name} has an effective sample size of {size}, and needs at least {needed}."
         return fault(cause, longer)
     if sizes["chain"] == 1:
-        cause = "one chain cannot reveal other modes, though this one is steady."
-        return fault(cause, "Run at least two.")
+        cause = "one chain cannot reveal other modes, although this one passed every other check."
+        return fault(cause, "Fit again with num_chains of at least 2.")
     enough = f"with a bulk ESS of at least {_worst(np.fmin, mixing, 'ess_bulk'):.0f}."
     if not refined:
         return _Finding("converged", f"Converged, {enough}")

@@ -149,7 +149,11 @@ def with_groups(
     shape = tree["posterior"].sizes["chain"], len(numbers)
     needs_all = log_likelihood or posterior or log_prior_of is not None
     if needs_all and (dropped := [name for name in structure.latent if name not in draws]):
-        raise ValueError(f"That group needs every site, but the run did not keep {dropped[0]!r}.")
+        raise ValueError(
+            "The options log_likelihood, posterior_predictive and log_prior need the draws of "
+            f"every latent site, but the run did not keep {dropped[0]!r}. Sample again without "
+            "dropping that site in extra_fields, or leave these options off."
+        )
     flat = {
         name: x.reshape(-1, *x.shape[2:]) for name, x in draws.items() if name in structure.latent
     }

@@ -119,7 +119,11 @@ def _own_steps(call: ModelCall, structure: Structure) -> tuple[Step, ...]:
             )
             call.cache["own steps"] = (*Planner(problem, Outline(problem)).steps(held),)
     for step in (step for step in call.cache.get("own steps", ()) if step.kind == "none"):
-        raise ValueError(f"Imputing needs to sample site {step.sites[0]!r}, which has no move.")
+        raise ValueError(
+            f"Imputing a mark requires sampling the discrete site {step.sites[0]!r} for each new "
+            "image, but there is no built-in update for that site. Give it one value per image, "
+            "from a finite set, that affects only that image, or sum it out in the model."
+        )
     return call.cache.get("own steps", ())
 
 

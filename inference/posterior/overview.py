@@ -63,8 +63,8 @@ def parts_in_use(run: HasPosterior | xr.DataTree, min_share: float | None = None
         usual = ", ".join(str(np.bincount(each).argmax()) for each in counts)
         counts, name = counts[best := best_chain(tree)], "probability within one mode"
         warnings.warn(
-            f"The chains are in different modes, and mostly use {usual} parts. These figures "
-            f"describe only chain {best}, which fits best. They are not the whole posterior.",
+            f"The chains are in different modes, and mostly use {usual} parts respectively. The "
+            f"result describes only chain {best}, which fits best, and not the whole posterior.",
             stacklevel=2,
         )
     if np.mean(counts == limit) > 0.5:
@@ -87,10 +87,13 @@ def counts_in_use(
 ) -> tuple[Int[np.ndarray, "chain draw"], int]:
     """Return the number of parts in use at each draw, and the largest possible number."""
     if min_share is not None and not 0 < min_share < 1:
-        raise ValueError(f"min_share is a share between 0 and 1, not {min_share}.")
+        raise ValueError(f"min_share must be a share between 0 and 1, not {min_share}.")
     structure = structure_of_tree(tree)
     if (weights := parameters_in(tree, structure).part_weights) is None:
-        raise ValueError("This run has no draws of the parts' weights, so they cannot be counted.")
+        raise ValueError(
+            "This run has no draws of the parts' weights, which are needed to count the parts in "
+            "use."
+        )
     shares = weights if structure.unshared else weights.mean(axis=2, keepdims=True)
     used = shares >= (min_share or MINOR_SHARE / weights.shape[-1])
     return used.sum(axis=(2, 3)), used[0, 0].size

@@ -83,12 +83,15 @@ class Scorer:
     def replicates(
         self, corpus: Corpus, method: Method = "integral"
     ) -> Float[np.ndarray, "image category replicate"]:
-        """Return replicates of the log likelihood per image and category, averaged by eq. (13)."""
+        """Return replicates of the log likelihood per image and category.
+
+        The likelihood is averaged over the fitted states, as in eq. (13) of the paper.
+        """
         categories = every_category(corpus, self.train.num_categories)
         return averaged(self.with_own_sites(corpus, categories, method)[0])
 
     def mixture(self, image: Corpus, category: int, state: int, own: Draw) -> Mixture:
-        """Eq. (2) for one new image, at these values of its own sites."""
+        """Return one new image's mixture over parts, given the values `own` of its own sites."""
         if self.structure.scoring == "model":
             covariates = {name: image.covariates[name][0] for name in self.train.covariates}
             single = for_image(

@@ -163,8 +163,7 @@ class ClosedForms:
         """Find the block of the vector that each batch entry of the terms depends on.
 
         In every entry, the parameter named by `varying` must be affine in at most one block, and
-        the
-        one named by `constant` must not change. Otherwise the result is None.
+        the one named by `constant` must not change. Otherwise the result is None.
         """
         if not self._have(terms, varying):
             return None

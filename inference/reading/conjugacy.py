@@ -35,7 +35,7 @@ class EditError(Exception):
 def conjugate_structure(program: Program, plain: Structure) -> Structure:
     """Return the structure with its roles filled in, or raise an `EditError` if not conjugate."""
     if program.mixture.descriptor_families:
-        raise EditError("site 'descriptor' holds vectors, where the paper has words")
+        raise EditError("site 'descriptor' holds vectors, but the paper's model observes words")
     for mark in program.mixture.marks:
         raise EditError(f"site {mark.name!r} is a mark, which the paper's model lacks")
     if not program.mixture.is_planar_gaussian or program.corpus.num_axes != 2:
@@ -61,7 +61,10 @@ def cast_in_roles(program: Program, plain: Structure, roles: dict[str, str]) -> 
     for role, name in roles.items():
         dims = site_dims(role, unshared, by_image)
         if shapes[role] != (expected := tuple(sizes[dim] for dim in dims)):
-            raise EditError(f"site {name!r} has shape {shapes[role]}, not {expected}")
+            raise EditError(
+                f"site {name!r} has shape {shapes[role]}, but its shape in the paper's model is "
+                f"{expected}"
+            )
         if name in sites:
             sites[name] = Site(sites[name].kind, dims)
     cast = dataclasses.replace(plain, sites=sites, roles=roles, num_parts=num_parts, clutter=(0, 0))
@@ -72,7 +75,9 @@ def check_family(program: Program, role: str, name: str) -> None:
     """Raise an `EditError` unless the site has the prior family that the paper gives this role."""
     site = program.sites[name]
     if site.facts.kind not in ("continuous", "observed") or site.scale is not None:
-        raise EditError(f"site {name!r} is not a plain continuous sample site")
+        raise EditError(
+            f"site {name!r} must be a continuous sample site, with no weight from handlers.scale"
+        )
     has_rank = site.value.ndim - site.log_prob.ndim == 1 + role.endswith("cov")
     has_form = role in FORMS and isinstance(site.form, FORMS[role][0])
     if role in FORMS and not (has_form and has_rank and site.facts.support != "positive"):
@@ -90,9 +95,14 @@ def _roles(program: Program, plain: Structure) -> dict[str, str]:
             found = [name for name in sorted(sources) if any(sites[name].facts.plates)]
         if len(found) > 1:
             names = " and ".join(f"site {name!r}" for name in found)
-            raise EditError(f"the paper's {role} is one site, but here it depends on {names}")
+            raise EditError(
+                f"the parameter {role} depends on {names}, but in the paper's model it is a single "
+                "site"
+            )
         if needed and not found:
-            raise EditError(f"no site stands for the paper's {role}")
+            raise EditError(
+                f"the paper's model has a site for {role}, but no site here plays that role"
+            )
         for name in found:
             check_family(program, role, name)
             roles[role] = name
@@ -102,7 +112,10 @@ def _roles(program: Program, plain: Structure) -> dict[str, str]:
     for role, child in {"alpha": "part_weights", "beta": "word_probs"}.items():
         cast(role, program.sources(sites[roles[child]].form), needed=False)
         if role in roles and roles[child] not in plain.sites:
-            raise EditError(f"site {roles[role]!r} is learned from a site that is held fixed")
+            raise EditError(
+                f"site {roles[role]!r} is learned, but it sets the prior of site {roles[child]!r}, "
+                "which is held fixed"
+            )
     if plain.has_positions:
         cast("part_cov", feeding["cov"])
         cast("reference", feeding["loc"] & program.image_sites.keys(), needed=False)
@@ -122,7 +135,10 @@ def check_paper_form(bare: Problem) -> None:
     for name in (roles[x] for x in ("alpha", "beta", "part_cov", "reference_cov") if x in roles):
         sources = program.sources(program.sites[name].log_prob) - {name}
         if parents := sources & {*roles.values(), *bare.structure.latent}:
-            raise EditError(f"site {name!r} has a prior that depends on {min(parents)!r}")
+            raise EditError(
+                f"site {name!r} has a prior that depends on site {min(parents)!r}, but its prior "
+                "in the paper's model is fixed"
+            )
 
     def stated_and_assumed(values: Draw) -> Draw:
         problem = with_roles(bare)
@@ -155,4 +171,4 @@ def check_paper_form(bare: Problem) -> None:
         if name in FORMS:
             raise EditError(f"site {roles[name]!r} does not have the prior {FORMS[name][1]}")
         site = "word" if name in (WEIGHTS, WEIGHTS_TOTAL, WORDS) else "position"
-        raise EditError(f"site {site!r} does not have the density of eq. (2)")
+        raise EditError(f"site {site!r} does not have the likelihood of the paper's model")

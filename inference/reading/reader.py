@@ -29,11 +29,16 @@ _LARGEST_TABLE = 10_000_000
 def read_structure(call: ModelCall) -> Structure:
     """Analyse a model and return its `Structure`. The result is cached on the call."""
     if call.corpus.positions is None:
-        raise ValueError("This corpus has no observations, so there is nothing to fit.")
+        raise ValueError(
+            "This corpus has no observations, so there is nothing to fit. A corpus from "
+            "without_observations() is only for Predictive, so fit the original corpus instead."
+        )
     if "structure" not in call.cache:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(call.arguments)):
             raise TypeError(
-                "The model is read at the start of a run, so do not jit or vmap the run."
+                "The sampler analyses the model before it starts, and needs the actual values of "
+                "the model's arguments, but these are JAX tracers. Call mcmc.run outside jax.jit "
+                "and jax.vmap."
             )
         # Chains may be initialised under pmap or vmap, so leave their trace while reading the
         # model.
@@ -97,7 +102,10 @@ def _plain_structure(program: Program) -> Structure:
         if "part" in site.facts.plates
     }
     if len(sizes) > 1:
-        raise ValueError(f"The plates named 'part' have different sizes: {sorted(sizes)}.")
+        raise ValueError(
+            f"The plates named 'part' have different sizes: {sorted(sizes)}. Give them all the "
+            "same size, or rename those that do not run over the parts."
+        )
     of_parts = [
         site.dims for site in sites.values() if site.kind != "deterministic" and "part" in site.dims
     ]
@@ -147,7 +155,11 @@ def _with_form(call: ModelCall, structure: Structure) -> Structure:
     """Record whether the model has the paper's conjugate form, and how it scores a new image."""
     program = call.program
     if fault := _altered_observations(program):
-        reason = f"{fault}, so eq. (2) is not its likelihood."
+        reason = (
+            f"{fault}, so eq. (2) is not its likelihood. That equation is the paper's mixture over "
+            "parts. To keep it, call observe once, on the model's own corpus, and outside any "
+            "plate or mask."
+        )
         return dataclasses.replace(
             structure, has_mixture=False, edit=fault, scoring="none", obstacle=reason
         )
@@ -155,7 +167,7 @@ def _with_form(call: ModelCall, structure: Structure) -> Structure:
         for name, site in program.of_kind("feature").items():
             if site.scale is not None:
                 structure = dataclasses.replace(structure, tempered=True)
-                raise EditError(f"site {name!r} is tempered")
+                raise EditError(f"site {name!r} is tempered by handlers.scale")
         structure = conjugate_structure(program, structure)
     except EditError as edit:
         structure = dataclasses.replace(structure, edit=str(edit))

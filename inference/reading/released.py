@@ -61,7 +61,7 @@ def structure_by_names(program: Program) -> Structure:
             raise EditError(f"site {others[0]!r} is not part of the shared-parts model")
         for name in trace.keys() & {"word", "position"}:
             if trace[name].scale is not None:
-                raise EditError(f"site {name!r} is tempered")
+                raise EditError(f"site {name!r} is tempered by handlers.scale")
         for role in roles:
             check_family(program, role, role)
         check_paper_form(Problem(program, dataclasses.replace(structure, edit=None)))
@@ -94,7 +94,9 @@ def structure_of_tree(tree: xr.DataTree, changed_site: str | None = None) -> Str
         _check_complete(structure)
     except EditError as edit:
         return _of_unknown_likelihood(structure, edit)
-    return _of_stock_likelihood(structure, "its function has not been read")
+    return _of_stock_likelihood(
+        structure, "its structure was inferred from the names of its sites alone"
+    )
 
 
 def _roles_among(names: Collection[str]) -> dict[str, str]:
@@ -113,7 +115,7 @@ def _check_complete(structure: Structure) -> None:
         if name not in structure.roles:
             raise EditError(f"site {name!r} is missing")
     if others := sorted({*structure.image_sites} - {"reference", "part_weights"}):
-        raise EditError(f"site {others[0]!r} belongs to an image")
+        raise EditError(f"site {others[0]!r} has one value per image, unlike in the paper's model")
 
 
 def _of_unknown_likelihood(structure: Structure, edit: EditError) -> Structure:
@@ -123,7 +125,11 @@ def _of_unknown_likelihood(structure: Structure, edit: EditError) -> Structure:
         has_mixture=False,
         origin=_origin(structure, free=False),
         scoring="none",
-        obstacle=f"{edit}, so eq. (14) is not its likelihood. {_ADVICE}",
+        obstacle=(
+            f"{edit}, so eq. (14) is not its likelihood. That equation is the paper's likelihood "
+            "of a new image, and the only one that can be used if a model does not call observe. "
+            f"{_ADVICE}"
+        ),
     )
 
 

@@ -60,7 +60,10 @@ def check_new_images(call: ModelCall, corpus: Corpus) -> None:
     sizes = [(x.num_words, x.num_entries, x.num_axes) for x in (corpus, train)]
     if sizes[0] != sizes[1]:
         text = "{} words, descriptors of length {} and {} axes".format
-        raise ValueError(f"The corpus has {text(*sizes[0])}, but the model has {text(*sizes[1])}.")
+        raise ValueError(
+            f"The corpus has {text(*sizes[0])}, but the model has {text(*sizes[1])}. Make the new "
+            "corpus in the same way as the training corpus, with the same vocabulary."
+        )
     for name, rows in train.covariates.items():
         if np.shape(corpus.covariates.get(name, ())) != (len(corpus), *rows.shape[1:]):
             raise ValueError(
@@ -74,7 +77,8 @@ def check_new_images(call: ModelCall, corpus: Corpus) -> None:
         ):
             raise ValueError(
                 f"The covariate {name!r} had the type {rows.dtype} in training, which cannot hold "
-                "the new images' values. Fit the model with it as floating-point numbers."
+                "the new images' values. Convert the training covariate to floating-point "
+                "numbers, and fit the model again."
             )
     single = one_image_program(call)
     for image in range(len(corpus)) if single.lookups() else ():
@@ -96,13 +100,15 @@ def obstacle(call: ModelCall) -> str | None:
                 and program.sources(site.log_prob) & own.keys() & program.latent.keys()
             ):
                 return (
-                    f"site {name!r} depends on an image's sites, but is outside the plate 'image'."
+                    f"site {name!r} depends on an image's sites, but is outside the plate 'image'. "
+                    "If it has one entry per image, put it in that plate."
                 )
             is_about_images = program.sources(site.log_prob) & {CATEGORY, OTHER_DATA}
             if name not in own and site.facts.kind == "observed" and is_about_images:
                 return (
                     f"site {name!r} observes something about the images, but is outside the plate "
-                    "'image'. Only a plate of that name holds the sites of one image."
+                    "'image'. Put it in a plate of that name, so that each entry is known to "
+                    "belong to one image."
                 )
         count = 1.0
         for name, site in program.of_kind("discrete").items():
@@ -111,8 +117,9 @@ def obstacle(call: ModelCall) -> str | None:
                 count *= np.inf if site.options is None else site.options.size ** min(size, 64)
                 if count > _MOST_COMBINATIONS:
                     return (
-                        f"with site {name!r}, an image's discrete sites have more than "
-                        f"{_MOST_COMBINATIONS} combinations of values to sum over."
+                        f"an image's discrete sites have more than {_MOST_COMBINATIONS} "
+                        f"combinations of values to sum over, once site {name!r} is included. Use "
+                        "fewer such sites or fewer values, or sum some out in the model."
                     )
         try:
             difference = _difference_when_alone(program, one_image_program(call))
@@ -198,8 +205,9 @@ def call_for(
             continue
         if program.recording.mixture is None:
             raise ValueError(
-                "This model does not call observe, so its likelihood cannot be read. If that is "
-                "the built-in one, pass only the built-in sites, and no model."
+                "This model does not call observe, so its likelihood cannot be read. Write the "
+                "model with sharedparts.model.observe. If its likelihood is the built-in one, "
+                "pass only the built-in sites, and no model."
             )
         shapes = {n: x.value for n, x in program.latent.items() if n not in program.image_sites}
         leading = {

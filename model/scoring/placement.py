@@ -75,7 +75,11 @@ class Tiles(NamedTuple):
 
 
 class Expansion(NamedTuple):
-    """A log density of r to second order. Its negative Hessian is `complete - missing`."""
+    """The value, gradient and curvature of a log density at one reference position r.
+
+    The negative Hessian is `complete - missing`: the information about r if the features' parts
+    were known, minus the information that is lost because they are not.
+    """
 
     value: Array
     gradient: Vector
@@ -105,7 +109,10 @@ class CategoryDensity(NamedTuple):
         return self.log_words[words] + gaussians.log_density(take(offsets, (..., None)))
 
     def log_likelihood(self, tiles: Tiles, reference: Vector) -> Array:
-        """Eq. (14) on x − r."""
+        """Return the image's log likelihood, given its reference position r.
+
+        This is eq. (14) of the paper, evaluated at each feature's relative position x − r.
+        """
 
         def add_tile(index: Array, total: Array) -> Array:
             words, axes, real = tiles.tile(index)
@@ -115,7 +122,7 @@ class CategoryDensity(NamedTuple):
         return jax.lax.fori_loop(0, tiles.num_used, add_tile, jnp.zeros(()))
 
     def expand(self, tiles: Tiles, reference: Vector) -> Expansion:
-        """Evaluate eq. (14) with its gradient and Hessian in r.
+        """Evaluate `log_likelihood` together with its gradient and Hessian in r.
 
         With A = Λ⁻¹ and y = x − r, a feature in part j contributes A_j (y − μ_j) to the gradient.
         The gradient sums the mean of this over each feature's parts, and the missing information
@@ -154,7 +161,7 @@ class CategoryDensity(NamedTuple):
 
 
 def _both(u: Vector, v: Vector) -> Symmetric:
-    """u vᵀ + v uᵀ."""
+    """Return the symmetrised outer product u vᵀ + v uᵀ."""
     return Symmetric(2 * u.x * v.x, u.x * v.y + u.y * v.x, 2 * u.y * v.y)
 
 

@@ -18,8 +18,9 @@ from scipy import sparse
 from sharedparts.model.numerics.plane import Symmetric, Vector, take
 from sharedparts.model.parameters import Parameters
 
-# Far above the true share of clutter. Neighbouring features overlap and so fail together, and a
-# large ε keeps a hidden or unusual patch from outvoting the rest of the object.
+# This ε is deliberately far above the true share of clutter. Neighbouring features overlap, so they
+# tend to fit badly together. A large ε keeps one hidden or unusual patch from outweighing the rest
+# of the object.
 CLUTTER_SHARE = 0.98
 
 
@@ -114,7 +115,7 @@ def score_map(
 
 
 def _density(parts: Parameters, offsets: Float[np.ndarray, "*grid 2"], blur: float) -> np.ndarray:
-    """p(w, x − r | o) for every word at each offset."""
+    """Return a category's joint density p(w, x − r | o) of every word at each offset."""
     mean = parts.part_mean + (0 if parts.reference_mean is None else parts.reference_mean)
     densities = _normal(offsets, mean, parts.part_cov + blur**2 * np.eye(2))
     return (parts.part_weights * densities) @ parts.word_probs.astype(float)
