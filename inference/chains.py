@@ -3,6 +3,8 @@
 NumPyro's `MCMC` compiles again at every run and cannot pause. This loop gives the same draws, but
 runs the chains in *chunks*: compiled runs of several iterations that take about half a second.
 Between chunks, the caller can update a progress bar, save a checkpoint or stop at a time budget.
+Large tables of word probabilities are rounded in the record of the draws, but not in the chain
+itself.
 
 Below, Θ̂ is the point estimate of the parameters given the assignments (see gibbs/estimates.py).
 """
@@ -63,7 +65,7 @@ class Chains:
         seed: int,
         history: History | None = None,
         time_budget: float | None = None,
-        announce: Callable[[str], object] = str,
+        announce: Callable[[str], object] = lambda message: None,
         given: Draw | None = None,
     ) -> None:
         """Start or resume the chains, and compile the sampler.
@@ -77,7 +79,8 @@ class Chains:
             history: An earlier run to resume, or None for a new run.
             time_budget: The most seconds to spend on sampling, or None for no limit.
             announce: A function that receives a message at each stage of the set-up.
-            given: Initial values by site name, which every chain uses.
+            given: Initial values by site name, which every chain uses. They are in the form that
+                the kernel's `init_params` takes.
         """
         began = time.perf_counter()
         self.plan, self._time_budget, self._deadline = plan, time_budget, np.inf
@@ -102,7 +105,8 @@ class Chains:
             )
             announce("Compiling the sampler")
             self._capacity = _capacity(self._stepper, self._states[0])
-            _, draws, stats = self._advance(self._states[0], 0)
+            # A chunk of no iterations compiles the loop, and shows the shapes of its results.
+            _, draws, stats = self._advance(self._states[0], count=0)
         self.history = history or History.empty(plan, draws, stats, self.float64)
         self.set_up_seconds, self.sampling_seconds = time.perf_counter() - began, 0.0
 
@@ -123,7 +127,8 @@ class Chains:
                 results = list(pool.map(partial(self._advance, count=count), self._states))
                 seconds = time.perf_counter() - began
                 self.sampling_seconds += seconds
-                # The kernel may have cut a trajectory short, so this chunk must be discarded.
+                # A chunk that ends after the deadline is discarded. NUTS may have cut a trajectory
+                # short, and in a comparison no sampler may profit from overrunning its budget.
                 if self._out_of_time():
                     return
                 states, draws, stats = zip(*results, strict=True)
@@ -187,13 +192,19 @@ class Chains:
         key, chains = jax.random.PRNGKey(seed), range(self.plan.num_chains)
         # Use the same keys as `MCMC` would, so that the draws are the same.
         if history is None:
-            return list(map(start, jax.random.split(key, len(chains)) if chains[1:] else [key]))
+            return list(
+                map(start, jax.random.split(key, len(chains)) if len(chains) > 1 else [key])
+            )
+        # Begin with a new state, and overwrite each field that was saved. The others keep their new
+        # values: fields such as `log_joint` that the next sweep replaces, and the tuning of any
+        # move that a later release added or changed.
         like = start(key)
-        # A saved run lacks the fields that a sweep only reports, and the tuning of any move that
-        # was added in a later release. Those fields start as they would in a new run.
         saved = {name: np.stack([leaf] * len(chains)) for name, leaf in _named(like).items()}
         for name in saved.keys() & history.state.keys():
-            if not name.startswith("tuning") or history.state[name].shape == saved[name].shape:
+            is_outdated = (
+                name.startswith("tuning") and history.state[name].shape != saved[name].shape
+            )
+            if not is_outdated:
                 saved[name] = history.state[name]
         leaves = [[values[chain] for values in saved.values()] for chain in chains]
         return [jax.tree.unflatten(jax.tree.structure(like), each) for each in leaves]
@@ -220,8 +231,9 @@ def advanced(kernel: Any, problem: Problem, state: Any, count: int) -> tuple[Any
     Returns:
         The new state, and the buffers of draws and sampler statistics that `_chunk` filled.
     """
-    # `size` decides whether optimised compilation is worth its time. For a gradient method it
-    # always is, because one iteration does many times the work of a Gibbs sweep.
+    # The decorator `compiled` takes `size`, and decides by it whether optimising the code is worth
+    # its time. For a gradient method it always is, because one iteration does many times the work
+    # of a Gibbs sweep.
     size = work_of(problem.corpus, problem.structure) if isinstance(kernel, GibbsKernel) else np.inf
     return _chunk(kernel, _capacity(kernel, state), problem, state, count, size=size)
 
@@ -268,7 +280,8 @@ def _chunk(
     of different lengths share their compiled code.
     """
     fields = [name for name in kernel.default_fields if name != kernel.sample_field]
-    fields += ["adapt_state.step_size"] * hasattr(getattr(state, "adapt_state", 0), "step_size")
+    if hasattr(getattr(state, "adapt_state", None), "step_size"):  # NUTS has a step size.
+        fields.append("adapt_state.step_size")
 
     def observe(state: Any) -> tuple[Draw, Draw]:
         draw = kernel.sites(problem, getattr(state, kernel.sample_field))

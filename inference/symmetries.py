@@ -83,7 +83,7 @@ def origin_path(problem: Problem, draw: Draw) -> Callable[[Array], Draw]:
     """
     origin, corpus = problem.structure.origin, problem.corpus
     assert origin is not None
-    sites = {name: draw[name] for name in origin[:3] if isinstance(name, str)}
+    sites = {name: draw[name] for name in origin.sites}
 
     def mean_positions(shift: Array) -> Array:
         zeros = jax.tree.map(jnp.zeros_like, sites)

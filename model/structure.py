@@ -34,6 +34,11 @@ class Origin(NamedTuple):
     images: str | None
     free: bool
 
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """Those of the three sites that the model has."""
+        return tuple(name for name in (self.parts, self.categories, self.images) if name)
+
 
 class Mirror(NamedTuple):
     """A reflection symmetry: toggling each image's flip and mirroring the parts changes nothing.
@@ -195,7 +200,7 @@ class Structure:
     @property
     def frame_sites(self) -> set[str]:
         """The sites whose values change when the origin and the reflection are fixed."""
-        moved = *(self.origin or ())[:3], *(self.mirror.sites if self.mirror else ())
+        moved = [name for each in (self.origin, self.mirror) if each for name in each.sites]
         return {name for name in moved if isinstance(name, str)}
 
     def samples(self, role: str) -> bool:

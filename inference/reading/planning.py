@@ -2,6 +2,10 @@
 
 A site gets a draw from its conditional wherever that has a closed form. The others get slice
 sampling or Hamiltonian Monte Carlo, together with moves along the ridges that the model has.
+
+A *term* is one factor of the joint density: a site's prior, or one piece of the likelihood. The
+planner learns which terms depend on which sites from an `Outline`. That evaluates the terms at
+random points in modular arithmetic, where a change is never confused with rounding error.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -20,9 +24,13 @@ from sharedparts.model.numerics.identities import Expression, random_residues
 from sharedparts.model.position_families import AnyFamily
 from sharedparts.model.structure import Step
 
-# Slice sampling moves along one direction per sweep, which is too slow for a larger site.
-_LARGEST_HYPERPARAMETER = 3
-# The collapsed samplers integrate out the first three kinds, so those must be redrawn first.
+# A site gets an extra move against a funnel only if it has at most this many entries. That move
+# follows one random direction per sweep, which would achieve little for a larger site.
+_LARGEST_FUNNEL_SITE = 3
+# The order of the conjugate draws. A collapsed pass integrates out the first three kinds and leaves
+# their values stale, so they are redrawn before the reference positions, which are drawn given
+# them. In the models that the collapsed samplers accept, the only earlier steps are those of α and
+# β. Each of these involves only its own Dirichlet site, which it integrates out too.
 _ORDER = "dirichlet", "beta", "normal-inverse-wishart", "inverse-wishart", "normal"
 
 
@@ -35,44 +43,64 @@ class Planner:
         self.terms = {name: {name, *outline.changed_by(name)} for name in problem.program.latent}
 
     def steps(self, held: Collection[str] = ()) -> Iterator[Step]:
-        """Yield the steps in the order of a sweep. Sites that are in `held` are not updated."""
-        program = self.problem.program
+        """Yield the steps in the order of a sweep. Sites that are in `held` are not updated.
+
+        A sweep has six phases:
+
+        1. Discrete sites.
+        2. Hyperparameters whose Dirichlet sites are integrated out, and then those sites.
+        3. The other draws from a closed-form conditional.
+        4. Extra moves of small sites, against funnels.
+        5. The other sites that have no closed-form conditional.
+        6. Moves along the model's ridges: joint rescalings, and shifts of the origin.
+        """
+        program, origin = self.problem.program, self.problem.structure.origin
         discrete, continuous = (
             [name for name in program.of_kind(kind) if name not in held]
             for kind in ("discrete", "continuous")
         )
-        for name, site in ((name, self.sites[name]) for name in discrete):
-            is_finite = site.options is not None and site.value.size == len(program.corpus)
-            possible = is_finite and self._independent((name,), "image")
-            yield Step(
-                "discrete" if possible else "none", (name,), self._terms(name), plate="image"
-            )
+        yield from map(self._discrete_step, discrete)
 
-        found = {name: self.closed_forms.step(name, self._terms(name)) for name in continuous}
-        single = [step for step in found.values() if step]
-        others = [name for name, step in found.items() if step is None]
-        rescalings = find_rescalings(self.problem, others) if others and not held else []
-        origin = () if held else (self.problem.structure.origin or ())[:3]
-        groups = self._groups(others, {*origin}.union(*rescalings))
-        remaining = [self._general_step(sites, single) for sites in groups]
-        # After a site has been integrated out its value is stale, so redraw it before any other
-        # step.
-        children = dict.fromkeys(step.integrated for step in remaining if step.integrated)
-        for integrated in children:
-            yield from (step for step in remaining if step.integrated == integrated)
+        closed_forms = {x: self.closed_forms.step(x, self._terms(x)) for x in continuous}
+        conjugate = [step for step in closed_forms.values() if step]
+        non_conjugate = [name for name, step in closed_forms.items() if step is None]
+        # A move along a ridge changes several sites, so it is left out if any site is held.
+        rescalings = (
+            find_rescalings(self.problem, non_conjugate) if non_conjugate and not held else []
+        )
+        on_ridges = set(origin.sites if origin and not held else ()).union(*rescalings)
+        general = [self._general_step(x, conjugate) for x in self._groups(non_conjugate, on_ridges)]
+
+        # A site that has been integrated out has a stale value, so it is redrawn before any step
+        # that is conditional on it.
+        redrawn: list[Step] = []
+        for integrated in dict.fromkeys(step.integrated for step in general if step.integrated):
+            yield from (step for step in general if step.integrated == integrated)
             yield from integrated
-        draws = [step for step in self._joined(single) if not any(step in x for x in children)]
+            redrawn += integrated
+        draws = [step for step in self._joined(conjugate) if step not in redrawn]
         yield from sorted(draws, key=lambda step: _ORDER.index(step.kind))
-        yield from self._funnel_steps(others, single)
-        yield from (step for step in remaining if not step.integrated)
-        if held:
-            return
+        yield from self._funnel_steps(non_conjugate, conjugate)
+        yield from (step for step in general if not step.integrated)
         for powers in rescalings:
             yield Step("rescaling", tuple(powers), self._terms(*powers), powers=(*powers.values(),))
-        if self.problem.structure.origin:
+        if origin and not held:
             yield from self._shifts()
 
+    def _discrete_step(self, name: str) -> Step:
+        """Plan to draw a discrete site by enumerating its values, if that is possible.
+
+        The site must have one value per image, from a finite set, that affects only that image.
+        """
+        site, num_images = self.sites[name], self.problem.corpus.num_images
+        can_enumerate = site.options is not None and site.value.size == num_images
+        is_possible = can_enumerate and self._independent((name,), "image")
+        return Step(
+            "discrete" if is_possible else "none", (name,), self._terms(name), plate="image"
+        )
+
     def _terms(self, *sites: str) -> tuple[str, ...]:
+        """Return the names of the terms that depend on any of these sites."""
         return tuple(sorted(set().union(*(self.terms[name] for name in sites))))
 
     def _joined(self, steps: list[Step]) -> list[Step]:
@@ -84,14 +112,15 @@ class Planner:
                     break
         return steps
 
-    def _groups(self, names: list[str], on_ridges: set[Any]) -> list[tuple[str, ...]]:
+    def _groups(self, names: list[str], on_ridges: set[str]) -> list[tuple[str, ...]]:
         """Group the sites that enter the same parameter of the likelihood, to update them jointly.
 
         Such sites trade off against each other. However, a joint update needs many more leapfrog
         steps than one that goes row by row, so there are two exceptions. An image's site stays
         separate if it is in `on_ridges`, because another move already follows that ridge. A scalar
-        stays separate if it enters a family whose parameters cannot be told apart, as degrees of
-        freedom might.
+        stays separate if it enters an `AnyFamily` distribution of positions. The planner cannot see
+        which of such a family's parameters a site feeds, and a scalar is usually a shape parameter,
+        such as the degrees of freedom, that does not trade off against the means or scales.
         """
         groups, program = [{name} for name in names], self.problem.program
         if program.recording.mixture is None:
@@ -107,29 +136,38 @@ class Planner:
                 groups = [*apart, feeding.union(*(g for g in groups if g & feeding))]
         return [tuple(name for name in names if name in group) for group in groups]
 
-    def _general_step(self, sites: tuple[str, ...], closed: list[Step]) -> Step:
+    def _general_step(self, sites: tuple[str, ...], conjugate: list[Step]) -> Step:
         """Choose slice sampling for a scalar, and Hamiltonian Monte Carlo for anything larger.
 
         A hyperparameter mixes very slowly given its Dirichlet sites, so those are integrated out.
         """
         integrated: tuple[Step, ...] = ()
-        taken = {*(terms := self._terms(*sites))}
-        for child in (step for step in closed if step.kind in ("dirichlet", "beta")):
-            if child.sites[0] in terms and not ({*child.terms} - {*child.sites}) & taken:
-                integrated, taken = (*integrated, child), taken | {*child.terms}
+        terms = self._terms(*sites)
+        involved = set(terms)
+        for child in (step for step in conjugate if step.kind in ("dirichlet", "beta")):
+            # The integral has a closed form only if the terms that supply the child's counts depend
+            # neither on these sites nor on another child that is integrated out.
+            count_terms = {*child.terms} - {*child.sites}
+            if child.sites[0] in terms and not count_terms & involved:
+                integrated, involved = (*integrated, child), involved | {*child.terms}
         if sum(self.sites[name].value.size for name in sites) == 1:
             return Step("slice", sites, terms, integrated=integrated)
         plates = (x for x in ("image", "part", "category") if self._independent(sites, x, fewest=2))
         plate = next(plates, None)
-        return Step("hmc", sites, terms, 0, plate, integrated, len(sites) > 1 and plate is None)
+        has_ridge = len(sites) > 1 and plate is None
+        return Step("hmc", sites, terms, plate=plate, integrated=integrated, ridge=has_ridge)
 
-    def _funnel_steps(self, names: list[str], closed: list[Step]) -> Iterator[Step]:
-        """Update each small site jointly with the largest that depends on it, to avoid a funnel."""
-        for name in (x for x in names if self.sites[x].value.size <= _LARGEST_HYPERPARAMETER):
+    def _funnel_steps(self, names: list[str], conjugate: list[Step]) -> Iterator[Step]:
+        """Update each small site jointly with a large site that it governs, to avoid a funnel.
+
+        The partner is either a conjugate normal site that shares a term with it, or a site whose
+        prior's location or scale depends on it. The largest of these candidates is chosen.
+        """
+        for name in (x for x in names if self.sites[x].value.size <= _LARGEST_FUNNEL_SITE):
             terms = self.terms[name] - {name}
             candidates = [
                 Step("marginal slice", (name, *step.sites), (), integrated=(step,))
-                for step in closed
+                for step in conjugate
                 if step.kind == "normal" and terms & {*step.terms}
             ]
             candidates += [
@@ -156,9 +194,18 @@ class Planner:
 
         yield self._shift_step("origin", of_origin)
         if origin.categories and corpus.num_categories > 1 and not problem.structure.unshared:
-            yield from (x for x in [self._shift_step("category shift", of_category)] if x.block)
+            step = self._shift_step("category shift", of_category)
+            if step.block:  # A step has a block size only if its conditional is normal.
+                yield step
 
     def _shift_step(self, kind: Any, path: Callable[[Draw], Draw]) -> Step:
+        """Find the terms that a shift changes, and whether its conditional is normal.
+
+        `path` maps the sites' values to their shifted values. It also reads three inputs, whose
+        names are in angle brackets so that they cannot clash with a site's: the shift, the fraction
+        of it by which each part moves, and an indicator of the category that moves. They are given
+        random values, so the findings hold for whatever values they have during a sweep.
+        """
         problem, outline, size = self.problem, self.outline, self.problem.corpus.num_axes
         shapes = {
             "<shift>": (problem.num_banks, size),
@@ -171,8 +218,8 @@ class Planner:
         is_normal = self.closed_forms.is_normal(
             lambda x: moved({"<shift>": x}), inputs["<shift>"], terms, size
         )
-        sites = tuple(x for x in (problem.structure.origin or ())[:3] if isinstance(x, str))
-        return Step(kind, sites, terms, size * is_normal)
+        assert problem.structure.origin is not None
+        return Step(kind, problem.structure.origin.sites, terms, block=size if is_normal else 0)
 
     def _independent(self, sites: tuple[str, ...], plate: str, fewest: int = 1) -> bool:
         """Whether the plate's rows are conditionally independent for these sites.
@@ -187,20 +234,25 @@ class Planner:
             or (count := self.sites[sites[0]].value.shape[axes[sites[0]]]) < fewest
         ):
             return False
-        # Any two rows differ in some bit, and so fall in different halves at least once.
+        # Change half of the rows at a time, and check that only those rows' terms change. The
+        # halves are chosen by one bit of the row's index. Any two rows differ in some bit, so they
+        # fall in different halves at least once.
         for bit in range(max(count - 1, 1).bit_length()):
-            for half in (np.arange(count) >> bit & 1 == side for side in (0, 1)):
+            for half in (((np.arange(count) >> bit) & 1) == side for side in (0, 1)):
                 for term, changed in self.outline.changed_by_rows(axes, half).items():
-                    if not np.append(half, False)[self._rows(term, plate, changed)].all():
+                    rows = self._rows(term, plate, changed)
+                    if (rows < 0).any() or not half[rows].all():
                         return False
         return True
 
     def _rows(self, term: str, plate: str, cells: np.ndarray) -> np.ndarray:
-        """Return the row of the plate that each masked entry of a term belongs to, or −1."""
+        """Return the plate's row for each entry of a term that `cells` marks, or −1 for none."""
         index = dict(zip(self.outline.plates(term), np.nonzero(np.atleast_1d(cells)), strict=False))
         structure = self.problem.structure
         if plate == "part" and "component" in index:
-            parts = index["component"] - structure.clutter[0]
+            # The mixture's components are the parts, with any clutter before and after them.
+            num_before, _ = structure.clutter
+            parts = index["component"] - num_before
             return np.where((parts >= 0) & (parts < structure.num_parts), parts, -1)
         if plate == "category" and plate not in index and "image" in index:
             return np.asarray(self.problem.corpus.category_index)[index["image"]]

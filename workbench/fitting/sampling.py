@@ -136,7 +136,7 @@ def start(
     history: History | None = None,
     time_budget: float | None = None,
     repeat: int = 0,
-    announce: Callable[[str], object] = str,
+    announce: Callable[[str], object] = lambda message: None,
     given: Draw | None = None,
 ) -> Chains:
     """Set up the task's chains. Each value of `repeat` gives different random seeds."""

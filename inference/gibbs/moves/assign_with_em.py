@@ -1,9 +1,18 @@
 """The moves of the paper's Gibbs/EM sampler (Sudderth et al., 2005, section 3.2).
 
+This sampler is approximate: it does not leave the posterior invariant, because it plugs in point
+estimates where an exact sampler would integrate or draw. Its moves have no Metropolis test, so they
+report an acceptance of 1.
+
 Each feature's part is drawn in turn by collapsed_pass.py, while incremental EM keeps the Gaussian
 parameters at their posterior mode. The E-step computes a Gaussian posterior Normal(r̂, R) of an
-image's reference position r. The M-step estimates the parts'
-means μ and covariances Λ, and the mean and covariance of r in each category.
+image's reference position r. The M-step estimates the parts' means μ and covariances Λ, and the
+mean and covariance of r in each category.
+
+The pass gets its position densities from a `Tracker`, of which this file has two. For each image it
+calls `open`, then `remove`, `weights` and `add` for each feature, and finally `close`. With many
+parts, a feature weighs only a *shortlist* of them: its category's heaviest parts, and one `block`
+of the rest (see shortlists.py).
 
 Incremental EM repeats the E-step for the current image only, and uses cached moments for all other
 images. With M images and P parts, an iteration then costs O(P) instead of O(MP).
@@ -55,13 +64,15 @@ def _update(
     if problem.priors.parts is None:
         return collapsed_pass(uniforms, problem, state, Tracker(), None)[0], 1.0
     assert state.reference_posterior is not None
+    # EM after every feature changes all the densities, so shortlists would save it little.
     shortlists = Shortlists.of(problem, state.draw) if schedule is PerImageEM else None
+    # With shortlists, a second uniform number per feature chooses its block.
     levels = None if shortlists is None else streams.uniform(key, uniforms.shape, stream=1)
     image_parts = state.statistics.image_parts
     tracker = schedule(problem, image_parts, problem.image_bank, shortlists)
     cache = Cache.build(problem, image_parts, state.reference_posterior)
     state, cache = collapsed_pass(uniforms, problem, state, tracker, cache, shortlists, levels)
-    return state._replace(reference_posterior=cache.reference_posterior), 1.0
+    return state._replace(reference_posterior=cache.r_posterior), 1.0
 
 
 def em_iteration(reference: str) -> Move:
@@ -73,12 +84,11 @@ def em_iteration(reference: str) -> Move:
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
         assert state.reference_posterior is not None
         image_parts = state.statistics.image_parts
-        reference_posterior = e_step(
+        r_posterior = e_step(
             problem, image_parts, m_step(problem, image_parts, state.reference_posterior)
         )
-        return state.with_values({reference: reference_posterior.draw(key)})._replace(
-            reference_posterior=reference_posterior
-        ), 1.0
+        after = state.with_values({reference: r_posterior.draw(key)})
+        return after._replace(reference_posterior=r_posterior), 1.0
 
     return Move("EM iteration and normal draw", (reference,), update)
 
@@ -87,21 +97,21 @@ class Cache(NamedTuple):
     """The results of the E-step for the whole corpus, which incremental EM keeps up to date.
 
     Attributes:
-        reference_posterior: The posterior of each image's reference position r.
+        r_posterior: The posterior of each image's reference position r.
         parts: The expected moments of x − r per bank and part, pooled over the images.
         categories: The expected moments of r per category.
     """
 
-    reference_posterior: ReferencePosterior
+    r_posterior: ReferencePosterior
     parts: Moments
     categories: Moments
 
     @classmethod
     def build(
-        cls, problem: Problem, image_parts: Moments, reference_posterior: ReferencePosterior
+        cls, problem: Problem, image_parts: Moments, r_posterior: ReferencePosterior
     ) -> "Cache":
-        parts = part_moments(problem, image_parts, reference_posterior)
-        return cls(reference_posterior, parts, reference_moments(problem, reference_posterior))
+        parts = part_moments(problem, image_parts, r_posterior)
+        return cls(r_posterior, parts, reference_moments(problem, r_posterior))
 
 
 class _Others(NamedTuple):
@@ -127,21 +137,26 @@ class _Local(NamedTuple):
     Attributes:
         others: The contribution of the other images.
         image_parts: The moments of this image's positions in each part.
-        reference_posterior: The posterior of this image's reference position.
+        r_posterior: The posterior of this image's reference position.
         densities: Each part's position distribution in this image.
-        ranked: With shortlists, the same distributions in the category's order of the parts.
+        ranked: With shortlists, the same distributions sorted by the category's part weights, so
+            that a shortlist can be sliced from them.
     """
 
     others: _Others
     image_parts: Moments
-    reference_posterior: ReferencePosterior
+    r_posterior: ReferencePosterior
     densities: Gaussian
     ranked: Gaussian | None = None
 
 
 @dataclass(frozen=True)
 class PerImageEM(Tracker):
-    """Runs one incremental EM iteration after each image, with the other images fixed."""
+    """Runs one incremental EM iteration after each image, with the other images fixed.
+
+    The densities stay fixed while an image's features are reassigned, so they still include the
+    feature that is being moved.
+    """
 
     problem: Problem
     # The moments from before the sweep. An image's entry is still current when its turn comes.
@@ -150,49 +165,37 @@ class PerImageEM(Tracker):
     shortlists: Shortlists | None = None
 
     def open(self, shared: Cache, image: Array) -> _Local:
+        """Subtract the image's moments from the cache, and compute its position densities."""
         bank, category = read((self.image_bank, self.problem.corpus.category_index), image)
-        image_parts, reference_posterior = read(
-            (self.image_parts, shared.reference_posterior), image
-        )
-        parts = read(shared.parts, bank).minus(reference_posterior.relative(image_parts))
-        references = read(shared.categories, category).minus(reference_posterior.moments())
-        _, _, of_parts, of_categories = self.problem.priors
-        assert of_parts is not None
-        prior = (
-            read(of_categories, category) if self.problem.structure.samples("reference") else None
-        )
+        image_parts, r_posterior = read((self.image_parts, shared.r_posterior), image)
+        of_offsets = r_posterior.relative(image_parts)  # The expected moments of x − r.
+        parts = read(shared.parts, bank).minus(of_offsets)
+        references = read(shared.categories, category).minus(r_posterior.moments())
+        priors, category_posterior = self.problem.priors, None
+        assert priors.parts is not None
+        if priors.references is not None and self.problem.structure.samples("reference"):
+            category_posterior = read(priors.references, category).given(references)
         others = _Others(
-            parts,
-            references,
-            read(of_parts, bank).given(parts),
-            None if prior is None else prior.given(references),
+            parts, references, read(priors.parts, bank).given(parts), category_posterior
         )
-        estimate = others.part_posterior.given(
-            reference_posterior.relative(image_parts)
-        ).point_estimate()
-        densities = _densities(estimate, reference_posterior)
+        densities = _densities(
+            others.part_posterior.given(of_offsets).point_estimate(), r_posterior
+        )
         ranked = self.shortlists and take(densities, read(self.shortlists.order, category))
-        return _Local(others, image_parts, reference_posterior, densities, ranked)
+        return _Local(others, image_parts, r_posterior, densities, ranked)
 
     def weights(self, local: _Local, point: Vector, current: Array, block: Array | None) -> Array:
         on_list = None if block is None else listed(local.ranked, block)
         return density_weights(local.densities, point, current, on_list)
 
     def close(self, shared: Cache, local: _Local, image: Array, image_parts: Moments) -> Cache:
+        """Run one EM iteration with the image's new moments, and add them back to the cache."""
         bank, category = read((self.image_bank, self.problem.corpus.category_index), image)
-        reference_posterior = _iterate(local, image_parts).reference_posterior
+        r_posterior, others = _iterate(local, image_parts).r_posterior, local.others
         return Cache(
-            write(shared.reference_posterior, image, reference_posterior),
-            write(
-                shared.parts,
-                bank,
-                local.others.parts.plus(reference_posterior.relative(image_parts)),
-            ),
-            write(
-                shared.categories,
-                category,
-                local.others.category.plus(reference_posterior.moments()),
-            ),
+            write(shared.r_posterior, image, r_posterior),
+            write(shared.parts, bank, others.parts.plus(r_posterior.relative(image_parts))),
+            write(shared.categories, category, others.category.plus(r_posterior.moments())),
         )
 
 
@@ -212,19 +215,22 @@ def _only_in(part: Array, point: Vector, local: _Local) -> Moments:
 
 
 def _iterate(local: _Local, image_parts: Moments) -> _Local:
-    """Run an M-step, and then the E-step for the current image alone."""
-    others, reference_posterior = local.others, local.reference_posterior
-    parts = others.part_posterior.given(reference_posterior.relative(image_parts)).point_estimate()
+    """Run an M-step, and then the E-step for the current image alone.
+
+    The result has no `ranked` densities, because no shortlist is weighed after an iteration.
+    """
+    others, r_posterior = local.others, local.r_posterior
+    parts = others.part_posterior.given(r_posterior.relative(image_parts)).point_estimate()
     if others.category_posterior is not None:
-        prior = others.category_posterior.given(reference_posterior.moments()).point_estimate()
-        reference_posterior = reference_conditional(image_parts, parts, prior)
-    return _Local(others, image_parts, reference_posterior, _densities(parts, reference_posterior))
+        mean_and_cov_of_r = others.category_posterior.given(r_posterior.moments()).point_estimate()
+        r_posterior = reference_conditional(image_parts, parts, mean_and_cov_of_r)
+    return _Local(others, image_parts, r_posterior, _densities(parts, r_posterior))
 
 
-def _densities(parts: MeanAndCov, reference_posterior: ReferencePosterior) -> Gaussian:
+def _densities(parts: MeanAndCov, r_posterior: ReferencePosterior) -> Gaussian:
     """Return each part's predictive distribution of a position, Normal(r̂ + μ, R + Λ).
 
     This is eq. (12) of the paper. It is the part's Gaussian, with r integrated over its posterior.
     """
     mean, cov = parts
-    return Gaussian.of(mean + reference_posterior.mean, cov + reference_posterior.cov)
+    return Gaussian.of(mean + r_posterior.mean, cov + r_posterior.cov)

@@ -6,7 +6,10 @@ It comes from the curvature (the negative Hessian) of the log density instead:
 - For sites that enter the likelihood, the curvature is computed under the current statistics at an
   *anchor*, which is a running mean of the warm-up draws. The mass matrix then follows each part's
   number of features, yet is independent of the sites' current values, as HMC requires.
-- For hyperparameters, it is the mean curvature during the warm-up.
+- For sites that enter only the priors of other sites, it is the mean curvature during the warm-up.
+
+The curvature is block diagonal, and the momentum is standard normal in the coordinates that whiten
+it (see `Layout` and `Whitening` in target.py).
 
 Anchors and step sizes adapt only during the warm-up. A *row* is one index of a plate, such as one
 image or one part. If the rows are independent given the other sites, each row's proposal is
@@ -30,10 +33,11 @@ from sharedparts.model.structure import Step
 
 _TARGET_ACCEPTANCE = 0.8
 # For a standard normal target, a trajectory of length π/2 (a quarter of its period) gives an
-# independent draw. Sites that trade off against each other need a longer trajectory.
-_QUARTER_TURN, _TURNS_ALONG_A_RIDGE = jnp.pi / 2, 4
+# independent draw. Sites that trade off against each other form a ridge that the blocks of the
+# curvature may not whiten, so their trajectories are longer by the given factor.
+_QUARTER_PERIOD, _RIDGE_FACTOR = jnp.pi / 2, 4
 _MOST_LEAPFROG_STEPS = 24
-# A hyperparameter's gradient is very cheap, so its trajectories use more and shorter steps.
+# Outside the likelihood a gradient is very cheap, so those trajectories use more and shorter steps.
 _LARGEST_STEP_SIZE, _LARGEST_CHEAP_STEP_SIZE = 1.1, 0.3
 
 
@@ -44,7 +48,8 @@ class Tuning(NamedTuple):
         log_step_size: The log of the leapfrog step size, in units of the local standard deviation.
         num_adapted: The number of warm-up sweeps so far.
         anchor: A running mean of the unconstrained coordinates, at which the curvature is computed.
-        precisions: For hyperparameters, the running mean of the curvature. Otherwise it is empty.
+        precisions: The running mean of the curvature. It is empty if the sites enter the
+            likelihood.
     """
 
     log_step_size: Array
@@ -55,8 +60,8 @@ class Tuning(NamedTuple):
 
 def hamiltonian_step(step: Step) -> Move:
     """Make the move that updates a step's sites by one HMC trajectory."""
-    name = "Hamiltonian step" + f", {step.plate} by {step.plate}" * bool(step.plate)
-    name += step.integrated_phrase
+    by_rows = f", {step.plate} by {step.plate}" if step.plate else ""
+    name = "Hamiltonian step" + by_rows + step.integrated_phrase
     update, tuning = partial(_update, step, label_of(name, step.sites)), partial(_tuning, step)
     return Move(name, step.sites, update, tuning=tuning, mode=partial(newton_step, step))
 
@@ -66,13 +71,16 @@ def _tuning(step: Step, problem: Problem, state: State) -> Tuning:
     target = Target(step, problem, state)
     shapes = [(*table.shape, table.shape[1]) for table in target.layout.blocks]
     precisions = [jnp.broadcast_to(jnp.eye(shape[1]), shape) for shape in shapes]
-    of_likelihood = any(map(is_likelihood, step.terms))
     return Tuning(
-        jnp.log(0.5) + jnp.zeros(()),
-        jnp.zeros(()),
-        target.point,
-        [] if of_likelihood else precisions,
+        log_step_size=jnp.log(0.5) + jnp.zeros(()),
+        num_adapted=jnp.zeros(()),
+        anchor=target.point,
+        precisions=[] if _enters_likelihood(step) else precisions,
     )
+
+
+def _enters_likelihood(step: Step) -> bool:
+    return any(map(is_likelihood, step.terms))
 
 
 def _update(
@@ -80,14 +88,17 @@ def _update(
 ) -> tuple[State, Array]:
     """Run one trajectory, accept or reject each row, and adapt if the chain is warming up."""
     target, tuning = Target(step, problem, state), state.tuning[label]
-    blocks, rows = target.layout.blocks, target.layout.rows
+    blocks, row_of_coordinate = target.layout.blocks, target.layout.rows
+    num_coordinates, num_rows = len(row_of_coordinate), row_of_coordinate.max() + 1
     # The running means use a decreasing rate, so that they soon forget the first sweeps.
     rate = jnp.where(state.adapting, 4 / (tuning.num_adapted + 4), 0)
 
     def blended(old: Array, new: Array) -> Array:
         return jnp.where(jnp.isfinite(new), old + rate * (new - old), old)
 
-    if tuning.precisions:
+    if _enters_likelihood(step):
+        precisions = expand(target, tuning.anchor).precisions
+    else:
         latest = jax.lax.cond(
             state.adapting,
             lambda: expand(target, target.point).precisions,
@@ -95,28 +106,30 @@ def _update(
         )
         precisions = jax.tree.map(blended, tuning.precisions, latest)
         tuning = tuning._replace(precisions=precisions)
-    else:
-        precisions = expand(target, tuning.anchor).precisions
 
-    uniforms, count = streams.uniform(key, (3 * (rows.max() + 1) + len(rows),)), len(rows)
-    levels, jitters, lengths = uniforms[count:].reshape(3, -1)
+    # All random numbers come from one call, because each call adds to the compile time. There is
+    # one per coordinate for the momentum, and three per row.
+    uniforms = streams.uniform(key, (num_coordinates + 3 * num_rows,))
+    momentum = streams.normal_quantile(uniforms[:num_coordinates])
+    for_acceptance, jitters, for_duration = uniforms[num_coordinates:].reshape(3, num_rows)
+
+    # All rows take the same number of leapfrog steps, so the first row's number sets the duration.
     step_size = jnp.exp(tuning.log_step_size)
     duration = (
-        _QUARTER_TURN * (0.7 + 0.6 * lengths[0]) * (_TURNS_ALONG_A_RIDGE if step.ridge else 1)
+        _QUARTER_PERIOD * (0.7 + 0.6 * for_duration[0]) * (_RIDGE_FACTOR if step.ridge else 1)
     )
     num_steps = jnp.clip(jnp.round(duration / step_size), 1, _MOST_LEAPFROG_STEPS).astype(int)
     # Each row's step size is jittered, and one in ten is made smaller still. That frees a row that
     # has strayed to where the curvature is far higher than at the anchor.
     sizes = step_size * jnp.where(jitters < 0.1, (10 * jitters) ** 2, 0.75 + jitters / 2)
-    momentum = streams.normal_quantile(uniforms[:count])
     point, log_odds = _trajectory(
-        target, Whitening.of(precisions, blocks), momentum, sizes[rows], num_steps
+        target, Whitening.of(precisions, blocks), momentum, sizes[row_of_coordinate], num_steps
     )
 
     probability = acceptance(log_odds)
-    moved = jnp.where((levels < probability)[rows], point, target.point)
+    moved = jnp.where((for_acceptance < probability)[row_of_coordinate], point, target.point)
     after = state.with_values(target.values({}, target.layout.unravel(moved)))
-    largest = jnp.log(_LARGEST_CHEAP_STEP_SIZE if tuning.precisions else _LARGEST_STEP_SIZE)
+    largest = jnp.log(_LARGEST_STEP_SIZE if _enters_likelihood(step) else _LARGEST_CHEAP_STEP_SIZE)
     error = probability.mean() - _TARGET_ACCEPTANCE
     tuning = tuning._replace(
         log_step_size=jnp.minimum(tuning.log_step_size + jnp.sqrt(rate) * error / 2, largest),
@@ -132,7 +145,9 @@ def _trajectory(
     """Run the leapfrog integrator, and return its end point and each row's log Metropolis ratio.
 
     The first and last half steps of the momentum are inside the loop, so that the gradient is
-    compiled only once.
+    compiled only once. The loop therefore runs `num_steps + 1` times. It carries both the point at
+    which it took the latest gradient and the next point, because the last drift is discarded. It
+    also carries the terms of the log density at the first point and at the latest one.
     """
 
     def leapfrog(index: Array, carry: tuple[Point, Point, Point, Terms, Terms]) -> tuple:

@@ -13,6 +13,10 @@ their paths:
 Each path is the orbit of a group of transformations. Sampling along it in proportion to the density
 times the Jacobian therefore leaves the posterior invariant (Liu and Sabatti, 2000). No gradient is
 needed.
+
+The initial interval is never stepped out. Its width is adapted during the warm-up instead. A path
+reads the current state from a `Target` (see target.py), whose `free` holds the unconstrained
+coordinates of the step's sites.
 """
 
 from collections.abc import Callable
@@ -23,7 +27,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from sharedparts.inference.density import Term, difference, total
+from sharedparts.inference.density import Term, Terms, difference, total
 from sharedparts.inference.gibbs.moves.gaussian import NormalConditional
 from sharedparts.inference.gibbs.moves.target import Target, newton_step
 from sharedparts.inference.problem import Problem
@@ -48,6 +52,26 @@ class Width(NamedTuple):
 
     log_width: Array
     num_adapted: Array
+
+
+class _Search(NamedTuple):
+    """The progress of the search for a point in the slice.
+
+    Attributes:
+        num_visited: The number of points evaluated, of which the first is the starting point.
+        is_inside: Whether the latest point is in the slice.
+        low: The lower end of the interval, as a distance along the path.
+        high: Its upper end.
+        start_terms: The terms of the log density at the starting point.
+        values: The values of the sites at the latest point.
+    """
+
+    num_visited: Any
+    is_inside: Any
+    low: Array
+    high: Array
+    start_terms: Terms
+    values: Draw
 
 
 def slice_step(step: Step) -> Move:
@@ -86,7 +110,8 @@ def _sample(key: PRNGKeyArray, target: Target, path: Path, width: Array) -> tupl
 
     Returns:
         The sites' new values, and the number of points that were tried. If no point was in the
-        slice, the sites keep their values.
+        slice after `_MOST_TRIES` tries, the sites keep their values. The update is still
+        reversible, because a move and its reverse take the same number of tries.
     """
 
     @jax.jit
@@ -95,24 +120,28 @@ def _sample(key: PRNGKeyArray, target: Target, path: Path, width: Array) -> tupl
         terms = target.terms_at(values, free) | {"path": Term(jnp.asarray(log_jacobian, float), ())}
         return terms, target.values(values, free)
 
+    # Streams 0 and 2 of the key are left for the path's own random numbers.
     uniforms = streams.uniform(key, (_MOST_TRIES + 3,), stream=1)
     level, low = jnp.log(uniforms[-1]), -width * uniforms[-2]
 
     # Iteration 0 evaluates the starting point, so that the density is compiled only once.
-    def turn(state: Any) -> Any:
-        number, _, low, high, start, _ = state
+    def try_point(search: _Search) -> _Search:
+        number, _, low, high, start_terms, _ = search
         distance = jnp.where(number == 0, 0, low + uniforms[number] * (high - low))
         terms, values = visit(distance)
-        start = jax.tree.map(partial(jnp.where, number == 0), terms, start)
-        inside = (number > 0) & (total(difference(terms, start)) > level)
+        start_terms = jax.tree.map(partial(jnp.where, number == 0), terms, start_terms)
+        is_inside = (number > 0) & (total(difference(terms, start_terms)) > level)
         low, high = jnp.where(distance < 0, distance, low), jnp.where(distance > 0, distance, high)
-        return number + 1, inside, low, high, start, values
+        return _Search(number + 1, is_inside, low, high, start_terms, values)
+
+    def is_unfinished(search: _Search) -> Array:
+        return ~search.is_inside & (search.num_visited <= _MOST_TRIES)
 
     blank = jax.tree.map(jnp.zeros_like, visit.eval_shape(low))
-    first: Any = 0, False, low, low + width, *blank
-    last = jax.lax.while_loop(lambda state: ~state[1] & (state[0] <= _MOST_TRIES), turn, first)
-    (number, inside, *_, values), draw = last, target.state.draw
-    return {name: jnp.where(inside, x, draw[name]) for name, x in values.items()}, number - 1
+    last = jax.lax.while_loop(is_unfinished, try_point, _Search(0, False, low, low + width, *blank))
+    current = target.state.draw
+    values = {name: jnp.where(last.is_inside, x, current[name]) for name, x in last.values.items()}
+    return values, last.num_visited - 1
 
 
 def _direction(key: PRNGKeyArray, shape: tuple[int, ...]) -> ArrayLike:
@@ -133,9 +162,11 @@ def _straight(key: PRNGKeyArray, target: Target) -> Path:
 def _marginal(key: PRNGKeyArray, target: Target) -> Path:
     """Return the path that moves a hyperparameter, with a normal site integrated out.
 
-    The normal site is set to its conditional mean plus a fixed standard normal noise, scaled by the
-    root of its conditional covariance. The joint density times the Jacobian is then proportional to
-    the hyperparameter's marginal density.
+    One standard normal noise is drawn afresh for the whole path. At each point, the normal site is
+    set to its conditional mean plus that noise, scaled by the root of its conditional covariance.
+    The joint density times the Jacobian is then proportional to the hyperparameter's marginal
+    density. At distance 0 the hyperparameter has its current value, and the normal site has been
+    redrawn from its conditional.
     """
     straight = _straight(key, target)
     step, problem, state = target.step, target.problem, target.state
@@ -147,7 +178,9 @@ def _marginal(key: PRNGKeyArray, target: Target) -> Path:
         there = state.with_values({hyperparameter: target.values({}, free)[hyperparameter]})
         mean, root = NormalConditional.of_site(normal_step, problem, there)
         value = (mean + jnp.sum(root * noise, axis=-1)).reshape(state.draw[name].shape)
-        return {name: value}, free, jnp.log(jnp.sum(root * jnp.eye(normal_step.block), axis=-1))
+        # The root is triangular, so its determinant is the product of its diagonal.
+        diagonal = jnp.sum(root * jnp.eye(normal_step.block), axis=-1)
+        return {name: value}, free, jnp.log(diagonal)
 
     return path
 
@@ -168,8 +201,14 @@ def _non_centred(key: PRNGKeyArray, target: Target) -> Path:
 
 
 def _rescaling(key: PRNGKeyArray, target: Target) -> Path:
-    """Return the path that multiplies each site by its own power of a common factor."""
+    """Return the path that multiplies each site by its own power of a common factor.
+
+    A site that holds a logarithm is marked by the power 0. The log of the factor is added to it,
+    which does not change volumes.
+    """
     powers = dict(zip(target.step.sites, target.step.powers, strict=True))
+    # The Jacobian counts free coordinates, since a covariance matrix has fewer of them than
+    # entries.
     growth = sum(power * target.free[name].size for name, power in powers.items())
     return lambda distance: (rescaled(target.state.draw, powers, distance), {}, growth * distance)
 

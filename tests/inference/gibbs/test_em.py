@@ -228,7 +228,7 @@ def test_incremental_sweep_is_the_literal_one(schedule, problem, statistics, dra
     )
     assert (expected != PARTS).sum() > 5
     np.testing.assert_array_equal(parts, expected)
-    for found, wanted in zip(cache.reference_posterior, reference_posterior, strict=True):
+    for found, wanted in zip(cache.r_posterior, reference_posterior, strict=True):
         np.testing.assert_allclose(found.array(), wanted, atol=1e-9)
 
 
