@@ -34,6 +34,7 @@ class State(NamedTuple):
             maintains. It is None for the exact samplers.
         tuning: The adapted parameters of the moves, such as step sizes, keyed by each move's label.
         adapting: Whether the chain is in its warm-up. `tuning` must not change at any other time.
+        iteration: The number of sweeps since the warm-up ended. It is negative during the warm-up.
     """
 
     draw: Draw
@@ -42,6 +43,7 @@ class State(NamedTuple):
     reference_posterior: ReferencePosterior | None
     tuning: dict[str, Any]
     adapting: ArrayLike
+    iteration: ArrayLike = 0
 
     def metropolis(
         self, key: PRNGKeyArray, problem: Problem, proposal: Draw, correction: ArrayLike = 0.0

@@ -155,7 +155,8 @@ class GibbsKernel(ProgramKernel):
             statistics,
             state.reference_posterior,
             state.tuning,
-            state.iteration < 0,
+            adapting=state.iteration < 0,
+            iteration=state.iteration,
         )
         after, info = run_sweep(moves, keys, problem, before)
         share = 1 / (jnp.maximum(state.iteration, 0) + 1.0)

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from sharedparts.model.numerics.loops import increment, read, write
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
+from sharedparts.model.numerics.variates import relative_weights
 from sharedparts.model.scoring.placement import CategoryDensity, Expansion, Tiles
 
 _NUM_VOTES = 6
@@ -82,7 +83,8 @@ def _starts(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> tuple[Ve
     points = Vector(*axes)
     count = jnp.maximum(real.sum(), 1)
     of_word = mixture.log_weights + mixture.log_words[words]
-    expected = points.array() - jax.nn.softmax(of_word) @ mixture.mean.array()
+    weights = relative_weights(of_word, of_word.max(axis=-1, keepdims=True))
+    expected = points.array() - weights @ mixture.mean.array() / weights.sum(axis=-1, keepdims=True)
     centroid = jnp.where(real[:, None], expected, 0).sum(axis=0) / count
 
     def vote(times_named: Array, of_voter: Array) -> tuple[Array, Array]:
@@ -96,7 +98,9 @@ def _starts(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> tuple[Ve
     starts = Vector.of(jnp.vstack([prior.mean.array(), centroid, votes]))
 
     def log_likelihood(start: Vector) -> Array:
-        terms = jax.nn.logsumexp(mixture.log_joints(words, points - start), axis=-1)
+        logits = mixture.log_joints(words, points - start)
+        peak = logits.max(axis=-1)
+        terms = peak + jnp.log(relative_weights(logits, peak[:, None]).sum(axis=-1))
         return jnp.where(real, terms, 0).sum()
 
     # One start at a time stays in the processor's cache.

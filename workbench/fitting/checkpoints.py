@@ -21,7 +21,7 @@ from sharedparts.storage.runfile import (
     signature_groups,
 )
 
-_SHORTEST_INTERVAL = 10.0
+_SHORTEST_INTERVAL = 30.0
 _MOST_OVERHEAD = 0.03
 
 

@@ -43,8 +43,10 @@ from sharedparts.model.numerics.variates import pick, relative_weights
 # code for the sums over parts, and the overhead of separate calls hardly matters.
 _MOST_PARTS_IN_ONE_KERNEL = 2048
 # With many parts, a category takes hundreds of sweeps to empty the parts that it does not need. To
-# speed that up, α is multiplied by this factor during the warm-up when shortlists are in use.
-_WARM_UP_ALPHA = 0.1
+# speed that up, α is multiplied by this factor during the warm-up when shortlists are in use. The
+# last sweeps of the warm-up use the model's own α, so that the chain has settled before its first
+# draw.
+_WARM_UP_ALPHA, _SETTLING_SWEEPS = 0.1, 25
 
 
 class _Counts(NamedTuple):
@@ -146,7 +148,8 @@ def collapsed_pass(
     if shortlists is None:  # A loop over all parts is quicker with a full table.
         betas = jnp.broadcast_to(betas, statistics.word_counts.shape)
     else:
-        alphas = jnp.where(state.adapting, _WARM_UP_ALPHA * alphas, parameters.part_weights)
+        alphas *= jnp.where(state.iteration < -_SETTLING_SWEEPS, _WARM_UP_ALPHA, 1)
+        alphas = jnp.where(state.adapting, alphas, parameters.part_weights)
         counts_weights &= state.adapting
     beta_rows, beta_sums = betas.reshape(-1, betas.shape[-1]), betas.sum(axis=1)
     anchors = Vector.of(statistics.anchors)
