@@ -39,15 +39,17 @@ def uniform(
     dtype = jax.dtypes.canonicalize_dtype(float)
     data = jax.random.key_data(key) if _is_threefry(key) else jax.random.bits(key, (2,), "uint32")
 
-    def steps() -> Array:
+    def generate() -> Array:
         high, low = _threefry(data, math.prod(shape), jnp.uint32(stream), jnp.uint32(first))
         if dtype == jnp.float32:
-            return ((high ^ low) >> 9).astype(jnp.int32)
-        return high.astype(jnp.int64) << 20 | (low >> 12).astype(jnp.int64)
+            steps = ((high ^ low) >> 9).astype(jnp.int32)
+        else:
+            steps = high.astype(jnp.int64) << 20 | (low >> 12).astype(jnp.int64)
+        return (steps.astype(dtype) + 0.5) * jnp.finfo(dtype).eps
 
     # Without `as_one_kernel`, XLA would copy the generator into every operation that uses its
     # result.
-    return (as_one_kernel(steps).astype(dtype).reshape(shape) + 0.5) * jnp.finfo(dtype).eps
+    return as_one_kernel(generate).reshape(shape)
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], stream: int = 0) -> Array:

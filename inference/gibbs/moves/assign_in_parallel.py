@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sharedparts.inference.gibbs.moves.shortlists import Shortlists, listed
+from sharedparts.inference.gibbs.moves.shortlists import Shortlists, categories_of, listed
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.shards import Shard
 from sharedparts.inference.sweep import Move, State
@@ -70,9 +70,13 @@ def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, f
         uniforms = streams.uniform(key, parts.shape, first=shard.first)
         features = Feature(*mixture.features(shard.corpus), parts, uniforms)
         if lists is None:
-            return shard.joined(_from_all(mixture, current_is_likely, features))
-        levels = streams.uniform(key, parts.shape, stream=1, first=shard.first)
-        return shard.joined(_from_shortlists(mixture, lists, levels, features))
+            chosen = _from_all(mixture, current_is_likely, features)
+        else:
+            categories = categories_of(mixture.categories, features.image)
+            blocks = lists.blocks(key, categories, parts, shard.first)
+            entries = _from_shortlists(mixture, lists, features._replace(block=blocks))
+            chosen = lists.part(categories, blocks, entries)
+        return shard.joined(chosen)
 
     assignments = problem.shards.map(assign)
     statistics = problem.statistics(state.draw, assignments)
@@ -94,14 +98,10 @@ def _from_all(mixture: Mixture, current_is_likely: bool, features: Feature) -> A
     return _choose(weights, mixture.width, is_small, features)
 
 
-def _from_shortlists(
-    mixture: Mixture, lists: Shortlists, levels: Array, features: Feature
-) -> Array:
-    """Draw each feature's list by its uniform number in `levels`, and then its part."""
+def _from_shortlists(mixture: Mixture, lists: Shortlists, features: Feature) -> Array:
+    """Draw one entry of each feature's shortlist."""
     _, num_blocks, size = lists.factors.shape
     log_joints, of_listed = mixture.log_joints(), _listed_log_joints(mixture, lists)
-    categories = gather(mixture.categories, features.image.clip(max=len(mixture.categories) - 1))
-    blocks = jax.vmap(lists.block)(categories, features.part, levels)
 
     def weights(feature: Feature) -> Float[Array, " entry"]:
         category = read(mixture.categories, feature.image)
@@ -111,12 +111,11 @@ def _from_shortlists(
 
     is_small = _is_arithmetic(mixture)
     width = size if is_small else mixture.width
-    entries = _choose(weights, width, is_small, features._replace(block=blocks))
-    return lists.part(categories, blocks, entries)
+    return _choose(weights, width, is_small, features)
 
 
 def _listed_log_joints(mixture: Mixture, lists: Shortlists) -> Weights:
-    """A function from a feature to the log joint density of each part on its list.
+    """Return a function from a feature to the log joint density of each part on its list.
 
     Picking entries out of an array costs more than the arithmetic. So the tables of the weights
     and of the positions are first put in each category's order, in which a list is two slices.
@@ -133,30 +132,26 @@ def _listed_log_joints(mixture: Mixture, lists: Shortlists) -> Weights:
 
         return Rows(jax.tree.map(ordered, table.values), "image" if by_image else "category")
 
-    density = (
-        mixture.position_families[0].density() if len(mixture.position_families) == 1 else None
-    )
-    tables = [jax.tree.map(safe_log, mixture.shares())]
-    tables = [*map(in_order, tables + (density.tables if isinstance(density, Tabulated) else []))]
+    log_weights = in_order(jax.tree.map(safe_log, mixture.shares()))
     of_words, of_marks = mixture.appearance.density(), mixture.mark_log_densities()
-    of_positions = (
-        [] if isinstance(density, Tabulated) else [x.density() for x in mixture.position_families]
+    densities = [family.density() for family in mixture.position_families]
+    # The positions' tables can be reordered only if a single family covers all the parts.
+    tabulated = (
+        densities[0] if len(densities) == 1 and isinstance(densities[0], Tabulated) else None
     )
+    tables = [in_order(table) for table in tabulated.tables] if tabulated else []
 
     def log_joints(feature: Feature) -> Float[Array, " entry"]:
         image, category = feature.image, read(mixture.categories, feature.image)
         position = feature.point[: len(feature.point) - len(mixture.marks)]
-        parts, found, *entries = listed(
-            [read(lists.order, category), *(x.at(image, category) for x in tables)], feature.block
-        )
+        rows = [table.at(image, category) for table in (log_weights, *tables)]
+        parts, found, *entries = listed([read(lists.order, category), *rows], feature.block)
         # XLA merges the lookup with this arithmetic, so that it computes only the listed entries.
         others = sum(of_marks(feature.point, image), of_words(feature.appearance, image, category))
-        if isinstance(density, Tabulated):
-            found += density.of_parts(position, entries, len(parts))
+        if tabulated:
+            found += tabulated.of_parts(position, entries, len(parts))
         else:
-            others += jnp.concatenate(
-                [each(position, image, category, None) for each in of_positions]
-            )
+            others += jnp.concatenate([each(position, image, category, None) for each in densities])
         return found + gather(others, parts)
 
     return log_joints

@@ -41,7 +41,7 @@ from sharedparts.inference.gibbs.moves.collapsed_pass import (
     collapsed_pass,
     density_weights,
 )
-from sharedparts.inference.gibbs.moves.shortlists import Shortlists, listed
+from sharedparts.inference.gibbs.moves.shortlists import Shortlists, categories_of, listed
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
 from sharedparts.model.numerics import streams
@@ -66,12 +66,12 @@ def _update(
     assert state.reference_posterior is not None
     # EM after every feature changes all the densities, so shortlists would save it little.
     shortlists = Shortlists.of(problem, state.draw) if schedule is PerImageEM else None
-    # With shortlists, a second uniform number per feature chooses its block.
-    levels = None if shortlists is None else streams.uniform(key, uniforms.shape, stream=1)
+    categories = categories_of(problem.corpus.category_index, problem.corpus.image_index)
+    blocks = shortlists and shortlists.blocks(key, categories, state.assignments)
     image_parts = state.statistics.image_parts
     tracker = schedule(problem, image_parts, problem.image_bank, shortlists)
     cache = Cache.build(problem, image_parts, state.reference_posterior)
-    state, cache = collapsed_pass(uniforms, problem, state, tracker, cache, shortlists, levels)
+    state, cache = collapsed_pass(uniforms, problem, state, tracker, cache, shortlists, blocks)
     return state._replace(reference_posterior=cache.r_posterior), 1.0
 
 

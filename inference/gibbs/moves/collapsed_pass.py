@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from sharedparts.inference.conditionals import weight_counts
 from sharedparts.inference.gibbs.moves.shortlists import Shortlists, listed
@@ -114,7 +114,7 @@ def collapsed_pass(
     tracker: Tracker,
     shared: Any,
     shortlists: Shortlists | None = None,
-    levels: Float[Array, " feature"] | None = None,
+    blocks: Int[Array, " feature"] | None = None,
 ) -> tuple[State, Any]:
     """Redraw the part of each feature in turn, from its collapsed conditional.
 
@@ -129,7 +129,7 @@ def collapsed_pass(
         tracker: The source of the position densities.
         shared: The tracker's initial cache for the whole corpus.
         shortlists: The lists of candidate parts, or None to consider all parts.
-        levels: With shortlists, one uniform random number per feature, which chooses its list.
+        blocks: With shortlists, the block on each feature's list.
 
     Returns:
         The state with new assignments and statistics, and the tracker's final cache.
@@ -184,10 +184,7 @@ def collapsed_pass(
             of_word = read(beta_rows, word)
             if free_words:
                 of_word += jax.lax.dynamic_slice_in_dim(counts.words, unsigned(row), num_parts)
-            level, uniform = read((levels, uniforms), feature)
-            block = (
-                None if shortlists is None or level is None else shortlists.block(group, old, level)
-            )
+            block, uniform = read((blocks, uniforms), feature)
             of_position = tracker.weights(local, point, old, block)
             if lists is None or block is None:
                 choice = pick(counts.shares * of_word * of_position, uniform)

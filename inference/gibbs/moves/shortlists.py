@@ -18,10 +18,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from sharedparts.inference.problem import Problem
 from sharedparts.model.call import Draw
+from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.loops import gather, read, unsigned
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.numerics.plane import Tree
@@ -49,7 +50,7 @@ class Shortlists(NamedTuple):
     order: Int[Array, "category rank"]
     ranks: Int[Array, "category part"]
     factors: Float[Array, "category block entry"]
-    block_table: Int[Array, "category ticket"]
+    block_table: Int[Array, "category slot"]
     table_lengths: Int[Array, " category"]
 
     @classmethod
@@ -81,17 +82,36 @@ class Shortlists(NamedTuple):
         factors = jnp.where(in_core, (repeats / totals[:, None])[..., None], is_real)
         return cls(order, ranks, factors, passed.sum(axis=-1, dtype=jnp.int32), totals)
 
-    def block(self, category: Array, part: Array, uniform: Array) -> Int[Array, ""]:
-        """Choose the block on the shortlist of a feature that is currently in `part`."""
-        entry = (uniform * read(self.table_lengths, category)).astype(jnp.int32)
-        rank = read(self.ranks.ravel(), category * self.ranks.shape[1] + part)
-        drawn = read(self.block_table.ravel(), category * self.block_table.shape[1] + entry)
-        return jnp.where(rank < CORE, drawn, jax.lax.div(rank - CORE, jnp.int32(BLOCK)))
+    def blocks(
+        self, key: PRNGKeyArray, categories: Array, parts: Array, first: ArrayLike = 0
+    ) -> Int[Array, " feature"]:
+        """Choose the block on each feature's shortlist.
+
+        Args:
+            key: The move's random key. Its stream 0 is left for choosing the parts.
+            categories: The category of each feature.
+            parts: The current part of each feature.
+            first: The index of the first of these features in the whole corpus.
+        """
+
+        def block(category: Array, part: Array, uniform: Array) -> Array:
+            entry = (uniform * read(self.table_lengths, category)).astype(jnp.int32)
+            rank = read(self.ranks.ravel(), category * self.ranks.shape[1] + part)
+            drawn = read(self.block_table.ravel(), category * self.block_table.shape[1] + entry)
+            return jnp.where(rank < CORE, drawn, jax.lax.div(rank - CORE, jnp.int32(BLOCK)))
+
+        uniforms = streams.uniform(key, parts.shape, stream=1, first=first)
+        return jax.vmap(block)(categories, parts, uniforms)
 
     def part(self, category: Array, block: Array, entry: Array) -> Array:
-        """The part at this entry of a list."""
+        """Return the part at this entry of the shortlist that has this category and block."""
         rank = entry + jnp.where(entry < CORE, 0, block * BLOCK)
         return gather(self.order.ravel(), category * self.order.shape[1] + rank)
+
+
+def categories_of(image_categories: Array, images: Array) -> Int[Array, " feature"]:
+    """Return each feature's category. Padding, whose image is out of range, gets the last one's."""
+    return gather(image_categories, images.clip(max=len(image_categories) - 1))
 
 
 def listed(ranked: Tree, block: ArrayLike) -> Tree:

@@ -19,6 +19,7 @@ from sharedparts.inference.reading import read_structure
 from sharedparts.inference.sweep import Move, State, run_sweep
 from sharedparts.model import Corpus, author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.call import ModelCall
+from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.plane import take
 
 KERNELS = [CollapsedGibbs, BlockedGibbs]
@@ -177,8 +178,9 @@ def test_geweke_of_the_shift_of_one_category_alone(monkeypatch, unoptimised):
 def in_turn_from_shortlists(key, problem, state):
     """The pass of Gibbs/EM, which is exact if there are no positions."""
     lists = shortlists.Shortlists.of(problem, state.draw)
-    uniforms, levels = jax.random.uniform(key, (2, *state.assignments.shape))
-    return collapsed_pass(uniforms, problem, state, Tracker(), None, lists, levels)[0], 1.0
+    uniforms, corpus = streams.uniform(key, state.assignments.shape), problem.corpus
+    blocks = lists.blocks(key, corpus.category_index[corpus.image_index], state.assignments)
+    return collapsed_pass(uniforms, problem, state, Tracker(), None, lists, blocks)[0], 1.0
 
 
 @pytest.mark.slow
