@@ -4,6 +4,9 @@ python benchmarks/processes.py [--images 10000] [--parts 32]
 
 Each process has one core. The figures are its peak memory and the wall time of a sweep. All runs
 begin from the same state, so the statistics of their first sweeps should agree.
+
+Much of a process's memory goes to its libraries and to compiling, whatever the size of the corpus.
+A run on 100 images measures that, so that the memory that the data add can be reported too.
 """
 
 import argparse
@@ -18,13 +21,12 @@ from pathlib import Path
 
 import numpy as np
 
-LENGTH, NUM_SWEEPS = 1000, 8
-# The number of processes, whether there is a mesh, and whether each has only its own features.
+LENGTH, NUM_SWEEPS, FEW_IMAGES = 1000, 8, 100
+# The number of processes, and whether each has only its own features.
 CASES = {
-    "one process": (1, False, False),
-    "one process, on a mesh": (1, True, False),
-    "two processes, each given the whole corpus": (2, True, False),
-    "two processes, each given its own features": (2, True, True),
+    "one process": (1, False),
+    "two processes, each given the whole corpus": (2, False),
+    "two processes, each given its own features": (2, True),
 }
 
 
@@ -48,7 +50,7 @@ def run(case, rank, address, path, options):
     from sharedparts.model import shared_parts
     from sharedparts.model.call import ModelCall
 
-    count, has_mesh, is_partial = CASES[case]
+    count, is_partial = CASES[case]
     if count > 1:
         jax.distributed.initialize(address, count, rank, coordinator_bind_address=address)
     images = np.array_split(np.arange(options.images), count)[rank]
@@ -56,7 +58,7 @@ def run(case, rank, address, path, options):
         {*images} if is_partial else range(options.images), options.images
     )
     kernel = BlockedGibbs(
-        shared_parts, mesh=jax.make_mesh((count,), ("images",)) if has_mesh else None
+        shared_parts, mesh=jax.make_mesh((count,), ("images",)) if count > 1 else None
     )
     mcmc = MCMC(kernel, num_warmup=0, num_samples=2, progress_bar=False)
     mcmc.run(jax.random.key(0), corpus, options.parts)
@@ -69,6 +71,7 @@ def run(case, rank, address, path, options):
     step = jax.jit(kernel.step)
     state = step(problem, state)
     statistics = jax.jit(type(problem).statistics)(problem, state.draw, state.assignments)
+    state = jax.block_until_ready(step(problem, state))  # Any compiling is now over.
     began = time.perf_counter()
     for _ in range(NUM_SWEEPS):
         state = jax.block_until_ready(step(problem, state))
@@ -76,13 +79,13 @@ def run(case, rank, address, path, options):
     np.savez(path, peak=peak, seconds=seconds, words=statistics.word_counts, sums=statistics.sums)
 
 
-def launch(case, folder):
+def launch(case, num_images, folder):
     with socket.socket() as spare:
         spare.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{spare.getsockname()[1]}"
     paths = [folder / f"{rank}.npz" for rank in range(CASES[case][0])]
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
-    command = [sys.executable, *sys.argv, "--worker", case]
+    command = [sys.executable, *sys.argv, "--images", str(num_images), "--worker", case]
     workers = [
         subprocess.Popen([*command, str(n), address, x], env=env) for n, x in enumerate(paths)
     ]
@@ -101,16 +104,21 @@ if __name__ == "__main__":
         case, rank, address, path = options.worker
         run(case, int(rank), address, path, options)
         raise SystemExit
+    with tempfile.TemporaryDirectory() as folder:
+        fixed = launch("one process", FEW_IMAGES, Path(folder))[0]["peak"]
+    print(f"one process with {FEW_IMAGES} images: {fixed:.0f} MB")
     alone = None
     for case in CASES:
         with tempfile.TemporaryDirectory() as folder:
-            results = launch(case, Path(folder))
+            results = launch(case, options.images, Path(folder))
         found, alone = results[0], alone or results[0]
         peak, moved = max(x["peak"] for x in results), np.abs(found["words"] - alone["words"]).sum()
         gap = np.abs(found["sums"] - alone["sums"]).sum() / np.abs(alone["sums"]).sum()
         print(
-            f"{case}: {peak:.0f} MB ({peak / alone['peak']:.2f}), {found['seconds']:.3f} s per",
-            f"sweep ({alone['seconds'] / found['seconds']:.2f} times as fast); {moved / 2:.0f}",
+            f"{case}: {peak:.0f} MB ({peak / alone['peak']:.2f} of one process's, and",
+            f"{(peak - fixed) / (alone['peak'] - fixed):.2f} of what the data add to it),",
+            f"{found['seconds']:.3f} s per sweep",
+            f"({alone['seconds'] / found['seconds']:.2f} times as fast); {moved / 2:.0f}",
             f"word counts moved, and the other sums differ by {gap:.1e}",
             flush=True,
         )

@@ -113,8 +113,10 @@ class GibbsKernel(ProgramKernel):
         # recomputed from the others.
         given = {x: given[x] for x in given.keys() - problem.program.of_kind("deterministic")}
         check_given(given, problem)
-        return self.start(key, problem, given)._replace(
-            iteration=jnp.asarray(np.int32(-num_warmup)), shards=problem.on_mesh
+        state = self.start(key, problem, given)
+        # Subtracting keeps the counter on the same devices as the rest of the state.
+        return state._replace(
+            iteration=state.iteration - np.int32(num_warmup), shards=problem.on_mesh
         )
 
     def start(self, key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
