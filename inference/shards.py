@@ -35,14 +35,14 @@ class Shard(NamedTuple):
             must not be counted.
         first: The index in the whole corpus at which this device's arrays start.
         total: A function that sums a pytree of arrays over all devices.
-        joined: A function that gathers an array with one entry per local feature into an array with
-            one entry per feature of the whole corpus.
+        joined: A function that gathers one whole number per local feature into an array with one
+            entry per feature of the whole corpus. Its argument `below` is a bound on the numbers.
     """
 
     corpus: Corpus
     first: ArrayLike = 0
     total: Callable[[Any], Any] = lambda sums: sums
-    joined: Callable[[Array], Array] = lambda values: values
+    joined: Callable[..., Array] = lambda values, below: values
 
     def own(self, values: Array) -> Array:
         """Return this shard's slice of an array with one entry per feature of the whole corpus."""
@@ -87,10 +87,13 @@ class Shards:
             return function(Shard(self.corpus), *local)
         axes, (starts, _) = self.mesh.axis_names, _slices(self.bounds)
 
-        def joined(values: Array) -> Array:
+        def joined(values: Array, below: int) -> Array:
+            # Sending 32-bit numbers between processes would take a quarter of a sweep.
+            narrow = values.astype(np.min_scalar_type(below - 1))
             spans = np.array([*itertools.pairwise(self.bounds)]) - np.c_[starts]
-            pieces = zip(jax.lax.all_gather(values, axes), spans, strict=True)
-            return jnp.concatenate([piece[low:high] for piece, (low, high) in pieces])
+            pieces = zip(jax.lax.all_gather(narrow, axes), spans, strict=True)
+            whole = jnp.concatenate([piece[low:high] for piece, (low, high) in pieces])
+            return whole.astype(values.dtype)
 
         def on_device(corpus: Corpus, *local: Any) -> Any:
             first = jnp.asarray(starts)[jax.lax.axis_index(axes)]

@@ -76,7 +76,7 @@ def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, f
             blocks = lists.blocks(key, categories, parts, shard.first)
             entries = _from_shortlists(mixture, lists, features._replace(block=blocks))
             chosen = lists.part(categories, blocks, entries)
-        return shard.joined(chosen)
+        return shard.joined(chosen, below=mixture.num_parts)
 
     assignments = problem.shards.map(assign)
     statistics = problem.statistics(state.draw, assignments)
