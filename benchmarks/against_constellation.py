@@ -35,7 +35,8 @@ def constellations(train, test, background, negatives, sizes, width):
         found, fitting = timed(constellation.fit, train, background, num_parts)
         present, scoring = timed(constellation.log_ratios, test, found, width)
         absent = constellation.log_ratios(negatives, found, width)
-        print(f"constellation, {num_parts} a category: {measures(test, present, present, absent)}")
+        figures = measures(test, present, present, absent)
+        print(f"constellation, {num_parts} per category: {figures}")
         print(f"  fit {fitting:.1f} s, scoring {scoring:.1f} s", flush=True)
 
 

@@ -82,7 +82,7 @@ def schedules():
             scores.append(own.sum() / test.num_features)
         print(
             f"{schedule:8} held-out {np.mean(scores):.4f} ± {np.std(scores, ddof=1) / 2:.4f} nats "
-            f"a feature over 4 seeds, {each:.0f} ns a feature"
+            f"per feature over 4 seeds, {each:.0f} ns per feature"
         )
 
 

@@ -18,7 +18,7 @@ def folder():
 
 
 def random_split(seed, **vocabulary):
-    """Thirty training photos a category, the rest, and 30 and 100 photos of background.
+    """Thirty training photos per category, the rest, and 30 and 100 photos of background.
 
     The words are learned from this split's training photos.
     """

@@ -1,4 +1,4 @@
-"""Effective draws a second of the exact Gibbs kernels and of NUTS, where all of them converge.
+"""Effective draws per second of the exact Gibbs kernels and of NUTS, where all of them converge.
 
 python benchmarks/efficiency.py
 

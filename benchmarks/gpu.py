@@ -20,11 +20,11 @@ NUM_SWEEPS = 50
 
 def check_algorithms():
     corpus, truth = simulate(images_per_category=3, features_per_image=30)
-    print(f"planted parameters: {own_fit(corpus, truth):.3f} nats a feature")
+    print(f"planted parameters: {own_fit(corpus, truth):.3f} nats per feature")
     for name, algorithm in algorithms().items():
         mcmc = MCMC(algorithm(shared_parts), num_warmup=50, num_samples=10, progress_bar=False)
         mcmc.run(jax.random.key(0), corpus, 4)
-        print(f"{name}: {own_fit(corpus, mcmc.get_samples()):.3f} nats a feature", flush=True)
+        print(f"{name}: {own_fit(corpus, mcmc.get_samples()):.3f} nats per feature", flush=True)
 
 
 def own_fit(corpus, sites):
@@ -47,7 +47,7 @@ def time_blocked(corpus, num_parts):
     begun = time.perf_counter()
     state = jax.block_until_ready(run(problem, state))
     each = (time.perf_counter() - begun) / NUM_SWEEPS / corpus.num_features
-    print(f"{num_parts} parts: {each * 1e9:.2f} ns a feature, log joint {state.log_joint:.4g}")
+    print(f"{num_parts} parts: {each * 1e9:.2f} ns per feature, log joint {state.log_joint:.4g}")
 
 
 if __name__ == "__main__":

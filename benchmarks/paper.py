@@ -23,7 +23,7 @@ from sharedparts.model.distributions import RowCategorical
 
 SIZES = 1, 3, 5, 15, 30
 FEATURES_PER_IMAGE = 640
-CONSTELLATION_PARTS = 6  # A category, as is usual for that model.
+CONSTELLATION_PARTS = 6  # Per category, as is usual for that model.
 
 
 def unshared_topics(corpus, num_parts, priors, reference):
@@ -137,7 +137,7 @@ def report(table, picture):
             by_size = values.groupby("photos")
             style = ":" if "," not in method else "--" if "no pos" in method else "-"
             ax.errorbar(SIZES, by_size.mean(), by_size.sem(), ls=style, capsize=2, label=method)
-        ax.set(xscale="log", xlabel="Training photos a category")
+        ax.set(xscale="log", xlabel="Training photos per category")
         ax.set_ylabel("Recognition accuracy (%)" if measure == "accuracy" else "Detection AUC (%)")
         ax.set_xticks(SIZES, SIZES)
         ax.minorticks_off()

@@ -61,7 +61,7 @@ def defaults():
     run.predict(test[:2])
     began = time.perf_counter()
     run.predict(test)
-    print(f"{len(test) / (time.perf_counter() - began):.0f} photos a second from their words")
+    print(f"{len(test) / (time.perf_counter() - began):.0f} photos per second from their words")
 
 
 def paper_sizes():

@@ -13,16 +13,17 @@ from sharedparts.model import Priors, observe, per_category
 from sharedparts.model.models import reference_positions
 
 
-def stock(corpus, num_parts, priors, weights=True, cov=True, reference=True):
+def stock(corpus, num_parts, priors, weights=True, words=True, cov=True, reference=True):
     """The sites that an edit leaves as they are: θ for each image, φ, μ, Λ and r."""
     priors = (priors or Priors()).for_corpus(corpus)
     alpha, beta = priors.concentrations(corpus, num_parts)
-    theta = mean = covariance = r = None
+    theta = appearance = mean = covariance = r = None
     if weights:
         with plate("category", corpus.num_categories):
             theta = sample("part_weights", dist.Dirichlet(alpha))[corpus.category_index]
     with plate("part", num_parts):
-        words = dist.Categorical(sample("word_probs", dist.Dirichlet(beta)))
+        if words:
+            appearance = dist.Categorical(sample("word_probs", dist.Dirichlet(beta)))
         if cov:
             covariance = sample(
                 "part_cov", dist.InverseWishart(priors.part_cov_dof, priors.part_cov_scale)
@@ -31,7 +32,7 @@ def stock(corpus, num_parts, priors, weights=True, cov=True, reference=True):
             mean = sample("part_mean", prior)
     if reference:
         r = reference_positions(corpus, priors)[:, None]
-    return theta, words, mean, covariance, r
+    return theta, appearance, mean, covariance, r
 
 
 def lkj(corpus, num_parts, priors=None):
@@ -201,7 +202,7 @@ def stick_breaking(corpus, num_parts, priors=None):
 
 
 def logit_words(corpus, num_parts, priors=None):
-    theta, _, mean, cov, r = stock(corpus, num_parts, priors)
+    theta, _, mean, cov, r = stock(corpus, num_parts, priors, words=False)
     spread = sample("spread", dist.HalfNormal(2))
     with plate("part", num_parts):
         logits = sample("logits", dist.Normal(jnp.zeros(corpus.num_words), spread).to_event(1))
