@@ -39,7 +39,7 @@ from sharedparts.model.structure import Structure
 
 _SECONDS_PER_CHUNK = 0.5
 _LONGEST_CHUNK, _CHUNK_BYTES = 200, 2**23
-# If features × parts exceeds this, one NUTS trajectory can overrun a time budget by many seconds.
+# If `work_of` exceeds this, one NUTS trajectory can overrun a time budget by many seconds.
 _SLOW_GRADIENT = 200_000
 _DENSITIES = {"log_joint", "potential_energy", "loss"}
 
@@ -136,6 +136,9 @@ class Chains:
                     self._check_finite(state, found)
                 history = history.plus(self.plan, draws, stats)
                 if self.plan.averages and history.iteration > self.plan.num_warmup:
+                    # The origin drifts between iterations, so it is fixed before averaging.
+                    # Estimates that are kept separately have theirs fixed later, together with the
+                    # draws.
                     corpus = jax.device_get(self._problem.corpus)
                     history = history.plus_to_sums(
                         with_origin_fixed(
@@ -195,9 +198,10 @@ class Chains:
             return list(
                 map(start, jax.random.split(key, len(chains)) if len(chains) > 1 else [key])
             )
-        # Begin with a new state, and overwrite each field that was saved. The others keep their new
-        # values: fields such as `log_joint` that the next sweep replaces, and the tuning of any
-        # move that a later release added or changed.
+        # Begin with a new state, and overwrite each field that `history` has. A history that was
+        # read from a file lacks fields such as `log_joint`, which the next sweep replaces. If an
+        # earlier release wrote the file, it may also lack the tuning of a move that has changed
+        # since. That move then keeps its initial tuning, which is valid but may be less efficient.
         like = start(key)
         saved = {name: np.stack([leaf] * len(chains)) for name, leaf in _named(like).items()}
         for name in saved.keys() & history.state.keys():

@@ -3,9 +3,13 @@
 A site gets a draw from its conditional wherever that has a closed form. The others get slice
 sampling or Hamiltonian Monte Carlo, together with moves along the ridges that the model has.
 
-A *term* is one factor of the joint density: a site's prior, or one piece of the likelihood. The
-planner learns which terms depend on which sites from an `Outline`. That evaluates the terms at
-random points in modular arithmetic, where a change is never confused with rounding error.
+A *term* is one factor of the joint density: a site's prior, which has the name of its site, or one
+piece of the likelihood. The planner learns which terms depend on which sites from an `Outline`.
+That evaluates the terms at random points in modular arithmetic, where a change is never confused
+with rounding error.
+
+The order of the steps follows one rule. A site that has been integrated out has a stale value, and
+must be redrawn before any step is conditional on it.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -27,10 +31,11 @@ from sharedparts.model.structure import Step
 # A site gets an extra move against a funnel only if it has at most this many entries. That move
 # follows one random direction per sweep, which would achieve little for a larger site.
 _LARGEST_FUNNEL_SITE = 3
-# The order of the conjugate draws. A collapsed pass integrates out the first three kinds and leaves
-# their values stale, so they are redrawn before the reference positions, which are drawn given
-# them. In the models that the collapsed samplers accept, the only earlier steps are those of α and
-# β. Each of these involves only its own Dirichlet site, which it integrates out too.
+# The order of the conjugate draws. The collapsed samplers begin a sweep by drawing the assignments
+# with the Dirichlet and inverse-Wishart sites integrated out. Those sites therefore come before the
+# normal ones, whose conditionals depend on them. Only the steps of Dirichlet concentrations can
+# come earlier in such a sweep (see `conjugate_structure`), and they integrate their Dirichlet sites
+# out.
 _ORDER = "dirichlet", "beta", "normal-inverse-wishart", "inverse-wishart", "normal"
 
 
@@ -68,11 +73,12 @@ class Planner:
         rescalings = (
             find_rescalings(self.problem, non_conjugate) if non_conjugate and not held else []
         )
-        on_ridges = set(origin.sites if origin and not held else ()).union(*rescalings)
-        general = [self._general_step(x, conjugate) for x in self._groups(non_conjugate, on_ridges)]
+        have_own_move = set(origin.sites if origin and not held else ()).union(*rescalings)
+        general = [
+            self._general_step(x, conjugate) for x in self._groups(non_conjugate, have_own_move)
+        ]
 
-        # A site that has been integrated out has a stale value, so it is redrawn before any step
-        # that is conditional on it.
+        # Redraw the sites that a step integrates out straight after it, while they are stale.
         redrawn: list[Step] = []
         for integrated in dict.fromkeys(step.integrated for step in general if step.integrated):
             yield from (step for step in general if step.integrated == integrated)
@@ -112,24 +118,26 @@ class Planner:
                     break
         return steps
 
-    def _groups(self, names: list[str], on_ridges: set[str]) -> list[tuple[str, ...]]:
+    def _groups(self, names: list[str], have_own_move: set[str]) -> list[tuple[str, ...]]:
         """Group the sites that enter the same parameter of the likelihood, to update them jointly.
 
-        Such sites trade off against each other. However, a joint update needs many more leapfrog
-        steps than one that goes row by row, so there are two exceptions. An image's site stays
-        separate if it is in `on_ridges`, because another move already follows that ridge. A scalar
-        stays separate if it enters an `AnyFamily` distribution of positions. The planner cannot see
-        which of such a family's parameters a site feeds, and a scalar is usually a shape parameter,
-        such as the degrees of freedom, that does not trade off against the means or scales.
+        Such sites trade off against each other. In `Normal(offset + scale * mean, sd)`, for
+        example, the sites `offset`, `scale` and `mean` form one group, and `sd` forms another.
+
+        A joint update is expensive, so two kinds of site are left out of their group. One is a site
+        with a value per image that is in `have_own_move`, because a rescaling or a shift already
+        moves it together with the others. The other is a scalar parameter of a position
+        distribution that is neither Gaussian nor Student-t (an `AnyFamily`). The planner cannot see
+        which of that distribution's parameters it feeds, but a scalar usually sets only the shape.
         """
         groups, program = [{name} for name in names], self.problem.program
         if program.recording.mixture is None:
             return [(name,) for name in names]
-        opaque = program.sources(
+        of_other_families = program.sources(
             [x for x in program.mixture.position_families if isinstance(x, AnyFamily)]
         )
-        alone = {x for x in opaque & {*names} if self.sites[x].value.size == 1}
-        alone |= on_ridges & program.image_sites.keys()
+        alone = {x for x in of_other_families & {*names} if self.sites[x].value.size == 1}
+        alone |= have_own_move & program.image_sites.keys()
         for sources in likelihood_sources(program).values():
             if feeding := {*names} & sources - alone:
                 apart = [group for group in groups if not group & feeding]
@@ -173,7 +181,7 @@ class Planner:
             candidates += [
                 Step("non-centred slice", (name, other), ())
                 for other in names
-                if other in terms and self.sites[other].location_scale
+                if name in self.problem.program.sources(self.sites[other].location_scale)
             ]
             if step := max(
                 candidates, key=lambda x: self.sites[x.sites[1]].value.size, default=None
@@ -181,7 +189,13 @@ class Planner:
                 yield step._replace(terms=self._terms(*step.sites))
 
     def _shifts(self) -> Iterator[Step]:
-        """Yield the shift of the origin, and that of a category if its conditional is normal."""
+        """Yield the shift of the origin, and that of a category if its conditional is normal.
+
+        A feature's mean position is μ + r, its part's mean plus its image's reference position.
+        The first shift adds a vector c to every μ, and subtracts it from every r. The second does
+        that for one category's r only, and moves each μ by c times the fraction of that part's
+        features that are in the category.
+        """
         problem, corpus, origin = self.problem, self.problem.corpus, self.problem.structure.origin
         assert origin is not None
 

@@ -61,13 +61,13 @@ def _update(
     schedule: "type[PerImageEM]", key: PRNGKeyArray, problem: Problem, state: State
 ) -> tuple[State, float]:
     uniforms = streams.uniform(key, state.assignments.shape)
-    if problem.priors.parts is None:
+    if problem.priors.parts is None:  # A model without positions needs no EM.
         return collapsed_pass(uniforms, problem, state, Tracker(), None)[0], 1.0
     assert state.reference_posterior is not None
     # EM after every feature changes all the densities, so shortlists would save it little.
     shortlists = Shortlists.of(problem, state.draw) if schedule is PerImageEM else None
     categories = categories_of(problem.corpus.category_index, problem.corpus.image_index)
-    blocks = shortlists and shortlists.blocks(key, categories, state.assignments)
+    blocks = None if shortlists is None else shortlists.blocks(key, categories, state.assignments)
     image_parts = state.statistics.image_parts
     tracker = schedule(problem, image_parts, problem.image_bank, shortlists)
     cache = Cache.build(problem, image_parts, state.reference_posterior)
@@ -181,7 +181,8 @@ class PerImageEM(Tracker):
         densities = _densities(
             others.part_posterior.given(of_offsets).point_estimate(), r_posterior
         )
-        ranked = self.shortlists and take(densities, read(self.shortlists.order, category))
+        lists = self.shortlists
+        ranked = None if lists is None else take(densities, read(lists.order, category))
         return _Local(others, image_parts, r_posterior, densities, ranked)
 
     def weights(self, local: _Local, point: Vector, current: Array, block: Array | None) -> Array:
@@ -200,7 +201,10 @@ class PerImageEM(Tracker):
 
 
 class PerFeatureEM(PerImageEM):
-    """Runs one EM iteration per feature, with that feature removed, as the paper does."""
+    """Runs one EM iteration per feature, with that feature removed, as the paper does.
+
+    It also inherits the iteration after each image.
+    """
 
     def remove(self, local: _Local, point: Vector, part: Array) -> _Local:
         return _iterate(local, local.image_parts.minus(_only_in(part, point, local)))

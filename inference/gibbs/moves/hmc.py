@@ -119,8 +119,9 @@ def _update(
         _QUARTER_PERIOD * (0.7 + 0.6 * for_duration[0]) * (_RIDGE_FACTOR if step.ridge else 1)
     )
     num_steps = jnp.clip(jnp.round(duration / step_size), 1, _MOST_LEAPFROG_STEPS).astype(int)
-    # Each row's step size is jittered, and one in ten is made smaller still. That frees a row that
-    # has strayed to where the curvature is far higher than at the anchor.
+    # Each row's step size is jittered, by up to a quarter. One time in ten it is instead shrunk
+    # by a random factor, which can be tiny. That frees a row that has strayed to where the
+    # curvature is far higher than at the anchor.
     sizes = step_size * jnp.where(jitters < 0.1, (10 * jitters) ** 2, 0.75 + jitters / 2)
     point, log_odds = _trajectory(
         target, Whitening.of(precisions, blocks), momentum, sizes[row_of_coordinate], num_steps
@@ -139,28 +140,44 @@ def _update(
     return after._replace(tuning=state.tuning | {label: tuning}), probability
 
 
+class _Leapfrog(NamedTuple):
+    """The state of the leapfrog integrator.
+
+    Attributes:
+        point: The point at which the latest gradient was taken.
+        next_point: The point after the following drift, which is discarded after the last gradient.
+        momentum: The momentum, in whitened coordinates.
+        first_terms: The terms of the log density at the start of the trajectory.
+        terms: The terms at `point`.
+    """
+
+    point: Point
+    next_point: Point
+    momentum: Point
+    first_terms: Terms
+    terms: Terms
+
+
 def _trajectory(
     target: Target, whitening: Whitening, momentum: Point, sizes: Point, num_steps: Array
 ) -> tuple[Point, Array]:
     """Run the leapfrog integrator, and return its end point and each row's log Metropolis ratio.
 
     The first and last half steps of the momentum are inside the loop, so that the gradient is
-    compiled only once. The loop therefore runs `num_steps + 1` times. It carries both the point at
-    which it took the latest gradient and the next point, because the last drift is discarded. It
-    also carries the terms of the log density at the first point and at the latest one.
+    compiled only once. The loop therefore runs `num_steps + 1` times.
     """
 
-    def leapfrog(index: Array, carry: tuple[Point, Point, Point, Terms, Terms]) -> tuple:
-        _, point, momentum, first, _ = carry
+    def leapfrog(index: Array, state: _Leapfrog) -> _Leapfrog:
+        point = state.next_point
         gradient, terms = target.gradient(point)
         momentum_step = jnp.where((index == 0) | (index == num_steps), 0.5, 1) * sizes
-        momentum += momentum_step * whitening.times(gradient, transposed=True)
-        first = jax.tree.map(partial(jnp.where, index == 0), terms, first)
-        return point, point + whitening.times(sizes * momentum), momentum, first, terms
+        momentum = state.momentum + momentum_step * whitening.times(gradient, transposed=True)
+        first = jax.tree.map(partial(jnp.where, index == 0), terms, state.first_terms)
+        return _Leapfrog(point, point + whitening.times(sizes * momentum), momentum, first, terms)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(target.terms, target.point))
-    start = target.point, target.point, momentum, blank, blank
-    point, _, final, first, last = jax.lax.fori_loop(0, num_steps + 1, leapfrog, start)
+    start = _Leapfrog(target.point, target.point, momentum, blank, blank)
+    end = jax.lax.fori_loop(0, num_steps + 1, leapfrog, start)
     rows = target.layout.rows
-    kinetic = jax.ops.segment_sum((final**2 - momentum**2) / 2, rows, rows.max() + 1)
-    return point, target.gains(last, first) - kinetic
+    kinetic = jax.ops.segment_sum((end.momentum**2 - momentum**2) / 2, rows, rows.max() + 1)
+    return end.point, target.gains(end.terms, end.first_terms) - kinetic

@@ -42,9 +42,24 @@ _FIRST_WIDTH, _MOST_TRIES = 4.0, 40
 # interval then seldom truncates the slice, so successive draws are nearly uncorrelated.
 _TARGET_TRIES = 4.5
 
-# A path maps a distance from the current state to three results: new values of some sites, new
-# unconstrained coordinates of others, and the log Jacobian of the transformation.
-Path = Callable[[Array], tuple[Draw, Draw, ArrayLike]]
+
+class PathPoint(NamedTuple):
+    """The new state of some sites, at one distance along a path.
+
+    Attributes:
+        values: New values of sites that the path moves directly.
+        free: New unconstrained coordinates of sites that the path moves in those coordinates. For
+            these sites only, the target's density includes the Jacobian of the constraint.
+        log_jacobian: The log Jacobian of the path's own transformation.
+    """
+
+    values: Draw
+    free: Draw
+    log_jacobian: ArrayLike = 0.0
+
+
+# A path maps a signed distance from the current state to the point at that distance.
+Path = Callable[[Array], PathPoint]
 
 
 class Width(NamedTuple):
@@ -101,6 +116,7 @@ def slice_step(step: Step) -> Move:
     def tuning(problem: Problem, state: State) -> Width:
         return Width(jnp.log(jnp.full((), _FIRST_WIDTH, float)), jnp.zeros(()))
 
+    # A move's `mode` optimises its sites, for the starting point and the point estimate.
     mode = partial(newton_step, step) if step.kind == "slice" else None
     return Move(name, step.sites, update, tuning=tuning, mode=mode)
 
@@ -156,7 +172,7 @@ def _straight(key: PRNGKeyArray, target: Target) -> Path:
     """Return the path that moves the step's first site along a line in its coordinates."""
     start = target.free[name := target.step.sites[0]]
     direction = _direction(key, start.shape)
-    return lambda distance: ({}, {name: start + distance * direction}, 0.0)
+    return lambda distance: PathPoint({}, {name: start + distance * direction})
 
 
 def _marginal(key: PRNGKeyArray, target: Target) -> Path:
@@ -173,14 +189,14 @@ def _marginal(key: PRNGKeyArray, target: Target) -> Path:
     (hyperparameter, name), (normal_step,) = step.sites, step.integrated
     noise = streams.normal(key, (state.draw[name].size // normal_step.block, 1, normal_step.block))
 
-    def path(distance: Array) -> tuple[Draw, Draw, Array]:
-        free = straight(distance)[1]
+    def path(distance: Array) -> PathPoint:
+        free = straight(distance).free
         there = state.with_values({hyperparameter: target.values({}, free)[hyperparameter]})
         mean, root = NormalConditional.of_site(normal_step, problem, there)
         value = (mean + jnp.sum(root * noise, axis=-1)).reshape(state.draw[name].shape)
         # The root is triangular, so its determinant is the product of its diagonal.
         diagonal = jnp.sum(root * jnp.eye(normal_step.block), axis=-1)
-        return {name: value}, free, jnp.log(diagonal)
+        return PathPoint({name: value}, free, jnp.log(diagonal))
 
     return path
 
@@ -191,11 +207,12 @@ def _non_centred(key: PRNGKeyArray, target: Target) -> Path:
     nodes = problem.program.sites[name := target.step.sites[1]].location_scale
     loc, scale = problem.at(draw)(nodes)
 
-    def path(distance: Array) -> tuple[Draw, Draw, Array]:
-        free = straight(distance)[1]
+    def path(distance: Array) -> PathPoint:
+        free = straight(distance).free
         new_loc, new_scale = problem.at(draw, free)(nodes)
         ratio = jnp.broadcast_to(new_scale / scale, target.free[name].shape)
-        return {}, free | {name: new_loc + ratio * (target.free[name] - loc)}, jnp.log(ratio)
+        moved = new_loc + ratio * (target.free[name] - loc)
+        return PathPoint({}, free | {name: moved}, jnp.log(ratio))
 
     return path
 
@@ -210,7 +227,9 @@ def _rescaling(key: PRNGKeyArray, target: Target) -> Path:
     # The Jacobian counts free coordinates, since a covariance matrix has fewer of them than
     # entries.
     growth = sum(power * target.free[name].size for name, power in powers.items())
-    return lambda distance: (rescaled(target.state.draw, powers, distance), {}, growth * distance)
+    return lambda distance: PathPoint(
+        rescaled(target.state.draw, powers, distance), {}, growth * distance
+    )
 
 
 def _origin(key: PRNGKeyArray, target: Target) -> Path:
@@ -220,4 +239,4 @@ def _origin(key: PRNGKeyArray, target: Target) -> Path:
     direction = (
         _direction(key, (problem.num_banks, problem.corpus.num_axes)) * problem.corpus.spread
     )
-    return lambda distance: (moved(distance * direction), {}, 0.0)
+    return lambda distance: PathPoint(moved(distance * direction), {})
