@@ -32,3 +32,22 @@ def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
     recounted = problem.statistics(state.draw, state.assignments)
     expected = float(collapsed_log_joint(problem, recounted, state.draw))
     assert float(state.log_joint) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_warm_up_ends_with_the_models_own_alpha():
+    sizes = {"num_categories": 8, "images_per_category": 2, "features_per_image": 100}
+    corpus, _ = simulate(num_parts=100, num_words=20, **sizes)
+    args, sampler = (corpus, 100), CollapsedGibbsEM(shared_parts)
+    given = {"assignments": np.arange(corpus.num_features) % 100}
+    first = sampler.init(jax.random.PRNGKey(0), 100, given, args, {})
+    problem = read_problem(ModelCall(shared_parts, args, {}), first.structure)
+    step = jax.jit(sampler.step)
+
+    def parts_after(iteration):
+        return step(problem, first._replace(iteration=np.int32(iteration))).assignments
+
+    early, last_reduced, first_settling, last = map(parts_after, [-100, -26, -25, -1])
+    assert (early == last_reduced).all()
+    assert (first_settling == last).all()
+    assert (early != last).any()

@@ -141,3 +141,16 @@ def test_a_scope_and_a_deterministic_site_change_no_draw(kernel):
 def test_a_structure_survives_json():
     structure = dataclasses.replace(read(shared_parts), clutter=(0, 2), steps=())
     assert type(structure).from_json(structure.to_json()) == structure
+
+
+def test_only_a_location_or_scale_gets_a_non_centred_move():
+    model = edited(
+        *added(
+            'dof = numpyro.sample("dof", dist.Gamma(4.0, 1.0))',
+            'spread = numpyro.sample("spread", dist.LogNormal(0.0, 1.0))',
+            "offsets = dist.StudentT(dof, jnp.zeros((4, 2)), spread).to_event(2)",
+            'part_mean = part_mean + numpyro.sample("offset", offsets)',
+        )
+    )
+    pairs = [step.sites for step in read(model).steps if step.kind == "non-centred slice"]
+    assert pairs == [("spread", "offset")]
