@@ -55,7 +55,7 @@ def locate_namesakes(sheets: list[Sheet], root: Path, images: Path | None) -> No
                 by_stem[stem_of(photo)].append(photo)
         return [_namesake(x, folder, by_stem[stem_of(x.source)]) for x in sheets]
 
-    _settle(sheets, map(found_in, filter(Path.is_dir, folders)))
+    _choose_paths(sheets, map(found_in, filter(Path.is_dir, folders)))
 
 
 def locate_listed(sheets: list[Sheet], images: Path | None) -> None:
@@ -68,7 +68,9 @@ def locate_listed(sheets: list[Sheet], images: Path | None) -> None:
     folders = [home, *(home / x for x in inner), *(home.parent / x for x in inner), home.parent]
     folders = [*(images / x for x in splits), images] if images else folders
     names = [sheet.name.lstrip("/") if images else sheet.name for sheet in sheets]
-    _settle(sheets, (x for folder in filter(Path.is_dir, folders) for x in readings(names, folder)))
+    _choose_paths(
+        sheets, (x for folder in filter(Path.is_dir, folders) for x in readings(names, folder))
+    )
 
 
 def readings(names: list[str], folder: Path) -> Iterator[list[Path]]:
@@ -102,7 +104,7 @@ def _namesake(sheet: Sheet, folder: Path, candidates: list[Path]) -> Path:
     return next(filter(os.path.isfile, (stated, *as_written)), missing)
 
 
-def _settle(sheets: list[Sheet], options: Iterable[list[Path]]) -> None:
+def _choose_paths(sheets: list[Sheet], options: Iterable[list[Path]]) -> None:
     """Take the first option that finds most of the photos, or else the one that finds the most."""
     best: tuple[int, list[Path]] = (-1, [])
     for paths in options:

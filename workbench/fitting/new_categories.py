@@ -66,7 +66,7 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
             structure, {name: fitted[name] for name in old.latent if name not in own}
         )
 
-    def settled(number: int) -> tuple[GibbsState, Draw]:
+    def warmed_up(number: int) -> tuple[GibbsState, Draw]:
         """Warm up the new categories' sites, given the parts of one stored estimate.
 
         The weights start at the mean of the fitted categories, and each reference position starts
@@ -87,7 +87,7 @@ def with_new_categories(results: Results, new: Corpus) -> Results:
     def complete(chain: int) -> tuple[Draw, Draw, Array]:
         with precision(results.float64):
             states, points = zip(
-                *map(settled, range(chain, len(estimates[own[0]]), num_chains)), strict=True
+                *map(warmed_up, range(chain, len(estimates[own[0]]), num_chains)), strict=True
             )
             state, made = states[0], []
             for index in range(num_draws):

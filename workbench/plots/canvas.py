@@ -32,6 +32,10 @@ class NothingToDrawError(ValueError):
     """The plot does not apply to this model or data. The message says why."""
 
 
+class MissingModelError(NothingToDrawError):
+    """The plot needs the user's model function, which a loaded run does not have."""
+
+
 @contextmanager
 def offscreen() -> Iterator[None]:
     """Hide new figures from pyplot, so that they open no window and need no closing."""

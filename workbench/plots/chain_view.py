@@ -15,7 +15,7 @@ from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.program import mixture_at
-from sharedparts.plots.canvas import NothingToDrawError
+from sharedparts.plots.canvas import MissingModelError, NothingToDrawError
 from sharedparts.plots.framing import Floats
 from sharedparts.plots.reliability import alignment_of
 from sharedparts.recognition.explanation import Assigned, assigned
@@ -94,7 +94,7 @@ class ChainView:
                     self.corpus.category_index, self.structure.weights_by_image
                 )
             if results.task.model is None:
-                raise NothingToDrawError(
+                raise MissingModelError(
                     "This plot needs your own model, which is not saved with the run. Pass it "
                     "again: load(path, model=...)."
                 )

@@ -34,7 +34,7 @@ NUM_ALIKE = 5
 _MOST_WITNESSES = 5
 
 
-class Witness(NamedTuple):
+class PartEvidence(NamedTuple):
     """A part that gives evidence for a label.
 
     Attributes:
@@ -91,7 +91,7 @@ def save_explanations(run: SharedParts, corpus: Corpus, folder: PathName) -> lis
     return paths
 
 
-def witnesses(state: ChainView, image: Corpus, why: Explanation) -> list[Witness]:
+def evidence_by_part(state: ChainView, image: Corpus, why: Explanation) -> list[PartEvidence]:
     """List the parts that give most evidence in one image, strongest first, leaving out clutter."""
     train, found = state.corpus, []
     nats = np.bincount(why.parts + 1, why.evidence, state.structure.num_parts + 1)[1:]
@@ -106,7 +106,7 @@ def witnesses(state: ChainView, image: Corpus, why: Explanation) -> list[Witness
             gaps = train.descriptors[peers] - image.descriptors[feature]
             peers = peers[np.argsort(np.linalg.norm(gaps, axis=1))]
         alike = peers[np.sort(np.unique(train.image_index[peers], return_index=True)[1])]
-        found.append(Witness(part, float(nats[part]), feature, alike[:NUM_ALIKE].tolist()))
+        found.append(PartEvidence(part, float(nats[part]), feature, alike[:NUM_ALIKE].tolist()))
     return found
 
 
@@ -119,8 +119,8 @@ def _drawn(
     state: ChainView, image: Corpus, why: Explanation, axes: GivenAxes, dims: Dims = None
 ) -> AxesArray:
     plane = Plane(state.corpus, dims)
-    panels, speaking = grid_axes(axes, 2, 4.4, 4), witnesses(state, image, why)
-    colours = distinct_colours(each.part for each in speaking)
+    panels, evidence = grid_axes(axes, 2, 4.4, 4), evidence_by_part(state, image, why)
+    colours = distinct_colours(each.part for each in evidence)
     ax, points = panels[0], plane.of(image.positions)
     photo = photo_of(image, 0) if has_photos(image) else None
     box = plane.box(np.vstack([image.positions, state.corpus.positions]), 0.08)
@@ -129,7 +129,7 @@ def _drawn(
     sizes, against = dot_areas(why.evidence) * min(4e4 / max(len(points), 1), 200), why.evidence < 0
     fills = np.reshape([colours.get(part, (0.35,) * 3) for part in why.parts.tolist()], (-1, 3))
     rest = why.margins[0] - per_image(image, why.evidence)[0]
-    others = why.evidence.sum() - sum(each.nats for each in speaking)
+    others = why.evidence.sum() - sum(each.nats for each in evidence)
     with plane.framing(ax, box):
         if photo is not None:
             photo.show_faded(ax, *box)
@@ -141,31 +141,31 @@ def _drawn(
     rival = names[1] if names[1:] else "the average image"
     literal(ax.set_title(f"{names[0]}\nover {rival}, by {why.margins[0]:.1f} nats", size="medium"))
     panels[1].set_title(state.caption.capitalize(), loc="right", size="small", color="0.35")
-    _list_witnesses(panels[1], state.corpus, image, speaking, colours)
+    _list_evidence(panels[1], state.corpus, image, evidence, colours)
     return panels
 
 
-def _list_witnesses(
+def _list_evidence(
     ax: Axes,
     train: Corpus,
     image: Corpus,
-    speaking: list[Witness],
+    evidence: list[PartEvidence],
     colours: dict[int, NDArray[np.float64]],
 ) -> None:
-    name_ticks(ax.yaxis, [f"part {each.part}: {each.nats:+.1f}" for each in speaking], size="small")
+    name_ticks(ax.yaxis, [f"part {each.part}: {each.nats:+.1f}" for each in evidence], size="small")
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
-    if speaking and has_photos(image) and has_photos(train):
-        own = np.vstack(patch_strips(image, [[each.feature] for each in speaking], 1))
-        alike = np.vstack(patch_strips(train, [each.alike for each in speaking], NUM_ALIKE))
+    if evidence and has_photos(image) and has_photos(train):
+        own = np.vstack(patch_strips(image, [[each.feature] for each in evidence], 1))
+        alike = np.vstack(patch_strips(train, [each.alike for each in evidence], NUM_ALIKE))
         for pixels, left, right in (own, 0, 1), (alike, 1.3, 1.3 + NUM_ALIKE):
-            ax.imshow(pixels, extent=(left, right, len(speaking) - 0.5, -0.5), origin="upper")
-        for row, each in enumerate(speaking):
+            ax.imshow(pixels, extent=(left, right, len(evidence) - 0.5, -0.5), origin="upper")
+        for row, each in enumerate(evidence):
             ax.add_patch(Rectangle((-0.3, row - 0.5), 0.22, 0.94, facecolor=colours[each.part]))
         ax.set_xticks([0.5, 1.3 + NUM_ALIKE / 2], ["This photo", "Training photos"], size="small")
         ax.set_xlim(-0.3, 1.3 + NUM_ALIKE)
         ax.xaxis.tick_top()
     else:
-        fills = [colours[each.part] for each in speaking]
-        ax.barh(range(len(speaking)), [each.nats for each in speaking], color=fills)
-        ax.set(xlabel="Nats for the label", ylim=(max(len(speaking), 1) - 0.5, -0.5))
+        fills = [colours[each.part] for each in evidence]
+        ax.barh(range(len(evidence)), [each.nats for each in evidence], color=fills)
+        ax.set(xlabel="Nats for the label", ylim=(max(len(evidence), 1) - 0.5, -0.5))

@@ -14,7 +14,7 @@ from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
-from sharedparts.plots.canvas import NothingToDrawError
+from sharedparts.plots.canvas import MissingModelError
 from sharedparts.results import Results
 
 _FEATURES_PER_CATEGORY = 4000
@@ -34,7 +34,7 @@ def replicated(
 ) -> tuple[Corpus, Draw]:
     """Subsample the training features, and simulate the named sites for them at each draw."""
     if results.task.model is None:
-        raise NothingToDrawError(
+        raise MissingModelError(
             "Replicated data needs your own model, which is not saved with the run. Pass it "
             "again: load(path, model=...)."
         )

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from sharedparts.model import Corpus
 from sharedparts.model.scoring.likelihood import averaged
 from sharedparts.recognition.background import per_image, under_the_average_image
-from sharedparts.recognition.folds import as_if_new
+from sharedparts.recognition.folds import cross_validated_scores
 from sharedparts.recognition.scores import Scores
 from sharedparts.results import Results
 
@@ -46,7 +46,7 @@ def limit_for(results: Results, rate: float) -> float:
 def known_familiarities(results: Results) -> list[float]:
     """Return the training images' cross-validated familiarities, sorted. The result is cached."""
     if results.familiarities is None:
-        images, scores = as_if_new(results)
+        images, scores = cross_validated_scores(results)
         results.familiarities = []
         if len(images):
             found = familiarity(results, results.task.corpus[images], averaged(scores))

@@ -9,7 +9,7 @@ from scipy.stats import chi
 
 from sharedparts.inference.posterior.diagnosis import Agreement, Diagnosis, diagnosis_given
 from sharedparts.inference.posterior.modes import is_refined
-from sharedparts.recognition.folds import as_if_new
+from sharedparts.recognition.folds import cross_validated_scores
 from sharedparts.results import Results
 
 _NUM_REFITS = 100
@@ -33,7 +33,7 @@ def agreement_of(results: Results) -> Agreement:
     can_differ = min(task.recipe["num_chains"], task.corpus.num_categories) > 1
     can_differ &= not is_refined(results.posterior)
     if results.agreement is None and predicts and can_differ:
-        results.agreement = measured_agreement(as_if_new(results)[1])
+        results.agreement = measured_agreement(cross_validated_scores(results)[1])
     return results.agreement or Agreement()
 
 

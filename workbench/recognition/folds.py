@@ -26,7 +26,7 @@ from sharedparts.model.scoring.likelihood import every_category
 from sharedparts.results import Results
 
 _NUM_FOLDS, _FEWEST_IMAGES, _MOST_IMAGES = 5, 100, 250
-_SWEEPS_TO_FORGET = 6
+_SWEEPS_WITHOUT_THE_FOLD = 6
 _BUDGET = 3e8  # A limit on features × parts × categories, which takes a few seconds per chain.
 
 
@@ -45,7 +45,7 @@ def photo_folds(corpus: Corpus, num_folds: int) -> NDArray[np.intp]:
     return folds
 
 
-def as_if_new(
+def cross_validated_scores(
     results: Results,
 ) -> tuple[Int[np.ndarray, " image"], Float[np.ndarray, "image chain category"]]:
     """Return the indices of some training images, and their cross-validated scores.
@@ -53,8 +53,8 @@ def as_if_new(
     Each fold is removed from each chain's last state, so no second fit is needed. That requires the
     model's conditional distributions. For a model without them, no images are returned.
     """
-    if "as if new" in results.cache:
-        return results.cache["as if new"]
+    if "cross-validated scores" in results.cache:
+        return results.cache["cross-validated scores"]
     corpus, scorer = results.task.corpus, results.scorer()
     folds, num_chains = photo_folds(corpus, _NUM_FOLDS), results.task.recipe["num_chains"]
     scores = np.full((len(corpus), num_chains, corpus.num_categories), np.nan)
@@ -66,7 +66,7 @@ def as_if_new(
         for fold in used if problem.structure.has_estimates else ():
             left_out = folds == fold
             states = stacked(
-                [_forgetting(results, problem, left_out, x) for x in range(num_chains)]
+                [_estimate_without(results, problem, left_out, x) for x in range(num_chains)]
             )
             parameters = parameters_of(call, problem.structure, states)
             # An image must not be scored with the θ that was fitted to it.
@@ -80,11 +80,11 @@ def as_if_new(
             choices = every_category(corpus[images], corpus.num_categories)
             scores[images] = without.by_state(corpus[images], choices)
     scored = np.flatnonzero(~np.isnan(scores).any(axis=(1, 2)))
-    results.cache["as if new"] = scored, scores[scored]
-    return results.cache["as if new"]
+    results.cache["cross-validated scores"] = scored, scores[scored]
+    return results.cache["cross-validated scores"]
 
 
-def _forgetting(
+def _estimate_without(
     results: Results, problem: Problem, left_out: NDArray[np.bool_], chain: int
 ) -> Draw:
     """Return a chain's point estimate Θ̂ with some images left out.
@@ -115,7 +115,9 @@ def _forgetting(
     given = {name: draw[name] for name in problem.structure.latent}
     key = jax.device_put(np.array([1, chain], np.uint32))
     state = kernel.first_state(
-        key, problem, _SWEEPS_TO_FORGET, given | {"assignments": assignments[order]}
+        key, problem, _SWEEPS_WITHOUT_THE_FOLD, given | {"assignments": assignments[order]}
     )
-    state, _ = advanced(kernel.without_model(), problem, jax.device_get(state), _SWEEPS_TO_FORGET)
+    state, _ = advanced(
+        kernel.without_model(), problem, jax.device_get(state), _SWEEPS_WITHOUT_THE_FOLD
+    )
     return estimate(problem, state.assignments, state.draw, state.reference_posterior)

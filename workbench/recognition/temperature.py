@@ -12,7 +12,7 @@ from scipy.special import log_softmax, softmax
 
 from sharedparts.model import Corpus
 from sharedparts.model.scoring.likelihood import averaged
-from sharedparts.recognition.folds import as_if_new
+from sharedparts.recognition.folds import cross_validated_scores
 from sharedparts.recognition.scores import Scores, check_tells_categories_apart
 from sharedparts.results import Results
 
@@ -37,7 +37,7 @@ def tempered(scores: Scores, lengths: Counts, temperature: float) -> Scores:
 def temperature_of(results: Results) -> float:
     """Return the run's temperature, which is fitted on first use."""
     if results.temperature is None:
-        images, scores = as_if_new(results)
+        images, scores = cross_validated_scores(results)
         corpus = results.task.corpus
         truth, lengths = corpus.category_index[images], corpus.lengths[images]
         results.temperature = fit_temperature(averaged(scores), truth, lengths)

@@ -15,7 +15,13 @@ from sharedparts import plots
 from sharedparts.estimator import SharedParts, results_of
 from sharedparts.evaluation import Evaluation
 from sharedparts.model.corpus import OBJECT
-from sharedparts.plots.canvas import AxesArray, NothingToDrawError, offscreen, single_axes
+from sharedparts.plots.canvas import (
+    AxesArray,
+    MissingModelError,
+    NothingToDrawError,
+    offscreen,
+    single_axes,
+)
 from sharedparts.plots.framing import Dims
 from sharedparts.plots.pixels import MissingPhotoError, has_photos
 
@@ -69,9 +75,10 @@ def charts_of(
             with offscreen():
                 figures = dict.fromkeys(ax.figure for ax in np.ravel(draw()))
             charts[name] = [*map(_chart, figures)]
-        except (NothingToDrawError, MissingPhotoError) as error:
-            is_mendable = isinstance(error, MissingPhotoError) or "load(path, model=" in str(error)
-            reasons += [str(error)] * is_mendable
+        except (MissingModelError, MissingPhotoError) as error:  # The user can put these right.
+            reasons.append(str(error))
+        except NothingToDrawError:
+            continue
     return charts, list(dict.fromkeys(reasons))
 
 

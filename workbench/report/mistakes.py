@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sharedparts.model import Corpus
-from sharedparts.plots.evidence import dot_areas, witnesses
+from sharedparts.plots.evidence import dot_areas, evidence_by_part
 from sharedparts.plots.pixels import MissingPhotoError, has_photos
 from sharedparts.plots.text import image_noun
 from sharedparts.recognition.explanation import explained
@@ -74,7 +74,7 @@ def mistake_of(explorer: Explorer, image: Corpus, predicted: int) -> Mistake:
             parts=parts, evidence=evidence.clip(min=0), rivals=np.array([[category]])
         )
         rows = []
-        for number, nats, feature, alike in witnesses(state, image, own)[:_PARTS_PER_SIDE]:
+        for number, nats, feature, alike in evidence_by_part(state, image, own)[:_PARTS_PER_SIDE]:
             if not round(nats, 1):
                 break
             strips = []
