@@ -2,7 +2,7 @@
 
 SHAREDPARTS_DATA=FOLDER python benchmarks/speed.py [--parts 32 256] [--simulated] [...]
 
-Contenders take turns, and CPU time is measured, so that a busy machine slows them all alike.
+The contenders take turns, so that they all meet the same load from the machine's other work.
 """
 
 import argparse
@@ -76,14 +76,14 @@ def leapfrog(corpus, num_parts):
 
 
 def race(contenders, num_turns):
-    """The median nanoseconds per feature of each, after a turn to compile."""
+    """Each contender's nanoseconds per feature in every turn, after a turn to compile."""
     times = {name: [] for name in contenders}
     for _ in range(num_turns + 1):
         for name, (advance, num_features) in contenders.items():
             begun = time.process_time()
             advance()
             times[name].append((time.process_time() - begun) / num_features * 1e9)
-    return {name: np.median(values[1:]) for name, values in times.items()}
+    return {name: np.array(values[1:]) for name, values in times.items()}
 
 
 def simulated_corpus():
@@ -97,10 +97,14 @@ def against_tomotopy(corpus, num_parts, names):
     contenders |= {name: under_mcmc(name, corpus, num_parts, num_sweeps) for name in names}
     if num_parts <= 64:  # The gradient holds several features × parts arrays.
         contenders["nuts, one gradient"] = leapfrog(corpus, num_parts)
-    times = race(contenders, num_turns=5)
-    print(f"{num_parts} parts")
-    for name, each in times.items():
-        print(f"  {name:20}{each:7.0f} ns per feature {each / times['tomotopy']:6.2f} × tomotopy")
+    times = race(contenders, num_turns=21)
+    # On a shared machine, other work slows the vectorised samplers more than it slows tomotopy.
+    # The fastest turn is the nearest to what an idle machine gives.
+    for summary, title in ((np.median, "median"), (np.min, "fastest")):
+        print(f"{num_parts} parts, {title} turn")
+        for name, each in times.items():
+            ratio = summary(each) / summary(times["tomotopy"])
+            print(f"  {name:20}{summary(each):7.0f} ns per feature {ratio:6.2f} × tomotopy")
 
 
 def scaling(corpus, names):
@@ -120,7 +124,8 @@ def scaling(corpus, names):
     print(f"base: {base}, 32 parts. Ten times as many cost this much more time (and memory):")
     for name in names:
         runs = {case: under_mcmc(name, *size)[0] for case, size in cases.items()}
-        times = race({case: (run, 1) for case, run in runs.items()}, 3)
+        turns = race({case: (run, 1) for case, run in runs.items()}, 3)
+        times = {case: np.median(values) for case, values in turns.items()}
         costs = (
             f"{case} {times[case] / times['base']:.1f} ({run.memory / runs['base'].memory:.1f})"
             for case, run in runs.items()

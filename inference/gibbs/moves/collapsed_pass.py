@@ -148,7 +148,7 @@ def collapsed_pass(
     if shortlists is None:  # A loop over all parts is quicker with a full table.
         betas = jnp.broadcast_to(betas, statistics.word_counts.shape)
     else:
-        alphas *= jnp.where(state.iteration < -_SETTLING_SWEEPS, _WARM_UP_ALPHA, 1)
+        alphas *= jnp.where(jnp.less(state.iteration, -_SETTLING_SWEEPS), _WARM_UP_ALPHA, 1)
         alphas = jnp.where(state.adapting, alphas, parameters.part_weights)
         counts_weights &= state.adapting
     beta_rows, beta_sums = betas.reshape(-1, betas.shape[-1]), betas.sum(axis=1)
