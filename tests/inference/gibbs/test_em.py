@@ -173,7 +173,7 @@ def test_incremental_em_reaches_the_fixed_point_of_direct_em(problem, statistics
             return tracker.close(cache, tracker.open(cache, image), image, read(image_parts, image))
 
         cache = em.Cache.build(problem, image_parts, first)
-        return jax.lax.fori_loop(0, 2000 * len(CORPUS), visit, cache).reference_posterior
+        return jax.lax.fori_loop(0, 2000 * len(CORPUS), visit, cache).r_posterior
 
     direct = first
     for _ in range(2000):
