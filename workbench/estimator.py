@@ -93,8 +93,8 @@ class SharedParts(Conventions):
             False gives the model for images that are already aligned.
         inference: A name from `sharedparts.inference.algorithms()`. "auto" takes "gibbs-em" if that
             can sample the model, and otherwise "blocked". `inference_` records the choice.
-        num_chains: The number of chains, which run in parallel, one per core. If you do not set it,
-            a table of points gets four.
+        num_chains: The number of chains, which run in parallel, one per core. If you leave this
+            argument out, a table of points gets four and other data gets two.
         num_warmup: The number of iterations before the first draw.
         num_samples: The number of draws per chain.
         random_state: The random seed. None takes a fresh one.

@@ -33,7 +33,7 @@ def compare(
     Args:
         estimators: The estimators by name. They may differ in anything except their vocabulary.
             Copies are fitted, so the estimators themselves are unchanged.
-        train: Labelled photos or a corpus.
+        train: Labelled photos, a corpus, or a table that the estimators' `columns` describe.
         test: Held-out data. None holds out a quarter of `train`, unless `folds` is given.
         time_budget: The limit on sampling time, in seconds per estimator and fold. A fit that
             reaches it is marked `cut_short`.

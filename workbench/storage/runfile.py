@@ -10,7 +10,7 @@ from sharedparts.files import PathName
 from sharedparts.identity import Signature
 from sharedparts.inference.history import History
 from sharedparts.inference.posterior.alignment import renumbered
-from sharedparts.inference.posterior.datatree import sites_in
+from sharedparts.inference.posterior.datatree import in_stacking_order, sites_in
 from sharedparts.inference.posterior.diagnosis import Agreement
 from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.model.call import NAMED_MODELS, Draw, Model
@@ -94,7 +94,9 @@ def read_run(
             read_signature(tree),
         )
         groups = {
-            name: tree[name].to_dataset() for name in schema.ARVIZ_GROUPS if name in tree.children
+            name: in_stacking_order(tree[name].to_dataset())
+            for name in schema.ARVIZ_GROUPS
+            if name in tree.children
         }
         posterior = xr.DataTree.from_dict(groups)
         posterior.attrs |= {

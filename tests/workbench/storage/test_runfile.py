@@ -72,6 +72,21 @@ def test_arviz_opens_a_run_directly(saved):
         assert tree["posterior"]["category"].values.tolist()[0] == "category 0"
 
 
+def test_arviz_summarises_a_whole_run_under_the_right_labels(toy_run, tmp_path):
+    import arviz_stats
+
+    toy_run.save(tmp_path / "run.nc")
+    with xr.open_datatree(tmp_path / "run.nc", engine="h5netcdf") as opened:
+        for tree in (toy_run.posterior_, opened, load(tmp_path / "run.nc").posterior_):
+            few = dict.fromkeys(["category", "part", "image", "word"], slice(3))
+            posterior = tree["posterior"].to_dataset().isel(few)
+            table = arviz_stats.summary(posterior, kind="stats", round_to="none")
+            for name, means in posterior.mean(["chain", "draw"]).items():
+                for index, mean in means.to_series().items():
+                    label = f"{name}[{', '.join(map(str, index))}]"
+                    assert table.loc[label, "mean"] == pytest.approx(mean, abs=1e-5), label
+
+
 @pytest.mark.parametrize("labels", [["007", "NA", "<b>猫"], [7, 1, 3], [0.5, 2.0, 0.5], None])
 def test_a_corpus_file_keeps_labels_and_names_as_they_are(labels, tmp_path):
     rng = np.random.default_rng(0)
