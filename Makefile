@@ -21,8 +21,9 @@ test-slow: $(UV)
 
 # The slow tests of the samplers' exactness, which are worth running under each version of JAX.
 test-exact: $(UV)
-	$(RUN) pytest -n auto --dist worksteal -m slow tests/inference/gibbs \
-		-k "with_reference_positions or shortlists_keep or (keeps_the_joint and hierarchy)"
+	$(RUN) pytest -n auto --dist worksteal -m slow tests/inference \
+		-k "with_reference_positions or shortlists_keep or (keeps_the_joint and hierarchy) \
+		or assignments_follow or an_empty_part or the_sum_and_its_derivatives"
 
 test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest

@@ -19,6 +19,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "length"), [*((name, 30) for name in FAMILIES), ("student per axis", 5)]
 )

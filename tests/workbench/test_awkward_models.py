@@ -167,6 +167,7 @@ def test_awkward_names_of_sites_plates_and_categories_are_saved(tmp_path):
     assert set(run.predict(CORPUS)) <= set(labels)
 
 
+@pytest.mark.slow
 def test_a_fit_outlives_a_checkpoint_that_cannot_be_written(tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
@@ -177,6 +178,7 @@ def test_a_fit_outlives_a_checkpoint_that_cannot_be_written(tmp_path, monkeypatc
     np.testing.assert_array_equal(run.assignments_, fit().assignments_)
 
 
+@pytest.mark.slow
 def test_labels_that_have_no_evidence_are_not_given_in_silence():
     empty = Corpus.from_arrays([[2, 3], []], [np.zeros((2, 2)), []], num_words=6)
     with pytest.warns(UserWarning, match="no features"):

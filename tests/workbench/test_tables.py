@@ -147,6 +147,7 @@ def test_names_last_through_files_arviz_and_explanations(run, tables, tmp_path):
     assert load_corpus(tmp_path / "corpus.nc").to_frame().equals(marked.to_frame())
 
 
+@pytest.mark.slow
 def test_parts_are_drawn_where_their_points_are(run, tables, tmp_path):
     with offscreen():
         panels = plots.category_parts(run)
@@ -180,6 +181,7 @@ def test_a_user_picks_two_of_three_axes(quick, tables):
     assert max(abs(x.center[1]) for x in ax.findobj(Ellipse)) == pytest.approx(0.01, abs=0.003)
 
 
+@pytest.mark.slow
 def test_the_group_check_flags_only_a_model_that_lacks_the_groups_shifts(run, quick, tables):
     assert not variation(run, [0, 1, 2], 0)["misfit"].any()
     shifted = table_of(simulate(images_per_category=8, features_per_image=30, reference_sd=0.6)[0])

@@ -55,7 +55,9 @@ def log_joint(model, parts, corpus=CORPUS, priors=PRIORS):
     return total
 
 
-@pytest.mark.parametrize("model", [shared_parts, unshared_parts, author_topic, lda])
+@pytest.mark.parametrize(
+    "model", [shared_parts, pytest.param(unshared_parts, marks=pytest.mark.slow), author_topic, lda]
+)
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_assignments_follow_the_enumerated_posterior(kernel, model, unoptimised):
     everything = np.array(list(itertools.product([0, 1], repeat=5)))

@@ -52,6 +52,7 @@ def test_planted_parts_are_recovered_and_one_seed_gives_one_result(
         assert errors.std(axis=0).max() < 0.1  # Two posterior deviations, against a spread of 0.3.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_an_empty_part_and_identical_positions_give_finite_draws(kernel, planted, sweeps, priors):
     (corpus, _), kernel = planted, kernel(shared_parts)

@@ -86,6 +86,7 @@ def test_a_fit_that_does_not_resume_keeps_the_earlier_checkpoint(interrupted, qu
     assert interrupted.with_suffix(".1").read_bytes() == earlier
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_the_draws_survive_whatever_follows_sampling(

@@ -109,6 +109,7 @@ def test_a_refined_run_is_saved_and_extended(refined, tmp_path):
     assert longer.posterior_["independent_chains"].equals(refined.posterior_["independent_chains"])
 
 
+@pytest.mark.slow
 def test_chains_that_part_are_restarted_and_a_spent_budget_is_admitted(unequal, monkeypatch):
     rounds, finish = [], sampling.finish
 
@@ -126,6 +127,7 @@ def test_chains_that_part_are_restarted_and_a_spent_budget_is_admitted(unequal, 
     assert len(rounds) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [[0] * 9 + [1], [0, 1] * 5], ids=["one of ten", "five of ten"])
 def test_two_equally_good_modes_are_never_called_converged(axes):
     run = in_modes(square(1.0), axes)
@@ -134,6 +136,7 @@ def test_two_equally_good_modes_are_never_called_converged(axes):
     assert diagnosis.verdict == "converged within one mode"
 
 
+@pytest.mark.slow
 def test_an_approximate_run_is_refined_by_the_exact_sampler(fitted):
     refined = fitted.refine()
     assert (fitted.inference_, refined.inference_) == ("gibbs-em", "blocked")

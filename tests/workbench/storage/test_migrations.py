@@ -118,6 +118,7 @@ def test_a_version_2_run_refuses_another_function():
         load(VERSION_2 / "conditioned.nc", model=lambda corpus, num_parts: shared_parts(corpus, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("digest_differs", [False, True])
 @pytest.mark.parametrize("made_with", ["jax_0.10", "jax_0.12"])
 def test_a_run_knows_its_function_under_another_version_of_jax(

@@ -39,6 +39,7 @@ def test_saving_and_loading_changes_nothing(toy_run, toys, tmp_path):
     np.testing.assert_array_equal(run.predict_proba(test), toy_run.predict_proba(test))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "bound"), [(200, 256), (200, 0.1), (128, 0.1)])
 def test_a_saved_run_extends_to_an_unbroken_one(quick, planted, tmp_path, first, bound):
     train, test = planted
