@@ -168,7 +168,10 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
             "tell them apart."
         ]
     if (approximate := bool(tree.attrs.get("approximate", False))) and "loss" not in stats:
-        notes += [f"{tree.attrs['algorithm']} is approximate; the blocked sampler is exact."]
+        notes += [
+            f"The sampler {tree.attrs['algorithm']} is approximate, so do not report its "
+            "intervals. Call refine(), or use the blocked sampler."
+        ]
     wrapper = textwrap.TextWrapper(_LINE_WIDTH, break_on_hyphens=False)
     return Diagnosis(
         verdict,

@@ -35,7 +35,8 @@ def category_parts(
     """Draw the position distributions of each category's parts, with one panel per category.
 
     Each part is an ellipse at two standard deviations, which is bolder the larger its weight θ in
-    the category. A dashed ellipse marks a part that was not found by every chain.
+    the category. A dashed ellipse marks a part that was not found by every chain. A multivariate
+    Student-t part is drawn from its scale matrix, because it may have no covariance.
 
     Positions are offsets x − r from the reference position, so a shared part has the same position
     and number in every panel. A table of points is drawn in its own coordinates instead, with each
