@@ -78,11 +78,20 @@ def _pairwise_sum(terms: Sequence[Array] | Array) -> Array:
 
 
 def relative_weights(log_weights: Float[Array, " part"], current: Float[Array, ""]) -> Array:
-    """Weights relative to that of a feature's current part, which saves finding their maximum.
+    """Weights relative to that of a feature's current part, which saves finding their maximum."""
+    return capped_exp(log_ratios(log_weights, current))
 
-    The cap prevents overflow. It only binds in states whose probability is below e^−60.
+
+def log_ratios(log_weights: Float[Array, " part"], current: Float[Array, ""]) -> Array:
+    """Subtract the current part's log weight, which is −∞ if a chain starts at a density of 0."""
+    return log_weights - jnp.maximum(current, -1e30)
+
+
+def capped_exp(gaps: Array) -> Array:
+    """Exponentiate `log_ratios`, with a cap that prevents overflow.
+
+    The cap only binds in states whose probability is below e^−60.
     """
-    gaps = log_weights - jnp.maximum(current, -1e30)  # A chain may start where the density is 0.
     gaps = jnp.where(gaps < 60, gaps, 60)
     return _exp(jnp.where(gaps > -70, gaps, -70)) if gaps.dtype == jnp.float32 else jnp.exp(gaps)
 

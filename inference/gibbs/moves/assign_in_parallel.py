@@ -25,7 +25,13 @@ from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import SMALL
 from sharedparts.model.numerics.loops import as_one_kernel, gather, read, write
 from sharedparts.model.numerics.precision import safe_log
-from sharedparts.model.numerics.variates import pick, pick_by_totals, pick_each, relative_weights
+from sharedparts.model.numerics.variates import (
+    capped_exp,
+    log_ratios,
+    pick,
+    pick_by_totals,
+    pick_each,
+)
 from sharedparts.model.position_families import AnyFamily
 from sharedparts.model.rows import Rows
 from sharedparts.model.tabulation import Tabulated
@@ -33,6 +39,9 @@ from sharedparts.model.tabulation import Tabulated
 # The most feature × part entries per tile, on an accelerator and on a CPU.
 _TILE_ENTRIES, _CPU_TILE_ENTRIES = 2**25, 2**15
 _KERNEL_TILE, _MOST_UNROLLED_PARTS = 64, 256
+# With this many choices per feature, it is faster to exponentiate a whole tile at once. Doing so
+# feature by feature lengthens a chain of dependent instructions that the processor must wait for.
+_EXPONENTIATED_BY_TILE = range(16, 65)
 
 
 class Feature(NamedTuple):
@@ -55,7 +64,7 @@ class Feature(NamedTuple):
     block: Any = None
 
 
-Weights = Callable[[Feature], Float[Array, " choice"]]
+LogWeights = Callable[[Feature], Float[Array, " choice"]]
 
 
 def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
@@ -90,31 +99,31 @@ def _from_all(mixture: Mixture, current_is_likely: bool, features: Feature) -> A
     """Draw each feature's part from among all parts."""
     log_joints = mixture.log_joints()
 
-    def weights(feature: Feature) -> Float[Array, " part"]:
+    def log_weights(feature: Feature) -> Float[Array, " part"]:
         logs = log_joints(*feature[:3])
-        return relative_weights(logs, read(logs, feature.part) if current_is_likely else logs.max())
+        return log_ratios(logs, read(logs, feature.part) if current_is_likely else logs.max())
 
     is_small = _is_arithmetic(mixture) and mixture.num_parts <= _MOST_UNROLLED_PARTS
-    return _choose(weights, mixture.width, is_small, features)
+    return _choose(log_weights, mixture.width, is_small, features)
 
 
 def _from_shortlists(mixture: Mixture, lists: Shortlists, features: Feature) -> Array:
     """Draw one entry of each feature's shortlist."""
     _, num_blocks, size = lists.factors.shape
     log_joints, of_listed = mixture.log_joints(), _listed_log_joints(mixture, lists)
+    log_factors = jnp.log(lists.factors).reshape(-1, size)
 
-    def weights(feature: Feature) -> Float[Array, " entry"]:
+    def log_weights(feature: Feature) -> Float[Array, " entry"]:
         category = read(mixture.categories, feature.image)
-        factors = read(lists.factors.reshape(-1, size), category * num_blocks + feature.block)
-        current = read(log_joints(*feature[:3]), feature.part)
-        return factors * relative_weights(of_listed(feature), current)
+        logs = of_listed(feature) + read(log_factors, category * num_blocks + feature.block)
+        return log_ratios(logs, read(log_joints(*feature[:3]), feature.part))
 
     is_small = _is_arithmetic(mixture)
     width = size if is_small else mixture.width
-    return _choose(weights, width, is_small, features)
+    return _choose(log_weights, width, is_small, features)
 
 
-def _listed_log_joints(mixture: Mixture, lists: Shortlists) -> Weights:
+def _listed_log_joints(mixture: Mixture, lists: Shortlists) -> LogWeights:
     """Return a function from a feature to the log joint density of each part on its list.
 
     Picking entries out of an array costs more than the arithmetic. So the tables of the weights
@@ -163,35 +172,35 @@ def _is_arithmetic(mixture: Mixture) -> bool:
     return not mixture.descriptor_families and all(family.is_elementwise for family in others)
 
 
-def _choose(weights: Weights, width: int, fits_one_kernel: bool, features: Feature) -> Array:
-    """Draw one index per feature in proportion to `weights`, by the best loop for the device."""
-    on_cpu = partial(in_tiles, weights, _CPU_TILE_ENTRIES // width)
+def _choose(log_weights: LogWeights, width: int, fits_one_kernel: bool, features: Feature) -> Array:
+    """Draw one index per feature in proportion to its weights, by the best loop for the device."""
+    on_cpu = partial(in_tiles, log_weights, _CPU_TILE_ENTRIES // width)
     return jax.lax.platform_dependent(
         features,
-        cpu=partial(_in_one_kernel, weights) if fits_one_kernel else on_cpu,
-        default=partial(in_tiles, weights, _TILE_ENTRIES // width),
+        cpu=partial(_in_one_kernel, log_weights) if fits_one_kernel else on_cpu,
+        default=partial(in_tiles, log_weights, _TILE_ENTRIES // width),
     )
 
 
-def in_tiles(weights: Weights, size: int, features: Feature) -> Int[Array, " feature"]:
-    """Draw one index per feature in proportion to `weights`, vectorised over `size` features."""
+def in_tiles(log_weights: LogWeights, size: int, features: Feature) -> Int[Array, " feature"]:
+    """Draw one index per feature in proportion to its weights, vectorised over `size` features."""
 
     def choose(feature: Feature) -> Array:
-        found = weights(feature)
-        way = pick if len(found) <= _MOST_UNROLLED_PARTS else pick_by_totals
-        return way(found, feature.uniform)
+        weights = capped_exp(log_weights(feature))
+        way = pick if len(weights) <= _MOST_UNROLLED_PARTS else pick_by_totals
+        return way(weights, feature.uniform)
 
     return jax.lax.map(choose, features, batch_size=max(size, 1))
 
 
-def _in_one_kernel(weights: Weights, features: Feature) -> Array:
+def _in_one_kernel(log_weights: LogWeights, features: Feature) -> Array:
     """Do the work of `in_tiles` in one fused loop, for a CPU.
 
     Within a tile, the weights are vectorised over parts and the choices are vectorised over
     features.
     """
-    uniforms, like = features.uniform, jax.eval_shape(lambda: weights(read(features, 0)))
-    size = min(_KERNEL_TILE, len(uniforms))
+    uniforms, like = features.uniform, jax.eval_shape(lambda: log_weights(read(features, 0)))
+    size, by_tile = min(_KERNEL_TILE, len(uniforms)), like.size in _EXPONENTIATED_BY_TILE
 
     def visit_tile(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         assignments, table = state
@@ -199,10 +208,12 @@ def _in_one_kernel(weights: Weights, features: Feature) -> Array:
         first = jnp.minimum(index * size, len(uniforms) - size)
 
         def fill(row: Array, rows: Array) -> Array:
-            return write(rows, row, weights(read(features, first + row)))
+            logs = log_weights(read(features, first + row))
+            return write(rows, row, logs if by_tile else capped_exp(logs))
 
         # Unrolling saves 5% of a sweep, which repays the extra compilation on a large corpus.
         table = jax.lax.fori_loop(0, size, fill, table, unroll=2 if len(uniforms) > SMALL else 1)
+        table = capped_exp(table) if by_tile else table
         levels = jax.lax.dynamic_slice_in_dim(uniforms, first, size)
         chosen = pick_each(table, levels)
         return jax.lax.dynamic_update_slice_in_dim(assignments, chosen, first, 0), table
