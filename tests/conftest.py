@@ -12,6 +12,10 @@ def pytest_configure(config):
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.cache.mkdir("jax"))
         os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
+        # A folder's conftest may have imported JAX already. Entries written without the size
+        # lack their access times, and would make a later run that has the size fail.
+        if jax := sys.modules.get("jax"):
+            jax.config.update("jax_compilation_cache_max_size", 2**30)
 
 
 def pytest_runtest_teardown(item):
