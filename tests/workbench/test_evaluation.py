@@ -24,6 +24,7 @@ def test_figures_agree_with_scikit_learn(fitted, planted):
     assert result.detection_auc == {}
 
 
+@pytest.mark.slow
 def test_objects_are_told_from_background(toy_run, toys):
     result = evaluate(toy_run, toys / "test", negatives=toys / "background" / "test")
     assert list(result.detection_auc) == toy_run.classes_.tolist()

@@ -208,6 +208,7 @@ def test_an_absurd_scale_is_refused(command, run_file, toys):
     assert (status, "scales" in errors) == (2, True)
 
 
+@pytest.mark.slow
 def test_predict_explains_and_abstains(command, run_file, toys, tmp_path):
     photos = min((toys / "test").glob("*/*")), min((toys / "background" / "test").iterdir())
     status, output, errors = command("predict", run_file, *photos, "--abstain=.05", "--explain=why")

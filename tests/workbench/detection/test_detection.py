@@ -259,6 +259,7 @@ def test_suppression_keeps_neighbours_and_drops_nested_boxes():
     np.testing.assert_equal(candidates, before)
 
 
+@pytest.mark.slow
 def test_a_saved_fit_to_uncropped_photos_boxes_the_objects(toy_run, tmp_path):
     truth = draw_scenes(tmp_path / "scenes", num_scenes=2)
     toy_run.save(tmp_path / "run.nc")

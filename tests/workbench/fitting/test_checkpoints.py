@@ -32,6 +32,7 @@ def interrupted(quick, planted, tmp_path, monkeypatch):
     return tmp_path / "checkpoint"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("iteration", "error"), [(10, KeyboardInterrupt), (75, Killed)])
 def test_a_resumed_fit_equals_an_unbroken_one(
     fitted, quick, planted, tmp_path, monkeypatch, iteration, error

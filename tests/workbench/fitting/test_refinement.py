@@ -99,6 +99,7 @@ def test_refining_samples_the_best_mode_and_remembers_the_others(unequal, refine
         assert plots.part_stability(refined).get_title().startswith("0 of 2 parts recur")
 
 
+@pytest.mark.slow
 def test_a_refined_run_is_saved_and_extended(refined, tmp_path):
     refined.save(tmp_path / "run.nc")
     longer = load(tmp_path / "run.nc").set_params(progress=False)

@@ -152,6 +152,7 @@ def test_the_sharing_matrix_is_labelled_rightly_and_puts_like_beside_like(toy_ru
     assert sorted(min(link.get_ydata()) for link in lowest) == [0, 2, 4]
 
 
+@pytest.mark.slow
 def test_checks_pass_the_data_that_was_fitted_and_fail_other_data(fitted):
     def shares(run):
         labels = [check(run)[0].get_xlabel() for check in (plots.word_check, plots.position_check)]
