@@ -83,7 +83,10 @@ def relative_weights(log_weights: Float[Array, " part"], current: Float[Array, "
 
 
 def log_ratios(log_weights: Float[Array, " part"], current: Float[Array, ""]) -> Array:
-    """Subtract the current part's log weight, which is −∞ if a chain starts at a density of 0."""
+    """Subtract the current part's log weight from every log weight.
+
+    A chain may start where the density is 0. The floor then keeps −∞ minus −∞ from giving NaN.
+    """
     return log_weights - jnp.maximum(current, -1e30)
 
 

@@ -39,8 +39,9 @@ from sharedparts.model.tabulation import Tabulated
 # The most feature × part entries per tile, on an accelerator and on a CPU.
 _TILE_ENTRIES, _CPU_TILE_ENTRIES = 2**25, 2**15
 _KERNEL_TILE, _MOST_UNROLLED_PARTS = 64, 256
-# With this many choices per feature, it is faster to exponentiate a whole tile at once. Doing so
-# feature by feature lengthens a chain of dependent instructions that the processor must wait for.
+# If the number of choices per feature is in this range, the log weights are exponentiated for a
+# whole tile at once. Doing it feature by feature lengthens a chain of dependent instructions that
+# the processor must wait for. Outside the range, feature by feature is the faster way.
 _EXPONENTIATED_BY_TILE = range(16, 65)
 
 
