@@ -18,7 +18,7 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.mixture import GaussianMixture
 
 from sharedparts import SharedParts
-from sharedparts.data import Reader
+from sharedparts.inputs.data import Reader
 
 COLUMNS = {"image": "group", "word": "type", "label": "category"}
 XY = ["x", "y"]

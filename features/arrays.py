@@ -1,6 +1,5 @@
-"""What the feature types share: array types, grey levels, resizing and checks on settings."""
+"""What the feature types share: array types, grey levels and resizing."""
 
-from numbers import Integral, Real
 from typing import NamedTuple, cast
 
 import cv2
@@ -37,12 +36,3 @@ def square_rooted(histograms: cv2.typing.MatLike) -> Descriptors:
     """Unit vectors whose Euclidean distance is the histograms' Hellinger distance (RootSIFT)."""
     totals = np.maximum(histograms.sum(axis=1, keepdims=True), 1e-12)
     return np.sqrt(histograms / totals, dtype=np.float32)
-
-
-def check_settings(minimum: float, *, whole: bool = False, **settings: object) -> None:
-    """Raise an error for any setting that is not a finite number of at least `minimum`."""
-    for name, value in settings.items():
-        is_number = isinstance(value, Integral if whole else Real)
-        if not (is_number and minimum <= cast(float, value) < np.inf):
-            kind = "a whole number" if whole else "a number"
-            raise ValueError(f"{name} must be {kind} of at least {minimum}, not {value!r}.")

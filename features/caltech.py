@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sharedparts.features.arrays import check_settings
 from sharedparts.features.listing import PathName
+from sharedparts.model.validation import check_settings
 
 URL = "https://data.caltech.edu/records/mzrjq-6wc02/files/caltech-101.zip?download=1"
 SHA256 = "331234750fc7f77520e50d9565e8b6907b03565e30320da1401130db08c61f91"

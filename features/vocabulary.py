@@ -16,11 +16,12 @@ from threadpoolctl import threadpool_limits
 
 from sharedparts.features import extraction, projection, quantisation
 from sharedparts.features.annotations.annotated import annotated_photos
-from sharedparts.features.arrays import Described, Descriptors, Pixels, Points, check_settings
+from sharedparts.features.arrays import Described, Descriptors, Pixels, Points
 from sharedparts.features.descriptors import kinds
 from sharedparts.features.descriptors.dinov2 import Dinov2
 from sharedparts.features.listing import PhotoData, PhotoList, photo_list
 from sharedparts.model import Corpus
+from sharedparts.model.validation import check_settings
 
 _MOST_KEPT_BYTES = 2**29  # Of descriptors. With more, `fit_transform` describes the photos twice.
 

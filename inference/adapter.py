@@ -25,8 +25,8 @@ from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.model.call import Draw, Model, ModelCall
 from sharedparts.model.numerics.compilation import run_rarely
-from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import float64_is_on
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.program import Program
 from sharedparts.model.structure import Structure
 

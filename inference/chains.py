@@ -33,8 +33,8 @@ from sharedparts.inference.snapshots import snapshot
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics.compilation import compiled
-from sharedparts.model.numerics.plane import stacked
 from sharedparts.model.numerics.precision import float64_is_on, precision
+from sharedparts.model.numerics.trees import stacked
 from sharedparts.model.structure import Structure
 
 _SECONDS_PER_CHUNK = 0.5

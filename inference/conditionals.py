@@ -27,8 +27,9 @@ from sharedparts.model.call import Draw
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.families import NormalInverseWishart, dirichlet_log_evidence
 from sharedparts.model.numerics.moments import Moments, sum_by
-from sharedparts.model.numerics.plane import Symmetric, Vector, take
+from sharedparts.model.numerics.plane import Symmetric, Vector
 from sharedparts.model.numerics.precision import safe_log
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 
 MeanAndCov = tuple[Vector, Symmetric]

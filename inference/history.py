@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharedparts.model.call import Draw
-from sharedparts.model.numerics.plane import stacked
+from sharedparts.model.numerics.trees import stacked
 
 # At least this many draws per chain are allowed, however much memory they take.
 _FEWEST_KEPT = 4

@@ -23,7 +23,7 @@ from sharedparts.model.corpus import Corpus
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.compilation import caching_everything, run_rarely
 from sharedparts.model.numerics.graphs import Node, Traced, evaluate, sources_of
-from sharedparts.model.numerics.plane import Tree, take
+from sharedparts.model.numerics.trees import Tree, take
 from sharedparts.model.tracing import Draw, Recording, SiteRecord, prior_values, record
 
 __all__ = ["CATEGORY", "OTHER_DATA", "Draw", "Program", "at_each_draw", "mixture_at"]

@@ -1,8 +1,8 @@
 """Validation of the inputs to a corpus. Each error names the image and the cause."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from numbers import Real
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -160,3 +160,12 @@ def label_indices(
 def plain(label: Any) -> Any:
     """Convert a NumPy or JAX scalar to a Python one, which hashes, prints and saves predictably."""
     return label.item() if getattr(label, "shape", None) == () else label
+
+
+def check_settings(minimum: float, *, whole: bool = False, **settings: object) -> None:
+    """Raise an error for any setting that is not a finite number of at least `minimum`."""
+    for name, value in settings.items():
+        is_number = isinstance(value, Integral if whole else Real)
+        if not (is_number and minimum <= cast(float, value) < np.inf):
+            kind = "a whole number" if whole else "a number"
+            raise ValueError(f"{name} must be {kind} of at least {minimum}, not {value!r}.")

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sharedparts import plots
     from sharedparts.comparison import compare
+    from sharedparts.comparison.evaluation import Evaluation, evaluate
     from sharedparts.estimator import SharedParts, load
-    from sharedparts.evaluation import Evaluation, evaluate
     from sharedparts.report.page import write_report
     from sharedparts.storage.corpusfile import load_corpus, save_corpus
     from sharedparts.toys.pictures import draw_toys
@@ -26,11 +26,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Evaluation": "evaluation",
+    "Evaluation": "comparison.evaluation",
     "SharedParts": "estimator",
     "compare": "comparison",
     "draw_toys": "toys",
-    "evaluate": "evaluation",
+    "evaluate": "comparison.evaluation",
     "load": "estimator",
     "load_corpus": "storage.corpusfile",
     "save_corpus": "storage.corpusfile",

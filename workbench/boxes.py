@@ -14,10 +14,10 @@ from matplotlib.patches import Rectangle
 from sharedparts.features.annotations.coco import coco_ids
 from sharedparts.features.arrays import resized
 from sharedparts.features.photos import read_photo
-from sharedparts.files import PathName, replacing
 from sharedparts.plots.canvas import colour_of, offscreen, single_axes
 from sharedparts.plots.pixels import picture_paths
 from sharedparts.plots.text import literal, shortened
+from sharedparts.storage.files import PathName, replacing
 
 _BOX = ["x", "y", "width", "height"]
 _LONGEST_SIDE, _INCHES = 1600, 8  # The size of a drawing, in pixels and in inches.

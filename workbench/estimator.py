@@ -16,14 +16,9 @@ from scipy.special import logsumexp
 from sklearn import get_config
 from sklearn.exceptions import NotFittedError
 
-from sharedparts import settings
-from sharedparts.conventions import Conventions, with_x_for_data
-from sharedparts.data import Data, Reader, Source, names_of
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.annotations.annotated import AnnotatedPhotos
-from sharedparts.features.arrays import check_settings
 from sharedparts.features.listing import PhotoData, is_test_split
-from sharedparts.files import PathName, check_writable, reserved
 from sharedparts.fitting import sampling
 from sharedparts.fitting.blurring import warn_of_blurred_parts
 from sharedparts.fitting.checkpoints import Checkpoint
@@ -33,12 +28,14 @@ from sharedparts.inference import Diagnosis
 from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset
 from sharedparts.inference.posterior.export import with_groups
 from sharedparts.inference.reading.summary import with_deterministic
+from sharedparts.inputs.data import Data, Reader, Source, names_of
 from sharedparts.model import Corpus, Priors, descriptor_parts
 from sharedparts.model.call import NAMED_MODELS, Draw, Model
 from sharedparts.model.corpus import OBJECT, UNLABELLED
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import Method
 from sharedparts.model.scoring.replicates import pooled, standard_error
+from sharedparts.model.validation import check_settings
 from sharedparts.recognition.abstention import familiarity, known_familiarities, limit_for
 from sharedparts.recognition.agreement import agreement_of, diagnosis_of
 from sharedparts.recognition.explanation import explained, explanation_frame, part_shares
@@ -54,7 +51,10 @@ from sharedparts.recognition.scores import (
 )
 from sharedparts.recognition.segmentation import Mask, check_segments, segmented
 from sharedparts.recognition.temperature import probabilities, temperature_of
-from sharedparts.results import Background, Results
+from sharedparts.runs import settings
+from sharedparts.runs.conventions import Conventions, with_x_for_data
+from sharedparts.runs.results import Background, Results
+from sharedparts.storage.files import PathName, check_writable, reserved
 from sharedparts.storage.runfile import as_sampled, read_run, write_run
 
 

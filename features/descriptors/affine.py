@@ -6,8 +6,9 @@ import cv2
 import numpy as np
 from cv2.typing import MatLike
 
-from sharedparts.features.arrays import Described, Floats, Pixels, Points, check_settings, grey
+from sharedparts.features.arrays import Described, Floats, Pixels, Points, grey
 from sharedparts.features.descriptors.dense import DenseSift
+from sharedparts.model.validation import check_settings
 
 # Patches are stacked in a column, with one grid point of dense SIFT at the centre of each.
 PATCH, DESCRIPTOR_RADIUS, BATCH = 21, 8, 128

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from sharedparts.features.arrays import Described, Pixels, Tiling, check_settings
+from sharedparts.features.arrays import Described, Pixels, Tiling
+from sharedparts.model.validation import check_settings
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,8 @@ import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from sharedparts.features.arrays import (
-    Described,
-    Floats,
-    Pixels,
-    Tiling,
-    check_settings,
-    grey,
-    square_rooted,
-)
+from sharedparts.features.arrays import Described, Floats, Pixels, Tiling, grey, square_rooted
+from sharedparts.model.validation import check_settings
 
 ORIENTATIONS = 8
 CELLS = 4  # Along each side of a descriptor.

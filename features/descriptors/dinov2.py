@@ -14,8 +14,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from sharedparts.features.arrays import Described, Descriptors, Pixels, Tiling, check_settings
+from sharedparts.features.arrays import Described, Descriptors, Pixels, Tiling
 from sharedparts.features.descriptors.transformer import Weights, encode
+from sharedparts.model.validation import check_settings
 
 FILES = ("config.json", "model.safetensors")
 # A vocabulary is valid only for the weights that it was learned with, so the default network's

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from sharedparts.features.arrays import Described, Pixels, check_settings, grey, square_rooted
+from sharedparts.features.arrays import Described, Pixels, grey, square_rooted
+from sharedparts.model.validation import check_settings
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from sharedparts.inference.symmetries import mirrored, reordered, shifted
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics import matrices
-from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.structure import Structure
 

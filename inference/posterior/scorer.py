@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.mixture import Mixture
-from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import mixture_at
 from sharedparts.model.scoring.integration import integrate_states

@@ -25,7 +25,8 @@ from sharedparts.inference.reading.conjugacy import (
 )
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics.compilation import run_rarely
-from sharedparts.model.numerics.plane import Gaussian, Vector, take
+from sharedparts.model.numerics.plane import Gaussian, Vector
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import AXES
 from sharedparts.model.program import Program
 from sharedparts.model.structure import Origin, Site, Structure

@@ -27,7 +27,8 @@ from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.families import NormalInverseWishart
 from sharedparts.model.numerics.moments import Moments, powers
-from sharedparts.model.numerics.plane import Gaussian, Tree, Vector, take
+from sharedparts.model.numerics.plane import Gaussian, Vector
+from sharedparts.model.numerics.trees import Tree, take
 from sharedparts.model.scoring.placement import CategoryDensity
 
 # With more parts, there are too many good modes for separate searches to find the same one.

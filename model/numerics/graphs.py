@@ -20,7 +20,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Primitive
 
 from sharedparts.model.numerics import matrices
-from sharedparts.model.numerics.plane import Tree
+from sharedparts.model.numerics.trees import Tree
 
 # While a graph is being recorded, a model's matrix factorisations are kept as they are. Otherwise
 # they are replaced by the versions in `matrices.py`, which avoid LAPACK.

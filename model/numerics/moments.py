@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from sharedparts.model.numerics.plane import Symmetric, Tree, Vector, take
+from sharedparts.model.numerics.plane import Symmetric, Vector
+from sharedparts.model.numerics.trees import Tree, take
 
 
 class Moments(NamedTuple):

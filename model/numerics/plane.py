@@ -6,16 +6,11 @@ Batched `jnp.linalg` calls do neither.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Float
-
-Tree = TypeVar("Tree")
 
 
 @jax.tree_util.register_dataclass
@@ -112,13 +107,3 @@ class Gaussian:
 
     def log_density(self, point: Vector) -> Array:
         return self.log_peak - 0.5 * self.precision.quadratic(point - self.mean)
-
-
-def take(tree: Tree, index: Any) -> Tree:
-    """Apply the same index to every array of a pytree."""
-    return jax.tree.map(lambda leaf: leaf[index], tree)
-
-
-def stacked(trees: Sequence[Tree]) -> Tree:
-    """Stack pytrees of the same structure into one, whose NumPy arrays have a new first axis."""
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

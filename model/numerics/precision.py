@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sharedparts.model.numerics.plane import Tree
+from sharedparts.model.numerics.trees import Tree
 
 # The polynomial that matches log(1 + x) / x at Chebyshev's points of [√½ − 1, √2 − 1].
 _NODES = np.interp(np.polynomial.chebyshev.chebpts1(9), [-1, 1], [0.5**0.5 - 1, 2**0.5 - 1])

@@ -30,8 +30,8 @@ from sharedparts.model.corpus import Corpus, appearances_at
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.loops import read, write
-from sharedparts.model.numerics.plane import Tree, stacked, take
 from sharedparts.model.numerics.precision import float64_is_on, in_current_precision, precision
+from sharedparts.model.numerics.trees import Tree, stacked, take
 from sharedparts.model.program import Program
 from sharedparts.model.scoring.new_images import check_new_images, for_image, one_image_program
 from sharedparts.model.scoring.placement import Tiles, for_each_image

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from sharedparts.model.numerics.loops import increment, read, write
-from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.numerics.variates import relative_weights
 from sharedparts.model.scoring.placement import CategoryDensity, Expansion, Tiles
 

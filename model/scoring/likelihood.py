@@ -19,8 +19,9 @@ from sharedparts.model.descriptor_model import descriptor_parts
 from sharedparts.model.models import MODELS
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.loops import as_one_kernel, read, write
-from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector, take
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
 from sharedparts.model.numerics.precision import float64_is_on, precision
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import at_each_draw
 from sharedparts.model.scoring.integration import integrate_states

@@ -18,7 +18,8 @@ from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 from sharedparts.model.corpus import Corpus, measurements
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.moments import powers
-from sharedparts.model.numerics.plane import Gaussian, Symmetric, Tree, Vector, stacked, take
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
+from sharedparts.model.numerics.trees import Tree, stacked, take
 from sharedparts.model.numerics.variates import relative_weights
 
 

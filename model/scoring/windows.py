@@ -15,7 +15,8 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import sparse
 
-from sharedparts.model.numerics.plane import Symmetric, Vector, take
+from sharedparts.model.numerics.plane import Symmetric, Vector
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 
 # This ε is deliberately far above the true share of clutter. Neighbouring features overlap, so they

@@ -31,8 +31,8 @@ from sharedparts.inference.sweep import State
 from sharedparts.inference.symmetries import mirrored, origin_path, reordered, shifted
 from sharedparts.model.call import ModelCall
 from sharedparts.model.numerics.compilation import compiler_options
-from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import in_current_precision
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.replicates import log_mean_exp, standard_error
 

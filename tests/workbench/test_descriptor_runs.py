@@ -7,7 +7,7 @@ from sharedparts import SharedParts, load, plots, write_report
 from sharedparts.estimator import results_of
 from sharedparts.inference import describe_moves
 from sharedparts.model import Corpus, descriptor_parts
-from sharedparts.settings import needs_descriptors
+from sharedparts.runs.settings import needs_descriptors
 
 
 def planted_looks(count=40, length=60):

@@ -5,8 +5,8 @@ from scipy.special import softmax
 from sklearn import metrics
 
 from sharedparts import evaluate
+from sharedparts.comparison.evaluation import calibration_error
 from sharedparts.estimator import results_of
-from sharedparts.evaluation import calibration_error
 from sharedparts.recognition.background import likelihood_ratios
 from sharedparts.recognition.temperature import fit_temperature
 

@@ -16,9 +16,9 @@ from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from sharedparts import SharedParts
-from sharedparts.data import Reader
 from sharedparts.features.listing import find_photos
 from sharedparts.features.photos import read_photo
+from sharedparts.inputs.data import Reader
 from sharedparts.model import Priors
 
 

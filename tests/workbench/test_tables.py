@@ -7,12 +7,13 @@ import pandas as pd
 import pytest
 from matplotlib.patches import Ellipse
 
-from sharedparts import SharedParts, load, load_corpus, plots, save_corpus, settings, write_report
+from sharedparts import SharedParts, load, load_corpus, plots, save_corpus, write_report
 from sharedparts.features.points import read_points
 from sharedparts.model import Corpus, Priors, simulate
 from sharedparts.model.frames import Columns
 from sharedparts.plots.canvas import new_figure, offscreen
 from sharedparts.plots.variation import variation
+from sharedparts.runs import settings
 
 COLUMNS = {"image": "plot", "word": "kind", "position": ["east", "north"], "label": "soil"}
 KINDS = np.array([f"$kind_{letter} é" for letter in "mlkjihgfedcb"])

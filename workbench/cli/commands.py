@@ -17,7 +17,7 @@ from typer import Argument, Option
 import sharedparts
 from sharedparts.cli import options
 from sharedparts.cli.options import note, print_json, say
-from sharedparts.files import check_writable, reserved
+from sharedparts.storage.files import check_writable, reserved
 
 app = typer.Typer(
     help="Learn object categories from photos, as mixtures of parts that they share.",
@@ -61,9 +61,9 @@ def extract(
     column: options.Column = None,
 ) -> None:
     """Turn photos or a table of points into a corpus file, which many fits can reuse."""
-    from sharedparts.data import Reader
     from sharedparts.features import Vocabulary
     from sharedparts.features.annotations.annotated import annotated_photos
+    from sharedparts.inputs.data import Reader
 
     options.check_output(output, data, vocabulary)
     if column:
@@ -209,7 +209,7 @@ def predict(
 ) -> None:
     """Predict the category of each photo."""
     from sharedparts.cli import labelling
-    from sharedparts.data import Reader
+    from sharedparts.inputs.data import Reader
     from sharedparts.storage.runfile import read_run
 
     options.check_folder(explain)

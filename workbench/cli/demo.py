@@ -8,14 +8,14 @@ import pandas as pd
 
 from sharedparts import plots
 from sharedparts.boxes import plot_boxes
+from sharedparts.comparison.evaluation import evaluate
 from sharedparts.estimator import SharedParts
-from sharedparts.evaluation import evaluate
 from sharedparts.features import DenseSift
-from sharedparts.files import PathName, check_writable, replacing
 from sharedparts.plots.canvas import offscreen
 from sharedparts.report.page import write_report
+from sharedparts.storage.files import PathName, check_writable, replacing
+from sharedparts.toy_scenes.scenes import draw_scenes
 from sharedparts.toys.pictures import SIDE, draw_toys
-from sharedparts.toys.scenes import draw_scenes
 
 _OUTPUTS = {
     "toys": "the drawn photos",

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from sharedparts.data import Data, Reader
 from sharedparts.features.names import printable
-from sharedparts.files import replacing
+from sharedparts.inputs.data import Data, Reader
 from sharedparts.model import Corpus
 from sharedparts.recognition.abstention import familiarity, limit_for
 from sharedparts.recognition.scores import check_tells_categories_apart, label_scores, undecided
 from sharedparts.recognition.temperature import probabilities
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
+from sharedparts.storage.files import replacing
 
 Row = dict[str, Any]
 

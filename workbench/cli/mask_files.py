@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from sharedparts.data import names_of
 from sharedparts.estimator import SharedParts, reader_of
-from sharedparts.files import replacing
+from sharedparts.inputs.data import names_of
 from sharedparts.plots.canvas import colour_of
+from sharedparts.storage.files import replacing
 
 
 def write_masks(run: SharedParts, photos: list[Path], folder: Path) -> list[Path]:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import sharedparts
-from sharedparts.files import check_writable, replacing
+from sharedparts.storage.files import check_writable, replacing
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from sharedparts.data import Source
     from sharedparts.estimator import SharedParts
+    from sharedparts.inputs.data import Source
 
 Data = Annotated[
     Path,

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sharedparts.data import Data, Source, check_known_labels
 from sharedparts.estimator import SharedParts, reader_of
 from sharedparts.features.listing import PhotoList
 from sharedparts.fitting.sampling import training_corpus
+from sharedparts.inputs.data import Data, Source, check_known_labels
 from sharedparts.model import Corpus
 from sharedparts.recognition.folds import photo_folds
-from sharedparts.settings import needs_descriptors
+from sharedparts.runs.settings import needs_descriptors
 
 
 def corpus_pairs(

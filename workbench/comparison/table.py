@@ -6,15 +6,15 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
-from sharedparts import settings
 from sharedparts.comparison.splits import corpus_pairs
 from sharedparts.comparison.trial import Rules, Trial, run_trial
 from sharedparts.comparison.uncertainty import Gap, gap_between
-from sharedparts.data import Data
 from sharedparts.estimator import SharedParts
-from sharedparts.features.arrays import check_settings
 from sharedparts.fitting.sampling import task_for
 from sharedparts.inference.posterior.diagnosis import Verdict
+from sharedparts.inputs.data import Data
+from sharedparts.model.validation import check_settings
+from sharedparts.runs import settings
 
 _VERDICTS = get_args(Verdict)  # From the most trusted to the least.
 

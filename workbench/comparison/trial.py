@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from sharedparts.evaluation import balanced_accuracy
+from sharedparts.comparison.evaluation import balanced_accuracy
 from sharedparts.features.progress import progress_bar
 from sharedparts.fitting import sampling
 from sharedparts.fitting.assembly import assemble
@@ -18,7 +18,7 @@ from sharedparts.model.call import Draw
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.likelihood import every_category
 from sharedparts.recognition.agreement import diagnosis_of
-from sharedparts.results import Task
+from sharedparts.runs.results import Task
 
 
 class Rules(NamedTuple):

@@ -21,7 +21,7 @@ from sharedparts.features.extraction import for_each_photo
 from sharedparts.features.listing import PhotoData, PhotoList
 from sharedparts.features.photos import read_photo
 from sharedparts.model import Corpus
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 _SMALLEST_BOX = 4  # In pixels. The cost grows with the inverse square of the scale.
 _LARGEST_SCALE = 10_000

@@ -9,7 +9,7 @@ from sharedparts.features import Colour, DenseSift
 from sharedparts.model import Corpus
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.windows import CLUTTER_SHARE, Template, make_template
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 _COLOUR_CLUTTER_SHARE = 0.2  # Colour patches hardly overlap, so they rarely mismatch together.
 # The following lengths are measured in cells of the template.

@@ -11,11 +11,11 @@ from scipy.stats import gumbel_r
 from sharedparts.detection.search_settings import learn_search_settings
 from sharedparts.detection.targets import Target, background_words, make_target, targets_of
 from sharedparts.model import Corpus, Priors
-from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.windows import score_map
 from sharedparts.recognition.folds import photo_folds
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 _SHARE_OF_TYPICAL = 0.4
 # The false alarm rate per clutter photo of the training size, over all categories.

@@ -12,10 +12,10 @@ from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.structure import Structure
-from sharedparts.results import Results, Task
+from sharedparts.runs.results import Results, Task
 
 # Scoring time grows with states × parts × categories. Above this number of parts × categories, only
 # one state per chain is kept.

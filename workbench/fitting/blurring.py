@@ -5,8 +5,8 @@ import warnings
 import numpy as np
 from scipy import stats
 
-from sharedparts.model.numerics.plane import take
-from sharedparts.results import Results
+from sharedparts.model.numerics.trees import take
+from sharedparts.runs.results import Results
 
 _FEWEST_POINTS, _MOST_BLUR = 20, 2.5
 

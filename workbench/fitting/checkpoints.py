@@ -11,8 +11,8 @@ import numpy as np
 
 from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History
-from sharedparts.model.numerics.plane import take
-from sharedparts.results import Task
+from sharedparts.model.numerics.trees import take
+from sharedparts.runs.results import Task
 from sharedparts.storage.netcdf import opened, write_groups
 from sharedparts.storage.runfile import (
     history_groups,

@@ -8,7 +8,7 @@ import psutil
 
 from sharedparts.model import Corpus, Priors, unshared_parts
 from sharedparts.model.numerics.precision import float64_is_on
-from sharedparts.settings import Settings, model_of, parts_for
+from sharedparts.runs.settings import Settings, model_of, parts_for
 
 
 def check_memory(

@@ -12,7 +12,6 @@ import numpy as np
 from jaxtyping import Array
 from scipy.special import entr, softmax
 
-from sharedparts.data import concatenated
 from sharedparts.inference import BlockedGibbs
 from sharedparts.inference.gibbs.estimates import estimate
 from sharedparts.inference.gibbs.kernel import GibbsState
@@ -20,12 +19,13 @@ from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset
 from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
+from sharedparts.inputs.data import concatenated
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics.compilation import compiled
-from sharedparts.model.numerics.plane import stacked, take
 from sharedparts.model.numerics.precision import precision
-from sharedparts.results import Results, Task
+from sharedparts.model.numerics.trees import stacked, take
+from sharedparts.runs.results import Results, Task
 
 _NUM_SWEEPS = 25
 

@@ -18,7 +18,7 @@ from sharedparts.inference.gibbs.kernel import GibbsKernel
 from sharedparts.inference.posterior.modes import in_different_modes
 from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.model.call import Draw
-from sharedparts.results import Results, Task
+from sharedparts.runs.results import Results, Task
 
 # The first round has about this many draws × features × parts, within these numbers of draws.
 _FIRST_WORK, _FEWEST_DRAWS, _MOST_FIRST_DRAWS = 2e9, 100, 1000

@@ -11,12 +11,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from sharedparts.data import Reader, Source
 from sharedparts.features import Vocabulary
 from sharedparts.features.listing import PhotoList
 from sharedparts.features.masks import with_masks
 from sharedparts.features.progress import progress_bar, status_line
-from sharedparts.files import PathName
 from sharedparts.fitting.assembly import assemble
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.limits import check_memory, check_scales
@@ -25,12 +23,13 @@ from sharedparts.inference.history import History, Plan
 from sharedparts.inference.posterior.alignment import match_parts
 from sharedparts.inference.posterior.modes import INDEPENDENT, independent_chains, is_refined
 from sharedparts.inference.registry import resolved
+from sharedparts.inputs.data import Reader, Source
 from sharedparts.model import Corpus, scene_parts
 from sharedparts.model.call import NAMED_MODELS, Draw
 from sharedparts.model.corpus import OBJECT, UNLABELLED, as_one_category, with_marks
-from sharedparts.model.numerics.plane import stacked, take
-from sharedparts.results import Background, Results, Task
-from sharedparts.settings import (
+from sharedparts.model.numerics.trees import stacked, take
+from sharedparts.runs.results import Background, Results, Task
+from sharedparts.runs.settings import (
     Settings,
     chains_for,
     features_for,
@@ -40,6 +39,7 @@ from sharedparts.settings import (
     priors_for,
     recipe,
 )
+from sharedparts.storage.files import PathName
 
 
 def training_corpus(settings: Settings, source: Source, masks: PathName | None = None) -> Corpus:

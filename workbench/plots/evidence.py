@@ -12,7 +12,6 @@ from matplotlib.patches import Rectangle
 from numpy.typing import NDArray
 
 from sharedparts.estimator import SharedParts
-from sharedparts.files import PathName, replacing
 from sharedparts.model import Corpus
 from sharedparts.plots.canvas import (
     AxesArray,
@@ -29,6 +28,7 @@ from sharedparts.plots.pixels import has_photos, photo_of, picture_paths
 from sharedparts.plots.text import literal, name_ticks, shortened
 from sharedparts.recognition.background import per_image
 from sharedparts.recognition.explanation import Explanation, explained
+from sharedparts.storage.files import PathName, replacing
 
 NUM_ALIKE = 5
 _MOST_WITNESSES = 5

@@ -13,7 +13,7 @@ from sharedparts.plots.canvas import NothingToDrawError, colour_of, open_frame, 
 from sharedparts.plots.text import name_legend, name_ticks, shortened
 
 if TYPE_CHECKING:
-    from sharedparts.evaluation import Evaluation
+    from sharedparts.comparison.evaluation import Evaluation
 
 _LEGEND_ROWS = 20
 _MOST_ANNOTATED = 30  # Categories. Beyond this, cells are too small for their counts.

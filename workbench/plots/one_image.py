@@ -11,7 +11,6 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from sharedparts.estimator import SharedParts, reader_of
-from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import UNLABELLED
 from sharedparts.model.numerics.precision import precision
@@ -21,7 +20,8 @@ from sharedparts.plots.framing import Dims, Plane
 from sharedparts.plots.pixels import has_photos, photo_of
 from sharedparts.plots.text import image_noun, literal, shortened
 from sharedparts.recognition.scores import category_scores, check_tells_categories_apart
-from sharedparts.results import checked_number
+from sharedparts.runs.results import checked_number
+from sharedparts.storage.files import PathName
 
 
 def photo_parts(

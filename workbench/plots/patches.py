@@ -21,7 +21,7 @@ from sharedparts.plots.framing import Dims, Plane
 from sharedparts.plots.part_points import draw_parts_points
 from sharedparts.plots.pixels import Photo, photo_of, require_photos
 from sharedparts.plots.text import name_ticks, shortened
-from sharedparts.results import checked_number
+from sharedparts.runs.results import checked_number
 
 _TILE, _GAP = 48, 3  # In the mosaic's pixels.
 _MOST_ROWS = 16

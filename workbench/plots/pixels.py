@@ -14,9 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 from sharedparts.features.arrays import Pixels, resized
 from sharedparts.features.in_memory import InMemory, path_and_box
 from sharedparts.features.photos import UnusablePhotoError, read_photo
-from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.plots.canvas import NothingToDrawError
+from sharedparts.storage.files import PathName
 
 _LARGEST_SIDE = 640
 

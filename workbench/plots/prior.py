@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from sharedparts import settings
-from sharedparts.data import Data
 from sharedparts.estimator import SharedParts, reader_of, results_of
 from sharedparts.fitting import sampling
+from sharedparts.inputs.data import Data
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, colour_of, grid_axes
 from sharedparts.plots.framing import Dims, Plane
 from sharedparts.plots.replication import simulated
+from sharedparts.runs import settings
 
 _MOST_DOTS = 3000
 

@@ -12,10 +12,10 @@ from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import with_features
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.graphs import Traced
-from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
+from sharedparts.model.numerics.trees import take
 from sharedparts.plots.canvas import MissingModelError
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 _FEATURES_PER_CATEGORY = 4000
 

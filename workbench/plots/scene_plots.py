@@ -12,10 +12,9 @@ from numpy.typing import ArrayLike
 from scipy.linalg import block_diag
 
 from sharedparts.estimator import SharedParts, results_of
-from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import OBJECT
-from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.trees import take
 from sharedparts.plots.canvas import NothingToDrawError, colour_of, picture_frame, single_axes
 from sharedparts.plots.chain_view import category_numbers, chain_caption
 from sharedparts.plots.framing import Dims, Floats, Plane
@@ -23,7 +22,8 @@ from sharedparts.plots.one_image import one_new_image
 from sharedparts.plots.pixels import photo_of
 from sharedparts.plots.text import name_legend, shortened
 from sharedparts.recognition.segmentation import check_segments, mask_indices, segmented
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
+from sharedparts.storage.files import PathName
 
 _BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": "small"}
 

@@ -17,7 +17,7 @@ from sharedparts.model.scoring.likelihood import averaged
 from sharedparts.recognition.background import per_image, under_the_average_image
 from sharedparts.recognition.folds import cross_validated_scores
 from sharedparts.recognition.scores import Scores
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 
 def limit_for(results: Results, rate: float) -> float:

@@ -10,7 +10,7 @@ from scipy.stats import chi
 from sharedparts.inference.posterior.diagnosis import Agreement, Diagnosis, diagnosis_given
 from sharedparts.inference.posterior.modes import is_refined
 from sharedparts.recognition.folds import cross_validated_scores
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 _NUM_REFITS = 100
 

@@ -9,7 +9,7 @@ from sharedparts.model import Corpus
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.replicates import pooled
 from sharedparts.recognition.scores import Scores, category_scores
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 
 def likelihood_ratios(results: Results, corpus: Corpus, scores: Scores | None = None) -> Scores:

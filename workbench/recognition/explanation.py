@@ -13,14 +13,14 @@ from scipy.special import softmax
 
 from sharedparts.model import Corpus
 from sharedparts.model.mixture import Features, Mixture
-from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.scoring.likelihood import averaged, every_category
 from sharedparts.model.scoring.replicates import log_mean_exp
 from sharedparts.model.structure import Structure
 from sharedparts.recognition.background import per_image, under_the_average_image
 from sharedparts.recognition.scores import check_tells_categories_apart
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 _TILE = 1024
 # A sampler state with less weight than this is skipped, and its contribution goes into `rest`.

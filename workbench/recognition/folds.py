@@ -20,10 +20,10 @@ from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
 from sharedparts.model.corpus import with_observations_at
-from sharedparts.model.numerics.plane import stacked, take
 from sharedparts.model.numerics.precision import precision
+from sharedparts.model.numerics.trees import stacked, take
 from sharedparts.model.scoring.likelihood import every_category
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 _NUM_FOLDS, _FEWEST_IMAGES, _MOST_IMAGES = 5, 100, 250
 _SWEEPS_WITHOUT_THE_FOLD = 6

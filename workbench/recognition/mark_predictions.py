@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from sharedparts.data import Data, Reader
 from sharedparts.inference.posterior.imputation import imputed
+from sharedparts.inputs.data import Data, Reader
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import with_marks
 from sharedparts.model.numerics.precision import precision
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 # Store each point's row number as a mark, so that it survives sorting and filtering.
 _ROW = "<row>"

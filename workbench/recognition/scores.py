@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import UNLABELLED
-from sharedparts.model.numerics.plane import take
 from sharedparts.model.numerics.precision import precision
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.scoring.likelihood import Method, every_category, score_states
 from sharedparts.model.scoring.replicates import Replicates, pooled
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 Scores = NDArray[np.float64]
 

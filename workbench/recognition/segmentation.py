@@ -9,7 +9,7 @@ from sharedparts.features.masks import INDEX
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import OBJECT
 from sharedparts.recognition.mark_predictions import predicted_mark
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 Mask = NDArray[np.uint8]
 

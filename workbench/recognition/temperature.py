@@ -14,7 +14,7 @@ from sharedparts.model import Corpus
 from sharedparts.model.scoring.likelihood import averaged
 from sharedparts.recognition.folds import cross_validated_scores
 from sharedparts.recognition.scores import Scores, check_tells_categories_apart
-from sharedparts.results import Results
+from sharedparts.runs.results import Results
 
 Counts = NDArray[np.integer]
 

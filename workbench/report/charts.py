@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from sharedparts import plots
+from sharedparts.comparison.evaluation import Evaluation
 from sharedparts.estimator import SharedParts, results_of
-from sharedparts.evaluation import Evaluation
 from sharedparts.model.corpus import OBJECT
 from sharedparts.plots.canvas import (
     AxesArray,

@@ -10,12 +10,11 @@ from typing import Any
 
 import jinja2
 
-from sharedparts.data import Data
+from sharedparts.comparison.evaluation import Evaluation, Mislabelled, evaluated
 from sharedparts.estimator import SharedParts, results_of
-from sharedparts.evaluation import Evaluation, Mislabelled, evaluated
 from sharedparts.features.names import printable
-from sharedparts.files import PathName, check_writable, replacing
 from sharedparts.inference.posterior.datatree import AGREEMENT
+from sharedparts.inputs.data import Data
 from sharedparts.model.corpus import UNLABELLED
 from sharedparts.plots.canvas import NothingToDrawError
 from sharedparts.plots.chain_view import ChainView
@@ -25,6 +24,7 @@ from sharedparts.plots.reliability import alignment_of
 from sharedparts.report.charts import charts_of
 from sharedparts.report.explorer import Explorer
 from sharedparts.report.mistakes import MOST_MISTAKES, mistake_of
+from sharedparts.storage.files import PathName, check_writable, replacing
 
 
 def write_report(

@@ -11,10 +11,10 @@ import xarray as xr
 
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.in_memory import path_and_box
-from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import as_table
 from sharedparts.model.frames import Columns
+from sharedparts.storage.files import PathName
 from sharedparts.storage.netcdf import Groups, opened, write_groups
 from sharedparts.storage.schema import as_arrays, as_dataset
 

@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 import xarray as xr
 
-from sharedparts.files import PathName, replacing
+from sharedparts.storage.files import PathName, replacing
 from sharedparts.storage.migrations import migrated
 from sharedparts.storage.schema import FORMAT_VERSION
 

@@ -6,19 +6,18 @@ import numpy as np
 import xarray as xr
 
 from sharedparts.features import FeatureType
-from sharedparts.files import PathName
-from sharedparts.identity import Signature
 from sharedparts.inference.history import History
 from sharedparts.inference.posterior.alignment import renumbered
 from sharedparts.inference.posterior.datatree import in_stacking_order, sites_in
 from sharedparts.inference.posterior.diagnosis import Agreement
 from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.model.call import NAMED_MODELS, Draw, Model
-from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.structure import Structure
-from sharedparts.results import Background, Results, Task
-from sharedparts.settings import priors_as_data, priors_from_data
+from sharedparts.runs.identity import Signature
+from sharedparts.runs.results import Background, Results, Task
+from sharedparts.runs.settings import priors_as_data, priors_from_data
 from sharedparts.storage import schema
 from sharedparts.storage.corpusfile import (
     corpus_dataset,
@@ -26,6 +25,7 @@ from sharedparts.storage.corpusfile import (
     read_corpus,
     read_vocabulary,
 )
+from sharedparts.storage.files import PathName
 from sharedparts.storage.netcdf import Groups, opened, write_groups
 from sharedparts.storage.schema import as_arrays, as_dataset, parameters_dataset
 

@@ -1,4 +1,4 @@
-"""Drawn toys and scenes: data that needs no download."""
+"""Drawn toys: data that needs no download."""
 
 from sharedparts.toys.pictures import draw_toys
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from sharedparts.files import PathName
+from sharedparts.storage.files import PathName
 from sharedparts.toys import shapes
 
 CATEGORIES = tuple(shapes.RECIPES)

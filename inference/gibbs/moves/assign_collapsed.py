@@ -28,7 +28,8 @@ from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.families import NormalInverseWishart, StudentT
 from sharedparts.model.numerics.loops import increment, read, write
 from sharedparts.model.numerics.moments import Moments, powers
-from sharedparts.model.numerics.plane import Gaussian, Vector, take
+from sharedparts.model.numerics.plane import Gaussian, Vector
+from sharedparts.model.numerics.trees import take
 
 
 def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:

@@ -48,7 +48,8 @@ from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.families import NormalInverseWishart
 from sharedparts.model.numerics.loops import read, write
 from sharedparts.model.numerics.moments import Moments
-from sharedparts.model.numerics.plane import Gaussian, Vector, take
+from sharedparts.model.numerics.plane import Gaussian, Vector
+from sharedparts.model.numerics.trees import take
 
 
 def assign_with_em(per_feature: bool) -> Move:

@@ -25,7 +25,7 @@ from sharedparts.model.call import Draw
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.loops import gather, read, unsigned
 from sharedparts.model.numerics.moments import sum_by
-from sharedparts.model.numerics.plane import Tree
+from sharedparts.model.numerics.trees import Tree
 from sharedparts.model.program import CATEGORY
 
 CORE, BLOCK = 24, 8

@@ -20,7 +20,7 @@ from sharedparts.inference.sweep import Move, State, run_sweep
 from sharedparts.model import Corpus, author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.call import ModelCall
 from sharedparts.model.numerics import streams
-from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.trees import take
 
 KERNELS = [CollapsedGibbs, BlockedGibbs]
 CORPUS = Corpus.from_arrays(

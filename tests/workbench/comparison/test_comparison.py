@@ -6,7 +6,7 @@ from sharedparts import SharedParts, compare
 from sharedparts.comparison.splits import corpus_pairs
 from sharedparts.comparison.uncertainty import gap_between, per_feature
 from sharedparts.model import Priors, log_likelihood
-from sharedparts.model.numerics.plane import take
+from sharedparts.model.numerics.trees import take
 
 
 def test_the_table_ranks_priors_by_held_out_likelihood(fitted, quick, planted):

@@ -20,8 +20,8 @@ from sharedparts.model import Priors
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.windows import ScoreMap
 from sharedparts.model.structure import Structure
+from sharedparts.toy_scenes.scenes import draw_scenes
 from sharedparts.toys import pictures as toys
-from sharedparts.toys.scenes import draw_scenes
 
 BOX = ["x", "y", "width", "height"]
 # The scale at which each category is drawn, and the size of its crops.

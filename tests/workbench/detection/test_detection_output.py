@@ -7,7 +7,7 @@ from PIL import Image
 
 from sharedparts.boxes import plot_boxes, save_drawings, write_coco
 from sharedparts.plots.canvas import offscreen
-from sharedparts.toys.scenes import draw_scenes
+from sharedparts.toy_scenes.scenes import draw_scenes
 
 
 def table_of(paths, labels=("cat",)):

@@ -3,9 +3,9 @@ import re
 import pytest
 
 from sharedparts import load
-from sharedparts.files import reserved
 from sharedparts.fitting import checkpoints, sampling
 from sharedparts.model import Priors
+from sharedparts.storage.files import reserved
 
 
 class Killed(BaseException):

@@ -126,8 +126,8 @@ def test_a_run_knows_its_function_under_another_version_of_jax(
 ):
     """CI runs this under both versions. A later one may trace the function in another way."""
     if digest_differs:
-        monkeypatch.setattr("sharedparts.identity._digest", lambda call: "another")
-        monkeypatch.setattr("sharedparts.identity._environment", lambda call: "another")
+        monkeypatch.setattr("sharedparts.runs.identity._digest", lambda call: "another")
+        monkeypatch.setattr("sharedparts.runs.identity._environment", lambda call: "another")
     path = path_of(f"version_3/scaled_{made_with}")
     assert load(path, model=MODELS["scaled"]).num_parts_ == 3
     with pytest.raises(ValueError, match="not the one that was fitted"):

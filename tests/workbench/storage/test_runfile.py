@@ -11,7 +11,7 @@ import xarray as xr
 
 from sharedparts import load, load_corpus, save_corpus, write_report
 from sharedparts.model import Corpus, Priors, log_likelihood, shared_parts
-from sharedparts.settings import priors_as_data, priors_from_data
+from sharedparts.runs.settings import priors_as_data, priors_from_data
 
 
 @pytest.fixture

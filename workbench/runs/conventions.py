@@ -11,7 +11,7 @@ from sklearn.utils.metadata_routing import UNUSED
 
 from sharedparts.features.descriptors.kinds import feature_type
 from sharedparts.model import Priors
-from sharedparts.settings import Settings, features_for, needs_descriptors, priors_of
+from sharedparts.runs.settings import Settings, features_for, needs_descriptors, priors_of
 
 Estimator = TypeVar("Estimator", bound=type)
 

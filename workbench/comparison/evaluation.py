@@ -9,14 +9,13 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn import metrics
 
-from sharedparts.data import Data, check_known_labels
 from sharedparts.detection.precision_recall import Curve, curves
 from sharedparts.detection.targets import why_not_searchable
 from sharedparts.estimator import SharedParts, reader_of, results_of
 from sharedparts.features.annotations.annotated import AnnotatedPhotos
 from sharedparts.features.listing import PhotoList
 from sharedparts.features.names import printable
-from sharedparts.files import PathName
+from sharedparts.inputs.data import Data, check_known_labels
 from sharedparts.model import Corpus
 from sharedparts.recognition.abstention import familiarity, limit_for
 from sharedparts.recognition.background import likelihood_ratios
@@ -27,6 +26,7 @@ from sharedparts.recognition.scores import (
     label_scores,
 )
 from sharedparts.recognition.temperature import probabilities
+from sharedparts.storage.files import PathName
 
 _NUM_BINS = 10
 

@@ -20,13 +20,13 @@ from sharedparts.features.listing import (
     training_photos,
 )
 from sharedparts.features.points import read_points
-from sharedparts.files import PathName
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import as_table
 from sharedparts.model.frames import Columns, joined_by_index
 from sharedparts.model.matching import matched
 from sharedparts.model.validation import distinct_labels, label_indices
 from sharedparts.storage.corpusfile import load_corpus
+from sharedparts.storage.files import PathName
 from sharedparts.storage.netcdf import is_netcdf
 
 Data: TypeAlias = Corpus | PhotoData

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from sharedparts.files import PathName
+from sharedparts.storage.files import PathName
 from sharedparts.toys import pictures
 
 _ROOM = 140  # The side of the square that a toy at scale 1 has to itself, in pixels.

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from sharedparts.files import PathName
+from sharedparts.storage.files import PathName
 
 OBJECTS = "sky", "field", "house", "tree"
 _WIDTH, _HEIGHT = 200, 150

@@ -10,7 +10,6 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from sharedparts.identity import Signature
 from sharedparts.inference.history import History
 from sharedparts.inference.posterior.diagnosis import Agreement
 from sharedparts.inference.posterior.modes import best_chain
@@ -21,7 +20,8 @@ from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import NAMED_MODELS, Draw, Model, ModelCall
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.structure import Structure
-from sharedparts.settings import model_arguments
+from sharedparts.runs.identity import Signature
+from sharedparts.runs.settings import model_arguments
 
 
 class Background(NamedTuple):

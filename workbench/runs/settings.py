@@ -14,13 +14,13 @@ import numpy as np
 import numpyro.distributions as dist
 
 from sharedparts.features import DenseSift, Dinov2, FeatureType
-from sharedparts.features.arrays import check_settings
 from sharedparts.inference import algorithms
 from sharedparts.model import Corpus, Priors, scene_parts, unshared_parts
 from sharedparts.model.call import NAMED_MODELS, Model, ModelCall
 from sharedparts.model.corpus import NoDescriptorsError
 from sharedparts.model.models import MODELS
 from sharedparts.model.tracing import prior_values
+from sharedparts.model.validation import check_settings
 
 _MOST_DEFAULT_PARTS, _FEATURES_PER_DEFAULT_PART = 256, 200
 _DEFAULT_PARTS_OF_DESCRIPTORS = 16

@@ -1,0 +1,1 @@
+"""Turning what a user passes as data into a corpus."""
