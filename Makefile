@@ -37,8 +37,8 @@ lint: $(UV)
 	$(RUN) mypy -p sharedparts
 
 format: $(UV)
-	$(RUN) ruff check --fix .
 	$(RUN) ruff format .
+	$(RUN) ruff check --fix .
 
 # For example: make benchmark NAME=speed
 benchmark: $(UV)

@@ -25,7 +25,7 @@ from sharedparts.fitting.assembly import assemble
 from sharedparts.inference import BlockedGibbs, register
 from sharedparts.model import Corpus
 from sharedparts.model.matching import matched
-from sharedparts.model.scoring.likelihood import averaged, every_category
+from sharedparts.model.scoring.scorer import averaged, every_category
 
 
 def fits(run):

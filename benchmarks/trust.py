@@ -29,7 +29,7 @@ from sharedparts.features import Vocabulary
 from sharedparts.inference import BlockedGibbs, Move, parts_in_use, register
 from sharedparts.model import Priors, observe, per_category, shared_parts, simulate
 from sharedparts.model.models import reference_positions
-from sharedparts.model.scoring.likelihood import every_category
+from sharedparts.model.scoring.scorer import every_category
 
 
 def with_own_site(corpus, num_parts, priors, reference=True):

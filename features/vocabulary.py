@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -21,6 +20,7 @@ from sharedparts.features.descriptors import kinds
 from sharedparts.features.descriptors.dinov2 import Dinov2
 from sharedparts.features.listing import PhotoData, PhotoList, photo_list
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import with_provenance
 from sharedparts.model.validation import check_settings
 
 _MOST_KEPT_BYTES = 2**29  # Of descriptors. With more, `fit_transform` describes the photos twice.
@@ -295,7 +295,7 @@ class Vocabulary:
             descriptors=appearances if self.descriptors else None,
         )
         relative = not all(map(os.path.isabs, kept.paths))
-        return dataclasses.replace(corpus, folder=os.getcwd() if relative else "")
+        return with_provenance(corpus, folder=os.getcwd() if relative else "")
 
     def _for_each(
         self, task: Callable[[str], extraction.Result], photos: PhotoList, title: str

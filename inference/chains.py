@@ -274,7 +274,7 @@ class _Foreign:
         return self.kernel.postprocess_fn(call.args, call.kwargs)(sample)
 
 
-@partial(compiled, static=(0, 1), is_long=True)
+@partial(compiled, static=(0, 1))
 def _chunk(
     kernel: ProgramKernel | _Foreign, capacity: int, problem: Problem, state: Any, count: int
 ) -> Any:

@@ -165,12 +165,6 @@ class Problem:
         priors = priors._replace(parts=parts, references=references)
         return dataclasses.replace(self, structure=structure, held=held, conjugate_priors=priors)
 
-    @property
-    def prior_sites(self) -> list[str]:
-        """The sites whose densities, multiplied by the mixture's, give the joint density."""
-        stands_in = self.structure.has_mixture and not self.structure.observes
-        return [x for x in self.program.priors if not (stands_in and x in ("word", "position"))]
-
     def at(self, draw: Draw, free: Mapping[str, Any] = {}) -> Callable[[Any], Any]:
         """Return a function that evaluates nodes of the program at the draw and held values."""
         return self.program.at(draw | self.held, free)
@@ -213,9 +207,9 @@ class Problem:
     def prior_terms(
         self, draw: Draw, names: Collection[str] | None = None, free: Mapping[str, Any] = {}
     ) -> Terms:
-        """Return the log density of each site in `prior_sites`, or only of those in `names`."""
+        """Return the log density of each site outside `observe`, or only of those in `names`."""
         values_of, terms = self.at(draw, free), {}
-        for name in self.prior_sites:
+        for name in self.program.priors:
             if names is None or name in names:
                 site = self.program.sites[name]
                 log_prob, scale = values_of((site.log_prob, site.scale))

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike
 
 from sharedparts.model.corpus import Corpus
+from sharedparts.model.provenance import Provenance
 
 FEATURE_FIELDS = "words", "positions", "descriptors", "mark_values", "image_index"
 
@@ -154,9 +154,16 @@ def divided(corpus: Corpus, mesh: Mesh) -> tuple[Shards, dict[str, Any]]:
         return jax.make_array_from_callback(shape, sharding, stretch)
 
     images = placed(features.pop("image_index"), corpus.num_images)
-    bare = dataclasses.replace(jax.tree.map(lambda _: None, corpus), names=(), vocabulary=None)
+    bare = dataclasses.replace(jax.tree.map(lambda _: None, corpus), provenance=Provenance())
     bare = dataclasses.replace(bare, image_index=images, **jax.tree.map(placed, features))
     return Shards(bare, mesh, tuple(bounds), tuple(checksums.tolist())), whole
+
+
+def process_allgather(values: Any) -> np.ndarray:
+    """Stack every process's values. Only a run on a mesh needs this experimental module."""
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(values)
 
 
 def check_alike(problem: Any, shards: Shards) -> None:
@@ -213,8 +220,9 @@ def _pooled_scales(corpus: Corpus, gathered: Callable[[Any], np.ndarray]) -> dic
 
     counts, axes = of_all(corpus.num_features)[:, 0], corpus.positions.T
     means, variances = of_all([x.mean() for x in axes]), of_all([x.var() for x in axes])
-    variance = np.average(variances + (means - np.average(means, 0, counts)) ** 2, 0, counts)
-    found = {"spread": np.sqrt(variance.mean() or 1.0)}
+    centre = np.average(means, 0, counts)
+    variance = np.average(variances + (means - centre) ** 2, 0, counts)
+    found = {"spread": np.sqrt(variance.mean() or 1.0), "centre": centre}
     if corpus.axis_spreads is not None:
         found["axis_spreads"] = np.sqrt(np.where(variance > 0, variance, 1))
     if corpus.descriptor_scale is not None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.descriptor_model import descriptor_parts
-from sharedparts.model.models import MODELS
+from sharedparts.model.models import author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.numerics.precision import float64_is_on, precision
 from sharedparts.model.priors import check_static
 from sharedparts.model.program import Draw, Program
@@ -19,11 +19,9 @@ __all__ = ["NAMED_MODELS", "Draw", "Model", "ModelCall"]
 
 Model = Callable[..., object]
 
-NAMED_MODELS: dict[str, Model] = {
-    **MODELS,
-    "descriptor_parts": descriptor_parts,
-    "scene_parts": scene_parts,
-}
+# The models that the estimator, the command and run files can refer to by name.
+_BUILT_IN = shared_parts, unshared_parts, author_topic, lda, descriptor_parts, scene_parts
+NAMED_MODELS: dict[str, Model] = {model.__name__: model for model in _BUILT_IN}
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,6 @@ group, a feature is a point, and a word is the point's type.
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 from sharedparts.model import frames
 from sharedparts.model.frames import ColumnNames, Columns
 from sharedparts.model.numerics.precision import needs_float64
+from sharedparts.model.provenance import Provenance
 from sharedparts.model.validation import (
     checked_covariates,
     checked_descriptors,
@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 UNLABELLED = "(no label)"  # The one category of a fit to images without labels.
 # The name of the mark that says which object of a scene a feature belongs to.
 OBJECT = "object"
+# The fields that summarise the training data, and that a fitted model keeps for any new images.
+SCALES = "spread", "centre", "axis_spreads", "descriptor_scale"
 
 
 class NoDescriptorsError(ValueError):
@@ -70,21 +72,17 @@ class Corpus:
         offsets: Where each image starts. Image m has the features `offsets[m]:offsets[m + 1]`.
         category_index: The category o of each image, or -1 in a corpus without labels.
         spread: The standard deviation of the positions, which sets the default prior scales.
-        image_sizes: Each photo's width and height in pixels, if known.
+        centre: The mean of the positions, on which the default prior of the parts is centred.
         categories: The distinct labels, in the order that `category_index` refers to.
         num_words: The size F of the vocabulary.
-        names: A name for each image. A photo's name is its path.
-        vocabulary: The vocabulary that turned photos into these words, or None.
+        provenance: The record of where the arrays came from, which `names` and others read.
         covariates: Numeric covariates of the images, by name. Each array has one row per image.
         num_axes: The number of coordinates in a position.
-        folder: The folder against which relative paths in `names` are resolved.
         descriptors: One vector per feature, with shape (features, `num_entries`), or None.
         num_entries: The length of a descriptor, or 0 if the corpus has no descriptors.
         descriptor_scale: The root mean square of the descriptors' entries, for scaling priors.
-        word_names: The name of each word, if the words are the types of the points in a table.
         mark_values: The `marks` as numbers. A text value is replaced by the index of its level.
         levels: The contents of `mark_levels`, as (name, levels) pairs.
-        columns: For a table of points, the columns from which the corpus was read.
         axis_spreads: For a table of points, the standard deviation along each axis.
     """
 
@@ -94,21 +92,19 @@ class Corpus:
     offsets: Any
     category_index: Any
     spread: Any
-    image_sizes: Any
+    centre: Any
     categories: tuple[Any, ...] = _static()
     num_words: int = _static()
-    names: tuple[str, ...] = _static(())
-    vocabulary: Any = dataclasses.field(default=None, metadata={"static": True})
+    provenance: Provenance = dataclasses.field(
+        default_factory=Provenance, metadata={"static": True}
+    )
     covariates: dict[str, Any] = dataclasses.field(default_factory=dict)
     num_axes: int = _static(2)
-    folder: str = _static("")
     descriptors: Any = None
     num_entries: int = _static(0)
     descriptor_scale: Any = None
-    word_names: tuple[Any, ...] = _static(())
     mark_values: dict[str, Any] = dataclasses.field(default_factory=dict)
     levels: tuple[tuple[str, tuple[Any, ...]], ...] = _static(())
-    columns: Columns | None = dataclasses.field(default=None, metadata={"static": True})
     axis_spreads: Any = None
 
     def __post_init__(self) -> None:
@@ -196,22 +192,21 @@ class Corpus:
             **_layout(lengths),
             **_described(checked_descriptors(names, lengths, descriptors)),
             category_index=category_index,
-            spread=_spread(flat_positions),
-            image_sizes=None if image_sizes is None else np.reshape(image_sizes, (len(names), 2)),
+            **_located(flat_positions),
             categories=known,
             num_words=int(num_words) * has_words,
-            names=tuple(names),
-            vocabulary=vocabulary,
+            provenance=Provenance(tuple(names), "", vocabulary, _sizes(image_sizes, len(names))),
             covariates=_covariates(names, covariates or {}),
         )
-        marks = {name: [*map(list, entries)] for name, entries in (marks or {}).items()}
-        for name in (name for name in marks if [*map(len, marks[name])] != lengths):
-            raise ValueError(
-                f"The mark {name!r} must have one value per feature of each image. Give one "
-                "sequence per image, as long as that image's positions, with NaN for a missing "
-                "value."
-            )
-        flat = {name: [x for entry in entries for x in entry] for name, entries in marks.items()}
+        listed = {name: [*map(list, values)] for name, values in (marks or {}).items()}
+        for name, values in listed.items():
+            if [*map(len, values)] != lengths:
+                raise ValueError(
+                    f"The mark {name!r} must have one value per feature of each image. Give one "
+                    "sequence per image, as long as that image's positions, with NaN for a "
+                    "missing value."
+                )
+        flat = {name: [x for entry in values for x in entry] for name, values in listed.items()}
         return with_marks(corpus, flat)
 
     @classmethod
@@ -238,9 +233,8 @@ class Corpus:
         >>> corpus.names, corpus.word_names
         (('b', 'a'), ('ash', 'oak'))
 
-        If you name any column, or if the types are text, the corpus is a *table of points*. It then
-        gets default priors and plots that suit such data rather than photos. A warning lists any
-        columns that are not used.
+        The corpus is a *table of points*, and gets default priors and plots that suit such data
+        rather than photos. A warning lists any columns that are not used.
 
         Args:
             frame: The table, as a pandas DataFrame.
@@ -258,55 +252,13 @@ class Corpus:
             A corpus with one image per group, in order of first appearance. The points within a
             group keep their order.
         """
-        import pandas as pd
-
         keywords = image, word, position, label, covariates, marks
         columns = Columns.of(dict(zip(Columns._fields, keywords, strict=True)))
         if label is None and "label" in frame and "label" not in columns.used:
             columns = columns._replace(label="label")
-        frames.check_columns(frame, columns)
-        groups, names = pd.factorize(frame[columns.image])
-        order, ends = np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1]
-
-        words, word_names = frames.coded(frame[columns.word], f"The column {columns.word!r}")
-        is_text = isinstance(word_names[0], str)
-        is_table = is_text or any(keyword is not None for keyword in keywords)
-        if is_text and num_words not in (None, len(word_names)):
-            raise ValueError(
-                f"num_words is {num_words}, but the column {columns.word!r} holds text with "
-                f"{len(word_names)} distinct values, which are the vocabulary. Leave num_words out."
-            )
-        if not is_text and (num_words is not None or not is_table):
-            if num_words is None and max(word_names) > 100 + 2 * len(word_names):
-                warnings.warn(
-                    f"The words are taken for codes from 0 to {max(word_names)}, of which only "
-                    f"{len(word_names)} occur. If the numbers are only names, pass word='word' so "
-                    "that the vocabulary holds just those that occur. If they are codes, pass "
-                    "num_words.",
-                    stacklevel=2,
-                )
-            words, word_names = np.array(word_names)[words], ()
-
-        positions = np.column_stack([frames.numbers_in(frame, x) for x in columns.position])
-        labels = None
-        if columns.label is not None:
-            labels = frames.one_per_group(frame[columns.label].to_numpy(), groups, names, "labels")
-        corpus = cls.from_arrays(
-            np.split(words[order], ends),
-            np.split(positions[order], ends),
-            labels,
-            len(word_names) or num_words,
-            categories=categories,
-            names=names,
-            covariates={
-                str(x): frames.one_per_group(
-                    frames.numbers_in(frame, x), groups, names, f"values of the covariate {x!r}"
-                )
-                for x in columns.covariates
-            },
-        )
-        corpus = with_marks(corpus, {str(x): frame[x].iloc[order] for x in columns.marks})
-        return as_table(corpus, word_names, columns if is_table else None)
+        arrays, word_names, flat_marks = frames.read_frame(frame, columns, num_words)
+        corpus = cls.from_arrays(**arrays, categories=categories)
+        return as_table(with_marks(corpus, flat_marks), word_names, columns)
 
     def to_frame(self) -> pd.DataFrame:
         """Convert the corpus to a tidy table, in the form that `from_frame` reads.
@@ -338,6 +290,36 @@ class Corpus:
             found["label" if headings.label is None else headings.label] = self.labels[images]
         found |= {str(name): self.covariates[str(name)][images] for name in headings.covariates}
         return pd.DataFrame(found | self.marks)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """A name for each image. A photo's name is its path."""
+        return self.provenance.names
+
+    @property
+    def folder(self) -> str:
+        """The folder against which relative paths in `names` are resolved."""
+        return self.provenance.folder
+
+    @property
+    def vocabulary(self) -> Any:
+        """The vocabulary that turned photos into these words, or None."""
+        return self.provenance.vocabulary
+
+    @property
+    def image_sizes(self) -> Any:
+        """Each photo's width and height in pixels, or None if they are not known."""
+        return self.provenance.sizes_as_array
+
+    @property
+    def columns(self) -> Columns | None:
+        """The columns from which a table of points was read, or None for any other corpus."""
+        return self.provenance.columns
+
+    @property
+    def word_names(self) -> tuple[Any, ...]:
+        """The name of each word, if the words are the types of the points in a table."""
+        return self.provenance.word_names
 
     @property
     def marks(self) -> dict[str, Any]:
@@ -429,12 +411,15 @@ class Corpus:
         images = np.atleast_1d(np.arange(self.num_images)[index])  # type: ignore[index]
         lengths = np.asarray(self.lengths)[images]
         moved_by = np.asarray(self.offsets)[images] - (np.cumsum(lengths) - lengths)
-        return dataclasses.replace(
-            self._with_features(np.arange(lengths.sum()) + np.repeat(moved_by, lengths), lengths),
+        features = np.arange(lengths.sum()) + np.repeat(moved_by, lengths)
+        chosen = dataclasses.replace(
+            _with_layout(self, features, lengths),
             category_index=np.asarray(self.category_index)[images],
-            image_sizes=None if self.image_sizes is None else self.image_sizes[images],
-            names=tuple(self.names[image] for image in images),
             covariates={name: np.asarray(rows)[images] for name, rows in self.covariates.items()},
+        )
+        sizes = None if self.image_sizes is None else _sizes(self.image_sizes[images], len(images))
+        return with_provenance(
+            chosen, names=tuple(self.names[m] for m in images), image_sizes=sizes
         )
 
     def split(self, test_size: float = 0.25, *, seed: int = 0) -> tuple[Corpus, Corpus]:
@@ -554,12 +539,10 @@ class Corpus:
             self.num_words,
             categories=self.categories,
             names=self.names,
-            image_sizes=self.image_sizes,
-            vocabulary=self.vocabulary,
             covariates=self.covariates,
             descriptors=None if descriptors is None else by_image(descriptors),
         )
-        kept = {name: getattr(self, name) for name in ("folder", "mark_values", "levels")}
+        kept = {name: getattr(self, name) for name in ("provenance", "mark_values", "levels")}
         return as_table(dataclasses.replace(made, **kept), self.word_names, self.columns)
 
     def with_covariates(self, **covariates: ArrayLike) -> Corpus:
@@ -597,22 +580,29 @@ class Corpus:
             self, category_index=label_indices(self.names, labels, known), categories=known
         )
 
-    def _with_features(self, chosen: NDArray[Any], lengths: ArrayLike) -> Corpus:
-        if self.positions is None:
-            return dataclasses.replace(self, **_layout(lengths))
-        kept = with_observations_at(self, chosen)
-        return dataclasses.replace(
-            as_table(kept, kept.word_names, kept.columns),
-            spread=_spread(kept.positions),
-            **_layout(lengths),
-            **_described(kept.descriptors),
-        )
+
+def with_provenance(corpus: Corpus, **changes: Any) -> Corpus:
+    """Return the same arrays, with other values for some fields of their `Provenance`."""
+    return dataclasses.replace(corpus, provenance=dataclasses.replace(corpus.provenance, **changes))
 
 
 def with_features(corpus: Corpus, is_kept: NDArray[np.bool_]) -> Corpus:
     """Return the same images with only the features for which `is_kept` is true."""
     lengths = np.bincount(corpus.image_index[is_kept], minlength=len(corpus))
-    return corpus._with_features(is_kept, lengths)
+    return _with_layout(corpus, is_kept, lengths)
+
+
+def _with_layout(corpus: Corpus, features: NDArray[Any], lengths: ArrayLike) -> Corpus:
+    """Keep the chosen features, as images of these lengths."""
+    if corpus.positions is None:
+        return dataclasses.replace(corpus, **_layout(lengths))
+    kept = with_observations_at(corpus, features)
+    return dataclasses.replace(
+        as_table(kept, kept.word_names, kept.columns),
+        **_located(kept.positions),
+        **_layout(lengths),
+        **_described(kept.descriptors),
+    )
 
 
 def with_observations_at(corpus: Corpus, indices: NDArray[Any]) -> Corpus:
@@ -636,9 +626,8 @@ def as_table(corpus: Corpus, word_names: Sequence[Any], columns: Columns | None)
     spreads = (
         None if columns is None else np.array([_spread(x[:, None]) for x in corpus.positions.T])
     )
-    return dataclasses.replace(
-        corpus, word_names=tuple(word_names), columns=columns, axis_spreads=spreads
-    )
+    corpus = with_provenance(corpus, word_names=tuple(word_names), columns=columns)
+    return dataclasses.replace(corpus, axis_spreads=spreads)
 
 
 def measurements(corpus: Corpus, marks: Sequence[str]) -> Any:
@@ -698,6 +687,18 @@ def _described(descriptors: NDArray[np.float32] | None) -> dict[str, Any]:
     scale = np.sqrt(squares / descriptors.size) if squares else np.float64(1.0)
     size = descriptors.shape[1]
     return {"descriptors": descriptors, "num_entries": size, "descriptor_scale": scale}
+
+
+def _located(positions: NDArray[np.float64]) -> dict[str, Any]:
+    """Compute the fields of a corpus that summarise its positions."""
+    centre = positions.mean(axis=0) if len(positions) else np.zeros(positions.shape[1])
+    return {"spread": _spread(positions), "centre": centre}
+
+
+def _sizes(image_sizes: ArrayLike | None, count: int) -> tuple[tuple[float, ...], ...] | None:
+    if image_sizes is None:
+        return None
+    return tuple(map(tuple, np.reshape(image_sizes, (count, 2)).tolist()))
 
 
 def _spread(positions: NDArray[np.float64]) -> np.float64:

@@ -1,4 +1,4 @@
-"""Faster versions of two standard distributions, for corpora with a million features."""
+"""A faster version of a standard distribution, for corpora with a million features."""
 
 from typing import Any, ClassVar
 
@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 from jaxtyping import Array, Float, Int
 from numpyro.distributions import constraints
-
-from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
 
 
 class RowCategorical(dist.Distribution):
@@ -39,26 +37,3 @@ class RowCategorical(dist.Distribution):
 
         steps = 2 ** jnp.arange(last.bit_length())[::-1]
         return jax.lax.scan(bisect, jnp.zeros(levels.shape, int), steps)[0]
-
-
-class PlanarNormal(dist.Distribution):
-    """`MultivariateNormal` in two dimensions, with the algebra written out."""
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
-    support = constraints.real_vector
-    pytree_data_fields = ("loc", "covariance_matrix")
-
-    def __init__(
-        self, loc: Float[Array, "*#batch 2"], covariance_matrix: Float[Array, "*#batch 2 2"]
-    ) -> None:
-        self.loc, self.covariance_matrix = jnp.asarray(loc), jnp.asarray(covariance_matrix)
-        batch_shape = jnp.broadcast_shapes(self.loc.shape[:-1], self.covariance_matrix.shape[:-2])
-        super().__init__(batch_shape=batch_shape, event_shape=(2,))
-
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        gaussian = Gaussian.of(Vector.of(self.loc), Symmetric.of(self.covariance_matrix))
-        return gaussian.log_density(Vector.of(value))
-
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
-        noise = Vector.of(jax.random.normal(key, self.shape(sample_shape)))
-        return self.loc + Symmetric.of(self.covariance_matrix).root_times(noise).array()

@@ -52,6 +52,39 @@ class Columns(NamedTuple):
         return [*dict.fromkeys([*single, *self.position, *self.covariates, *self.marks])]
 
 
+def read_frame(
+    frame: pd.DataFrame, columns: Columns, num_words: int | None
+) -> tuple[dict[str, Any], tuple[Any, ...], dict[str, Any]]:
+    """Return the arguments of `Corpus.from_arrays`, the names of the types, and the marks."""
+    import pandas as pd
+
+    check_columns(frame, columns)
+    groups, names = pd.factorize(frame[columns.image])
+    order, ends = np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1]
+    words, word_names = coded(frame[columns.word], f"The column {columns.word!r}")
+    if num_words is not None and not isinstance(word_names[0], str):
+        words, word_names = np.array(word_names)[words], ()
+    elif num_words not in (None, len(word_names)):
+        raise ValueError(
+            f"num_words is {num_words}, but the column {columns.word!r} holds text with "
+            f"{len(word_names)} distinct values, which are the vocabulary. Leave num_words out."
+        )
+    positions = np.column_stack([numbers_in(frame, x) for x in columns.position])
+    arrays = {
+        "words": np.split(words[order], ends),
+        "positions": np.split(positions[order], ends),
+        "num_words": len(word_names) or num_words,
+        "names": names,
+    }
+    if columns.label is not None:
+        arrays["labels"] = one_per_group(frame[columns.label].to_numpy(), groups, names, "labels")
+    arrays["covariates"] = {
+        str(x): one_per_group(numbers_in(frame, x), groups, names, f"values of the covariate {x!r}")
+        for x in columns.covariates
+    }
+    return arrays, word_names, {str(x): frame[x].iloc[order] for x in columns.marks}
+
+
 def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
     """Check that each column used is present exactly once, and warn about unused columns."""
     header = list(frame.columns)
@@ -74,7 +107,7 @@ def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
         warnings.warn(
             f"The columns {unused} are not used. Name them as the position, label, covariates or "
             "marks, or drop them.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import Corpus, with_features, with_provenance
 
 
 def matched(new: Corpus, train: Corpus) -> Corpus:
@@ -42,10 +42,8 @@ def matched(new: Corpus, train: Corpus) -> Corpus:
             f"training: {unseen}.",
             stacklevel=2,
         )
-    new = dataclasses.replace(
-        new, words=words, word_names=train.word_names, num_words=train.num_words
-    )
-    return new._with_features(words >= 0, np.bincount(new.image_index[words >= 0], None, len(new)))
+    new = dataclasses.replace(new, words=words, num_words=train.num_words)
+    return with_features(with_provenance(new, word_names=train.word_names), words >= 0)
 
 
 def _with_axes_of(new: Corpus, train: Corpus) -> Corpus:
@@ -54,7 +52,7 @@ def _with_axes_of(new: Corpus, train: Corpus) -> Corpus:
     if ours == theirs or sorted(map(str, ours)) != sorted(map(str, theirs)):
         return new
     positions = new.positions[:, [theirs.index(name) for name in ours]]
-    return dataclasses.replace(new, positions=positions, columns=train.columns)
+    return with_provenance(dataclasses.replace(new, positions=positions), columns=train.columns)
 
 
 def _with_marks_of(new: Corpus, train: Corpus) -> Corpus:

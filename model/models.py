@@ -3,7 +3,6 @@
 Each is an ordinary NumPyro model. To make a model of your own, copy one and edit it.
 """
 
-import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
@@ -13,12 +12,11 @@ from sharedparts.model.corpus import Corpus
 from sharedparts.model.observation import observe, per_category
 from sharedparts.model.priors import Priors, concentration
 
+# These are the building blocks for a model of your own, as well as the models.
 __all__ = [
-    "MODELS",
     "author_topic",
     "concentration",
     "lda",
-    "prepared",
     "reference_positions",
     "shared_parts",
     "unshared_parts",
@@ -175,13 +173,3 @@ def reference_positions(corpus: Corpus, priors: Priors) -> Array:
     with numpyro.plate("image", corpus.num_images):
         prior = dist.MultivariateNormal(mean[category], cov[category])
         return jnp.asarray(numpyro.sample("reference", prior))
-
-
-def prepared(corpus: Corpus, priors: Priors | None) -> tuple[Corpus, Priors]:
-    """Convert the corpus to JAX arrays, and fill in the priors' defaults for it."""
-    if not isinstance(corpus, Corpus) or not corpus.categories:
-        raise ValueError("A model's first argument must be a Corpus with labels.")
-    return jax.tree.map(jnp.asarray, corpus), (priors or Priors()).for_corpus(corpus)
-
-
-MODELS = {model.__name__: model for model in (shared_parts, unshared_parts, author_topic, lda)}

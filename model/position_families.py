@@ -23,7 +23,6 @@ import numpyro.distributions as dist
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from sharedparts.model.distributions import PlanarNormal
 from sharedparts.model.numerics import matrices
 from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.loops import read
@@ -220,7 +219,7 @@ def is_normal(distribution: dist.Distribution) -> bool:
     base = unexpanded(distribution)
     if isinstance(base, dist.Independent):
         return is_normal(base.base_dist)
-    return type(base) in (dist.Normal, dist.MultivariateNormal, PlanarNormal)
+    return type(base) in (dist.Normal, dist.MultivariateNormal)
 
 
 def _normal_parameters(distribution: dist.Distribution) -> tuple[Array, Array] | None:

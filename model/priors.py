@@ -15,19 +15,14 @@ from numpyro.distributions import Distribution
 
 from sharedparts.model.corpus import Corpus, check_has_words
 
-# A default scale matrix is this multiple of the variance of the corpus's positions.
-PART_SCALE = 0.36
-REFERENCE_SCALE = 0.1
-# For a table of points, the default uses each axis's own variance and allows far tighter parts.
-TABLE_PART_SCALE = 0.02
-
 
 @jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Priors:
     """The hyperparameters of a model, in the units of the corpus's positions.
 
-    All arguments are optional keywords. The class is a JAX pytree.
+    All arguments are optional keywords. A field that you leave out is None until `for_corpus`
+    fills in its default, which docs/model.md lists. The class is a JAX pytree.
 
     >>> Priors(alpha=0.5, part_cov_scale=[[4.0, 0.0], [0.0, 1.0]]).alpha
     0.5
@@ -40,7 +35,7 @@ class Priors:
         part_cov_dof: ν_p, the degrees of freedom of the inverse-Wishart prior on a part's
             covariance, in SciPy's convention.
         part_cov_scale: Δ_p, the scale matrix of that prior. A number means that multiple of the
-            identity. With None it is proportional to the variance of the positions, which for a
+            identity. By default it is proportional to the variance of the positions, which for a
             table of points is taken separately for each axis.
         part_mean_strength: κ_p. The prior covariance of a part's mean is the part's covariance
             divided by this number.
@@ -50,36 +45,36 @@ class Priors:
         reference_mean_strength: κ_o. The prior covariance of a category's mean reference position
             is the covariance of its reference positions divided by this number.
         origin: The prior mean of `part_mean`. It does not apply to reference positions, which are
-            shifts with a prior mean of zero. None means (0, 0), except that the estimator then uses
-            the mean training position.
+            shifts with a prior mean of zero. The default is the mean training position.
     """
 
-    alpha: Any = 1.0
-    beta: Any = 0.2
-    part_cov_dof: Any = 6.0
+    alpha: Any = None
+    beta: Any = None
+    part_cov_dof: Any = None
     part_cov_scale: Any = None
-    part_mean_strength: Any = 0.01
-    reference_cov_dof: Any = 6.0
+    part_mean_strength: Any = None
+    reference_cov_dof: Any = None
     reference_cov_scale: Any = None
-    reference_mean_strength: Any = 0.01
+    reference_mean_strength: Any = None
     origin: Any = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is None and name.endswith(("scale", "origin")):
-                continue
-            if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+            is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value))
+            if value is not None and not is_traced:
                 object.__setattr__(self, name, _checked(name, value))
 
     def for_corpus(self, corpus: Corpus) -> Priors:
-        """Fill in the defaults that depend on the corpus.
+        """Fill in every field that was left out with its default for this corpus.
 
         Args:
-            corpus: The corpus whose positions set the default scales and the number of axes.
+            corpus: The training corpus. A table of points gets weaker defaults than other data.
 
         Returns:
             New priors in which both scales are matrices and `origin` is a vector.
         """
+        if not isinstance(corpus, Corpus):
+            raise ValueError("A model's first argument must be a Corpus with labels.")
         size = corpus.num_axes
         for name in ("part_cov_scale", "reference_cov_scale", "origin"):
             if np.shape(getattr(self, name))[-1:] not in [(), (size,)]:
@@ -88,21 +83,11 @@ class Priors:
                     f"is {np.shape(getattr(self, name))}."
                 )
 
-        is_table = corpus.axis_spreads is not None
-        spread = corpus.axis_spreads if is_table else corpus.spread
-
-        def matrix(scale: Any, share: float) -> Any:
-            scale = share * spread**2 if scale is None else scale
-            return scale * np.eye(size) if jnp.ndim(scale) < 2 else (scale + scale.T) / 2
-
-        return dataclasses.replace(
-            self,
-            part_cov_scale=matrix(
-                self.part_cov_scale, TABLE_PART_SCALE if is_table else PART_SCALE
-            ),
-            reference_cov_scale=matrix(self.reference_cov_scale, REFERENCE_SCALE),
-            origin=np.zeros(size) + (0 if self.origin is None else self.origin),
-        )
+        filled = _defaults(corpus) | {name: x for name, x in vars(self).items() if x is not None}
+        for name in ("part_cov_scale", "reference_cov_scale"):
+            scale = filled[name]
+            filled[name] = scale * np.eye(size) if jnp.ndim(scale) < 2 else (scale + scale.T) / 2
+        return Priors(**filled | {"origin": np.zeros(size) + filled["origin"]})
 
     def concentrations(self, corpus: Corpus, num_parts: int) -> tuple[Array, Array]:
         """Return the Dirichlet concentrations α and β as vectors, for use inside a model.
@@ -120,8 +105,9 @@ class Priors:
         if not isinstance(corpus, Corpus) or not corpus.categories:
             raise ValueError("A model's first argument must be a Corpus with labels.")
         check_has_words(corpus)
-        alpha = concentration("alpha", self.alpha, num_parts)
-        return alpha, concentration("beta", self.beta, corpus.num_words)
+        priors = self.for_corpus(corpus)
+        alpha = concentration("alpha", priors.alpha, num_parts)
+        return alpha, concentration("beta", priors.beta, corpus.num_words)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
         """Return the fields' values, and no auxiliary data, for JAX's pytree protocol."""
@@ -134,6 +120,24 @@ class Priors:
         for field, value in zip(dataclasses.fields(cls), values, strict=True):
             object.__setattr__(priors, field.name, value)
         return priors
+
+
+def _defaults(corpus: Corpus) -> dict[str, Any]:
+    """Return the default of every field. A scale is a multiple of the positions' variance."""
+    is_table = corpus.axis_spreads is not None
+    variance = (corpus.axis_spreads if is_table else corpus.spread) ** 2
+    return {
+        # A table's defaults are weak enough to allow tight parts, far from its centre.
+        "alpha": 0.5 if is_table else 1.0,
+        "beta": 0.1 if is_table else 0.2,
+        "part_cov_dof": corpus.num_axes + 0.5 if is_table else 6.0,
+        "part_cov_scale": (0.02 if is_table else 0.36) * variance,
+        "part_mean_strength": 0.001 if is_table else 0.01,
+        "reference_cov_dof": 6.0,
+        "reference_cov_scale": 0.1 * variance,
+        "reference_mean_strength": 0.01,
+        "origin": corpus.centre,
+    }
 
 
 def concentration(name: str, stated: ArrayLike | Distribution, size: int) -> Array:

@@ -7,7 +7,6 @@ their compiled code.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import Corpus, with_provenance
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.compilation import caching_everything, run_rarely
 from sharedparts.model.numerics.graphs import Node, Traced, evaluate, sources_of
@@ -28,8 +27,8 @@ from sharedparts.model.tracing import Draw, Recording, SiteRecord, prior_values,
 
 __all__ = ["CATEGORY", "OTHER_DATA", "Draw", "Program", "at_each_draw", "mixture_at"]
 
-# The names by which `Program.sources` reports a dependence on the corpus. The corpus's spread is
-# not reported, because it is a constant of the fit.
+# The names by which `Program.sources` reports a dependence on the corpus. Its `SCALES` are
+# not reported, because they are constants of the fit.
 CATEGORY, OTHER_DATA = "<category>", "<data>"
 _OTHER_FIELDS = (
     *("words", "descriptors", "positions", "mark_values"),
@@ -55,7 +54,7 @@ class Program:
         """Trace a model on a corpus."""
         # Names and the vocabulary are static, so a change in them would force a compilation.
         names = tuple(map(str, range(len(corpus))))
-        corpus = dataclasses.replace(corpus, names=names, vocabulary=None, folder="")
+        corpus = with_provenance(corpus, names=names, vocabulary=None, folder="", image_sizes=None)
         # JAX remembers an array's float32 copy by identity, even once float64 is turned on.
         corpus = jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, corpus)
         try:

@@ -9,10 +9,12 @@ import numpyro.distributions as dist
 from jaxtyping import Array
 
 from sharedparts.model.corpus import OBJECT, Corpus
+from sharedparts.model.defaults import Defaults
 from sharedparts.model.observation import observe
 from sharedparts.model.priors import Priors, concentration
 
 
+@Defaults(num_parts=lambda stated: 16 if stated.get("shared") else 4, segments=True)
 def scene_parts(
     corpus: Corpus,
     num_parts: int,

@@ -173,7 +173,7 @@ class Structure:
     @property
     def has_parameters(self) -> bool:
         """Whether its draws can be shown as the paper's `Parameters`."""
-        return self.observes or bool(self.roles)
+        return self.observes or bool(self.roles)  # An old file may have roles without observe.
 
     @property
     def has_estimates(self) -> bool:

@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "model": [
         "numerics",
-        "validation frames corpus matching priors distributions rows tabulation",
+        "validation frames provenance corpus matching",
+        "defaults priors distributions rows tabulation",
         "position_families appearances marks",
         "mixture parameters structure observation models descriptor_model scene_model simulation",
         "factors fingerprints tracing program call",
@@ -98,8 +99,7 @@ def test_imports_point_one_way(folder):
         own = layer_of(*place_of(path))
         assert own is not None, f"Give {path} a place in LAYERS."
         for package, *inside in imports(path):
-            # The key of a stored executable includes a hash of the source files.
-            may_read = folder in ("features", "workbench") or path.name == "executables.py"
+            may_read = folder in ("features", "workbench")
             assert may_read or package not in FILES_AND_PICTURES, path
             if package == "sharedparts" and inside:
                 target = inside if inside[0] in LAYERS else ["workbench", *inside]
@@ -125,9 +125,9 @@ def test_only_the_estimator_touches_its_private_attributes():
     assert touching == {"estimator.py"}
 
 
-def test_only_three_files_use_experimental_features():
+def test_only_two_files_use_experimental_features():
     found = [path.name for path in SOURCES if "jax.experimental" in path.read_text("utf-8")]
-    assert sorted(found) == ["executables.py", "loops.py", "shards.py"]
+    assert sorted(found) == ["loops.py", "shards.py"]
 
 
 def test_every_folder_is_packaged():

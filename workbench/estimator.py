@@ -29,12 +29,13 @@ from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset
 from sharedparts.inference.posterior.export import with_groups
 from sharedparts.inference.reading.summary import with_deterministic
 from sharedparts.inputs.data import Data, Reader, Source, names_of
-from sharedparts.model import Corpus, Priors, descriptor_parts
+from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import NAMED_MODELS, Draw, Model
 from sharedparts.model.corpus import OBJECT, UNLABELLED
 from sharedparts.model.numerics.precision import precision
-from sharedparts.model.scoring.likelihood import Method
 from sharedparts.model.scoring.replicates import pooled, standard_error
+from sharedparts.model.scoring.stock import Method
+from sharedparts.model.structure import Structure
 from sharedparts.model.validation import check_settings
 from sharedparts.recognition.abstention import familiarity, known_familiarities, limit_for
 from sharedparts.recognition.agreement import agreement_of, diagnosis_of
@@ -52,13 +53,12 @@ from sharedparts.recognition.scores import (
 from sharedparts.recognition.segmentation import Mask, check_segments, segmented
 from sharedparts.recognition.temperature import probabilities, temperature_of
 from sharedparts.runs import settings
-from sharedparts.runs.conventions import Conventions, with_x_for_data
+from sharedparts.runs.conventions import Conventions
 from sharedparts.runs.results import Background, Results
 from sharedparts.storage.files import PathName, check_writable, reserved
 from sharedparts.storage.runfile import as_sampled, read_run, write_run
 
 
-@with_x_for_data
 class SharedParts(Conventions):
     """The shared-parts model, as a scikit-learn classifier and transformer.
 
@@ -66,7 +66,7 @@ class SharedParts(Conventions):
     category is a mixture of parts, and all categories draw on the same parts. Equation numbers
     refer to Sudderth, Torralba, Freeman and Willsky (2005). A fitted estimator is called a run.
 
-    The methods accept these forms of `data`, for which the keyword `X` may also be used:
+    The methods accept these forms of data:
 
     - a folder with one subfolder per category;
     - a CSV file or DataFrame of paths and labels;
@@ -87,14 +87,14 @@ class SharedParts(Conventions):
         model: "shared_parts", "descriptor_parts", "scene_parts", "unshared_parts", "author_topic",
             "lda", or your own NumPyro function of a corpus. Your function is also passed
             `num_parts`, `priors` and `reference`, if it accepts them.
-        priors: A `Priors`, or a dict of its fields. For a table of points, fields that a dict
-            leaves out get weaker defaults than those of `Priors`.
+        priors: A `Priors`, or a dict of its fields. Fields that are left out get defaults that
+            suit the data.
         reference: Whether each image has a latent reference position, which shifts all its parts.
             False gives the model for images that are already aligned.
         inference: A name from `sharedparts.inference.algorithms()`. "auto" takes "gibbs-em" if that
             can sample the model, and otherwise "blocked". `inference_` records the choice.
-        num_chains: The number of chains, which run in parallel, one per core. If you leave this
-            argument out, a table of points gets four and other data gets two.
+        num_chains: The number of chains, which run in parallel, one per core. None takes four
+            for a table of points, and two for other data.
         num_warmup: The number of iterations before the first draw.
         num_samples: The number of draws per chain.
         random_state: The random seed. None takes a fresh one.
@@ -124,7 +124,7 @@ class SharedParts(Conventions):
 
     def fit(
         self,
-        data: Data,
+        X: Data,
         y: Iterable[Hashable] | None = None,
         *,
         images: PathName | None = None,
@@ -136,7 +136,7 @@ class SharedParts(Conventions):
         """Learn the parts, and how much each category uses each of them.
 
         Args:
-            data: Photos, a table of points or a corpus. Without labels, all the images are treated
+            X: Photos, a table of points or a corpus. Without labels, all the images are treated
                 as one category.
             y: One label per image, which replaces any labels in the data.
             images: The folder of the photos, for annotations whose own paths do not lead to them.
@@ -164,7 +164,7 @@ class SharedParts(Conventions):
         path = None if checkpoint is None else check_writable(checkpoint)
         reader = reader_of(dataclasses.replace(self))  # Use a copy, to ignore any earlier fit.
         with nullcontext() if path is None else reserved(path):
-            source = reader.open_with(data, y, images)
+            source = reader.open_with(X, y, images)
             if isinstance(source, AnnotatedPhotos):
                 _warn_of_test_splits(source)
                 background = source.background() if background is None else background
@@ -252,11 +252,11 @@ class SharedParts(Conventions):
         run._fitted = with_new_categories(self._results, new)
         return run
 
-    def predict(self, data: Data, *, abstain: float = 0) -> NDArray[Any]:
+    def predict(self, X: Data, *, abstain: float = 0) -> NDArray[Any]:
         """Predict the most probable category of each image.
 
         Args:
-            data: Photos, a table of points or a corpus. Any labels are ignored.
+            X: Photos, a table of points or a corpus. Any labels are ignored.
             abstain: The approximate fraction of images of known categories to leave unlabelled. The
                 images that look least like any category are the ones left out, so a far larger
                 fraction of the images of unknown categories is usually rejected.
@@ -270,7 +270,7 @@ class SharedParts(Conventions):
             labels = run.predict("photos/new", abstain=0.05)
         """
         check_tells_categories_apart(self._results)
-        limit, source = limit_for(self._results, abstain), self._open(data, labelled=False)
+        limit, source = limit_for(self._results, abstain), self._open(X, labelled=False)
         corpus = self._corpus(source)
         scores = label_scores(self._results, corpus)
         scores[undecided(scores, corpus)] = np.nan
@@ -281,12 +281,12 @@ class SharedParts(Conventions):
         return np.where(skipped, np.array(None), labels) if skipped.any() else labels
 
     def predict_proba(
-        self, data: Data, *, calibrated: bool = True, as_frame: bool = False
+        self, X: Data, *, calibrated: bool = True, as_frame: bool = False
     ) -> Scores | pd.DataFrame:
         """Compute p(category | image), with all categories equally probable a priori.
 
         Args:
-            data: Photos, a table of points or a corpus. Any labels are ignored.
+            X: Photos, a table of points or a corpus. Any labels are ignored.
             calibrated: Whether to apply temperature scaling, with a temperature that is fitted on
                 the training images. The raw probabilities are nearly all 0 or 1.
             as_frame: Whether to return a DataFrame with named rows and columns.
@@ -294,7 +294,7 @@ class SharedParts(Conventions):
         Returns:
             The probabilities, with one row per image and one column per category in `classes_`.
         """
-        source = self._open(data, labelled=False)
+        source = self._open(X, labelled=False)
         corpus = self._corpus(source)
         scores = category_scores(self._results, corpus)
         rows = _rows(source, corpus, probabilities(self._results, corpus, scores, calibrated))
@@ -338,14 +338,14 @@ class SharedParts(Conventions):
 
     def score(
         self,
-        data: Data,
+        X: Data,
         y: Iterable[Hashable] | None = None,
         sample_weight: Scores | None = None,
     ) -> float:
         """Measure how well the run predicts the given images. Higher is better.
 
         Args:
-            data: Photos, a table of points or a corpus.
+            X: Photos, a table of points or a corpus.
             y: One label per image, which replaces any labels in the data.
             sample_weight: One weight per image. None weights them equally.
 
@@ -354,11 +354,9 @@ class SharedParts(Conventions):
             labels, the mean of `score_samples`.
         """
         if self.corpus_.categories == (UNLABELLED,):
-            values = self.score_samples(data)
+            values = self.score_samples(X)
         else:
-            source = (
-                self._open(data, True) if y is None else reader_of(self).open_with(data, y, None)
-            )
+            source = self._open(X, True) if y is None else reader_of(self).open_with(X, y, None)
             labels = np.asarray(source.labels, object)
             if isinstance(labels[0], str) != isinstance(known := self.corpus_.categories[0], str):
                 raise ValueError(
@@ -370,35 +368,35 @@ class SharedParts(Conventions):
             values = np.array([float(found == label) for found, label in pairs])
         return float(np.ma.average(np.ma.masked_invalid(values), weights=sample_weight))
 
-    def score_samples(self, data: Data) -> Scores:
+    def score_samples(self, X: Data) -> Scores:
         """Compute each image's log likelihood per feature, averaging over the categories.
 
         All categories are taken to be equally probable a priori.
 
         Args:
-            data: Photos, a table of points or a corpus. Any labels are ignored.
+            X: Photos, a table of points or a corpus. Any labels are ignored.
 
         Returns:
             One value per image, in nats per feature.
         """
-        source = self._open(data, labelled=False)
+        source = self._open(X, labelled=False)
         corpus = self._corpus(source)
         totals = logsumexp(category_scores(self._results, corpus), 1, 1 / len(self.classes_))
         return _rows(source, corpus, totals / np.maximum(corpus.lengths, 1))
 
-    def transform(self, data: Data) -> Any:
+    def transform(self, X: Data) -> Any:
         """Describe each image by the fraction of its features that belong to each part.
 
         Features are assigned to parts as in `explain`, and those assigned to clutter are left out.
 
         Args:
-            data: Photos, a table of points or a corpus. Any labels are ignored.
+            X: Photos, a table of points or a corpus. Any labels are ignored.
 
         Returns:
             The fractions, with one row per image and one column per part. If each category has its
             own parts, the columns are grouped by category.
         """
-        source = self._open(data, labelled=False)
+        source = self._open(X, labelled=False)
         corpus = self._corpus(source)
         shares = _rows(source, corpus, part_shares(self._results, corpus))
         chosen = getattr(self, "_sklearn_output_config", {})
@@ -591,8 +589,7 @@ class SharedParts(Conventions):
                 sampling.background_of(results)
             # Compute these now, because they need the model function, which a loaded run may lack.
             # Skip them for models whose scoring is slow to compile.
-            is_quick = results.structure.scoring in ("stock", "lda")
-            if results.task.model and (is_quick or results.task.model is descriptor_parts):
+            if results.task.model and _is_quick_to_score(results.structure):
                 temperature_of(results)
                 known_familiarities(results)
                 agreement_of(results)
@@ -711,13 +708,20 @@ def load(
     results = read_run(path, model, features)
     task = results.task
     run = SharedParts(**task.recipe, num_words=task.corpus.num_words or SharedParts.num_words)
-    run.priors = settings.stated_priors(task.recipe, task.priors)
+    run.priors = settings.priors_from_data(task.recipe["priors"])
     run.model, run.model_kwargs = model or run.model, settings.stated_arguments(task.recipe) or None
     if task.corpus.vocabulary is not None:
         run.features = task.corpus.vocabulary.features
     run.columns = task.corpus.columns and task.corpus.columns._asdict()
     run._fitted = results
     return run
+
+
+def _is_quick_to_score(structure: Structure) -> bool:
+    """Whether new images are scored by eq. (14), or are descriptors with nothing to integrate."""
+    kinds = {structure.sites[name].kind for name in structure.image_sites}
+    is_a_sum = structure.scoring == "model" and "continuous" not in kinds
+    return structure.scoring in ("stock", "lda") or (is_a_sum and structure.appearance != "word")
 
 
 def _warn_of_test_splits(photos: AnnotatedPhotos) -> None:

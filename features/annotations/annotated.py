@@ -22,6 +22,10 @@ from sharedparts.features.photos import SkippedPhotoWarning, UnusablePhotoError,
 CORNERS = ["left", "top", "right", "bottom"]
 
 _ANNOTATION_FILES = ".json", ".txt", ".xml", ".yaml", ".yml"
+IMAGES_NEED_ANNOTATIONS = (
+    "A folder of images goes only with annotations, but the data was not recognised as "
+    "annotations. Leave out --images, or images= in Python."
+)
 _SMALLEST_SIDE = 2
 _MOST_WINDOWS, _TRIES_A_WINDOW = 600, 20
 
@@ -96,10 +100,7 @@ def sheets_at(data: object, images: PathName | None = None) -> Gathered | None:
             sheet.path = Path(os.path.relpath(sheet.path))
         return gathered
     if images is not None:
-        raise ValueError(
-            "A folder of images goes only with annotations, but the data was not recognised as "
-            "annotations. Leave out --images, or images= in Python."
-        )
+        raise ValueError(IMAGES_NEED_ANNOTATIONS)
     return None
 
 

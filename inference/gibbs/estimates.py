@@ -9,7 +9,6 @@ The same search for a conditional mode gives the values from which a chain start
 """
 
 from collections.abc import Collection
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +24,10 @@ from sharedparts.model.call import Draw, Model
 from sharedparts.model.corpus import Corpus
 from sharedparts.model.fingerprints import is_likelihood
 from sharedparts.model.mixture import Mixture
-from sharedparts.model.models import MODELS
+from sharedparts.model.models import shared_parts
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.variates import pick_by_totals
-from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import mixture_at
 from sharedparts.model.scoring.new_images import call_for
 from sharedparts.model.structure import Structure
@@ -42,8 +40,7 @@ def sample_assignments(
     draw: Draw,
     corpus: Corpus,
     *,
-    by_image: bool | None = None,
-    model: Model | None = None,
+    model: Model = shared_parts,
     **model_kwargs: object,
 ) -> Int[Array, " feature"]:
     """Draw the part of every feature, given one draw of the sites.
@@ -54,10 +51,7 @@ def sample_assignments(
         rng_key: A JAX random key.
         draw: One value per site, without axes for chains or draws.
         corpus: The corpus to which the model was fitted.
-        by_image: Whether the part weights belong to images, as in LDA, instead of categories. It is
-            inferred, except for a model without positions on a corpus with as many images as
-            categories.
-        model: The model that was fitted. It is required if it is not a built-in model.
+        model: The model that was fitted.
         **model_kwargs: The model's other arguments, as for `log_likelihood`.
 
     Returns:
@@ -69,31 +63,11 @@ def sample_assignments(
             draw = {name: values[-1] for name, values in mcmc.get_samples().items()}
             parts = sample_assignments(jax.random.key(1), draw, corpus)
     """
-    if model is not None and model not in MODELS.values():
-        call, _ = call_for(
-            model, corpus, {name: np.asarray(x) for name, x in draw.items()}, model_kwargs
-        )
-        return draw_assignments(rng_key, mixture_at(call.program, draw), corpus)
-    if model is None and model_kwargs:
-        raise TypeError(f"The argument {next(iter(model_kwargs))!r} needs model= too.")
-    parameters = Parameters.of_stock_sites(draw)
-    if by_image is None and model is not None:
-        by_image = model is MODELS["lda"]
-    if by_image is None:
-        by_image = len(parameters.part_weights) != corpus.num_categories
-        labels = corpus.category_index
-        ambiguous = parameters.part_mean is None and corpus.num_images == corpus.num_categories
-        if (
-            ambiguous
-            and not isinstance(labels, jax.core.Tracer)
-            and (labels != np.arange(len(corpus))).any()
-        ):
-            raise ValueError(
-                "With as many images as categories, these draws could be LDA's or "
-                "author-topic's. Pass by_image=True for LDA, or by_image=False."
-            )
-    mixture = jax.tree.map(jnp.asarray, parameters).mixture(corpus.category_index, by_image)
-    return draw_assignments(rng_key, mixture, corpus)
+    sites = {name: np.asarray(x) for name, x in draw.items()}
+    call, _ = call_for(model, corpus, sites, model_kwargs)
+    if missing := call.program.latent.keys() - sites.keys():
+        raise ValueError(f"The draw lacks the site {min(missing)!r}. Give a value of every site.")
+    return draw_assignments(rng_key, mixture_at(call.program, draw), corpus)
 
 
 @run_rarely
@@ -250,7 +224,7 @@ def _given_reference_posterior(
     )
 
 
-@partial(run_rarely, is_long=True)
+@run_rarely
 def _conditional_mode(
     problem: Problem,
     assignments: Array,

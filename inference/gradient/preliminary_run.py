@@ -34,7 +34,7 @@ def starting_point(model: Model, rng_key: PRNGKeyArray, *args: Any, **kwargs: An
 
     Returns:
         The point estimate given the last assignments, by site name, for
-        `numpyro.infer.init_to_value`. It is empty if no built-in model resembles this one.
+        `numpyro.infer.init_to_value`. It is empty if the model does not call `observe`.
 
     Example:
         Start NumPyro's own NUTS::
@@ -49,7 +49,7 @@ def starting_point(model: Model, rng_key: PRNGKeyArray, *args: Any, **kwargs: An
 def preliminary_run(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
     """Run the Gibbs sweeps, and return the point estimate and the last `NUM_KEPT` draws."""
     structure, sites = problem.structure, problem.program.latent
-    if not (structure.has_estimates or (structure.has_parameters and problem.corpus.num_words)):
+    if not (structure.has_estimates or (structure.observes and problem.corpus.num_words)):
         return {}, {}
     if not structure.has_estimates:
         problem = _nearest_built_in(problem)
@@ -70,7 +70,7 @@ def _nearest_built_in(problem: Problem) -> Problem:
     model = unshared_parts if structure.unshared else shared_parts
     if not structure.has_positions:
         model = lda if structure.weights_by_image else author_topic
-    priors = jax.device_get(problem.stated_priors) or Priors(origin=corpus.positions.mean(axis=0))
+    priors = jax.device_get(problem.stated_priors) or Priors()
     call = ModelCall(model, (corpus, structure.num_parts, priors, structure.images_move), {})
     with jax.core.eval_context():
         return read_problem(call, read_structure(call))

@@ -19,7 +19,7 @@ from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import appearances_at, measurements
 from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.program import at_each_draw
-from sharedparts.model.structure import Structure
+from sharedparts.model.structure import Site, Structure
 
 # Two chains agree on a part if the Bhattacharyya coefficient of their versions is at least this.
 AGREEMENT = 0.9
@@ -116,6 +116,15 @@ def _derived(by_role: Draw, draws: Draw, structure: Structure) -> Draw:
         else {role: x for role, x in by_role.items() if not role.startswith(("reference", "mark"))}
     )
     return {role: x for role, x in of_parts.items() if not np.array_equal(x, draws.get(role, ()))}
+
+
+def structure_of_tree(tree: xr.DataTree) -> Structure:
+    """Return the structure that `to_arviz` stored. Of any other tree, only the sites are known."""
+    if "structure" in tree.attrs:
+        return Structure.from_json(tree.attrs["structure"])
+    posterior = tree["posterior"].to_dataset()
+    sites = {str(n): Site("continuous", tuple(map(str, x.dims[2:]))) for n, x in posterior.items()}
+    return Structure(sites, 0, observes=False, has_mixture=False, scoring="none")
 
 
 def sites_in(tree: xr.DataTree, structure: Structure) -> Draw:

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy import special
 
 from sharedparts.inference.posterior.convergence import Mixing, mixing_of
-from sharedparts.inference.posterior.datatree import disputed_parts, sites_in
+from sharedparts.inference.posterior.datatree import disputed_parts, sites_in, structure_of_tree
 from sharedparts.inference.posterior.modes import (
     LARGEST_GAP,
     best_chain,
@@ -19,7 +19,6 @@ from sharedparts.inference.posterior.modes import (
     is_refined,
     nats_behind,
 )
-from sharedparts.inference.reading.released import structure_of_tree
 
 Verdict = Literal[
     "converged", "converged within one mode", "converged on predictions", "not converged"

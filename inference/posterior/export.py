@@ -20,7 +20,6 @@ from sharedparts.inference.posterior.datatree import (
     sites_in,
 )
 from sharedparts.inference.posterior.overview import with_overview
-from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.inference.reading.summary import parameters_of
@@ -28,7 +27,8 @@ from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import appearances_at
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import Program, at_each_draw
-from sharedparts.model.scoring.likelihood import score_states
+from sharedparts.model.scoring.scorer import Scorer
+from sharedparts.model.scoring.stock import score_states
 from sharedparts.model.structure import Structure
 
 

@@ -18,19 +18,18 @@ from scipy.special import log_softmax
 
 from sharedparts.inference.gibbs.blocked import BlockedGibbs
 from sharedparts.inference.gibbs.estimates import at_prior_modes
-from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.outline import Outline
 from sharedparts.inference.reading.planning import Planner
 from sharedparts.inference.sweep import State
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.corpus import Corpus
+from sharedparts.model.corpus import SCALES, Corpus, with_provenance
 from sharedparts.model.mixture import Features, Mixture
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import compiled
-from sharedparts.model.scoring.likelihood import every_category
 from sharedparts.model.scoring.new_images import check_new_images
 from sharedparts.model.scoring.replicates import log_mean_exp
+from sharedparts.model.scoring.scorer import Scorer, every_category
 from sharedparts.model.structure import Step, Structure
 
 _NUM_WARMUP, _NUM_DRAWS = 10, 20
@@ -98,13 +97,12 @@ def imputed(
 def _problem_for(call: ModelCall, structure: Structure, corpus: Corpus) -> Problem:
     """The model on the new images, with a plan that updates only their own sites."""
     train = call.corpus
-    kept = "categories", "spread", "axis_spreads", "descriptor_scale", "columns"
+    kept = "categories", *SCALES
     corpus = dataclasses.replace(
-        corpus,
+        with_provenance(corpus, columns=train.columns),
         **{name: getattr(train, name) for name in kept},
         category_index=np.zeros(len(corpus), np.int32),
         covariates={x: corpus.covariates[x].astype(y.dtype) for x, y in train.covariates.items()},
-        image_sizes=None,
     )
     structure = dataclasses.replace(structure, steps=_own_steps(call, structure))
     return jax.device_put(Problem(call.with_corpus(corpus).program, structure))
@@ -127,7 +125,7 @@ def _own_steps(call: ModelCall, structure: Structure) -> tuple[Step, ...]:
     return call.cache.get("own steps", ())
 
 
-@partial(compiled, static=(0, 5), is_long=True)
+@partial(compiled, static=(0, 5))
 def _averaged(
     kernel: BlockedGibbs,
     problem: Problem,

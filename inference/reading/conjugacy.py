@@ -36,20 +36,20 @@ def conjugate_structure(program: Program, plain: Structure) -> Structure:
     """Return the structure with its roles filled in, or raise an `EditError` if not conjugate."""
     if program.mixture.descriptor_families:
         raise EditError("site 'descriptor' holds vectors, but the paper's model observes words")
-    for mark in program.mixture.marks:
-        raise EditError(f"site {mark.name!r} is a mark, which the paper's model lacks")
+    if marks := program.mixture.marks:
+        raise EditError(f"site {marks[0].name!r} is a mark, which the paper's model lacks")
     if not program.mixture.is_planar_gaussian or program.corpus.num_axes != 2:
         raise EditError("site 'position' is not a mixture of Gaussians in the plane")
     roles = _roles(program, plain)
     for name, site in program.priors.items():
         if name not in roles.values() and program.sources(site) & {*plain.latent}:
             raise EditError(f"site {name!r} is not part of the shared-parts model")
-    structure = cast_in_roles(program, plain, roles)
-    check_paper_form(Problem(program, structure))
+    structure = _cast_in_roles(program, plain, roles)
+    _check_paper_form(Problem(program, structure))
     return structure
 
 
-def cast_in_roles(program: Program, plain: Structure, roles: dict[str, str]) -> Structure:
+def _cast_in_roles(program: Program, plain: Structure, roles: dict[str, str]) -> Structure:
     """Record these roles in the structure, or raise an `EditError` if a shape is wrong."""
     corpus, shapes = program.corpus, {r: program.sites[x].value.shape for r, x in roles.items()}
     in_plates = program.sites[roles["part_weights"]].facts.plates
@@ -71,7 +71,7 @@ def cast_in_roles(program: Program, plain: Structure, roles: dict[str, str]) -> 
     return dataclasses.replace(cast, unshared=unshared, weights_by_image=by_image)
 
 
-def check_family(program: Program, role: str, name: str) -> None:
+def _check_family(program: Program, role: str, name: str) -> None:
     """Raise an `EditError` unless the site has the prior family that the paper gives this role."""
     site = program.sites[name]
     if site.facts.kind not in ("continuous", "observed") or site.scale is not None:
@@ -104,7 +104,7 @@ def _roles(program: Program, plain: Structure) -> dict[str, str]:
                 f"the paper's model has a site for {role}, but no site here plays that role"
             )
         for name in found:
-            check_family(program, role, name)
+            _check_family(program, role, name)
             roles[role] = name
 
     cast("part_weights", feeding["weights"])
@@ -128,8 +128,8 @@ def _roles(program: Program, plain: Structure) -> dict[str, str]:
     return roles
 
 
-def check_paper_form(bare: Problem) -> None:
-    """Raise an `EditError` unless the priors, and any mixture of `observe`, are the paper's."""
+def _check_paper_form(bare: Problem) -> None:
+    """Raise an `EditError` unless the priors, and the mixture of `observe`, are the paper's."""
     program, roles, category = bare.program, bare.structure.roles, bare.corpus.category_index
     # The comparison does not cover these priors, so they must be constant.
     for name in (roles[x] for x in ("alpha", "beta", "part_cov", "reference_cov") if x in roles):
@@ -161,8 +161,6 @@ def check_paper_form(bare: Problem) -> None:
         if priors.references is not None:
             of_images = parameters.reference_mean[category], parameters.reference_cov[category]
             pairs["reference"] = forms["reference"].as_vectors(), of_images
-        if not bare.structure.observes:
-            return pairs
         stated, assumed = map(fingerprints, (values_of(program.mixture), problem.mixture(values)))
         return pairs | {term: (stated[term], assumed[term]) for term in assumed}
 

@@ -41,7 +41,7 @@ class Outline:
                     found[name] = values_of(site.form).log_density().sum(axis=-1)
                 elif site.facts.kind in ("feature", "altered") and site.scale is not None:
                     found[name] = values_of(site.scale)
-            if structure.observes or structure.has_mixture:
+            if structure.observes:
                 found |= fingerprints(problem.mixture(values))
             return found
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from sharedparts.inference.problem import Problem
-from sharedparts.inference.reading import released, symmetry
+from sharedparts.inference.reading import symmetry
 from sharedparts.inference.reading.axes import sites_of, with_distinct_axes, with_named_axes
 from sharedparts.inference.reading.conjugacy import EditError, conjugate_structure
 from sharedparts.inference.reading.outline import Outline
@@ -16,10 +16,8 @@ from sharedparts.inference.reading.planning import Planner
 from sharedparts.model.appearances import WordTable
 from sharedparts.model.call import ModelCall
 from sharedparts.model.fingerprints import WEIGHTS, WEIGHTS_TOTAL, is_likelihood
-from sharedparts.model.numerics.precision import precision
 from sharedparts.model.program import CATEGORY, OTHER_DATA, Program
-from sharedparts.model.scoring.new_images import obstacle
-from sharedparts.model.scoring.planar import is_planar
+from sharedparts.model.scoring.scorer import scoring_of
 from sharedparts.model.structure import Structure
 from sharedparts.model.tracing import UnsupportedModelError
 
@@ -50,23 +48,25 @@ def read_structure(call: ModelCall) -> Structure:
 def _read(call: ModelCall) -> Structure:
     program = call.program
     if program.recording.mixture is None:
-        # This check compares densities at trial values, so it needs float64 to keep rounding small.
-        with precision(True):
-            structure = released.structure_by_names(call.program)
-        if not structure.has_parameters:
-            return structure
-        outline = Outline(Problem(program, structure))
-    else:
-        _check_size_of_word_tables(program)
-        program.check_lookups()
-        outline = Outline(Problem(program, structure := _plain_structure(program)))
-        structure = _with_form(call, _with_clutter(outline, structure))
-        origin = symmetry.find_origin(outline, structure)
-        mirror = symmetry.find_mirror(outline, structure)
-        structure = dataclasses.replace(structure, origin=origin, mirror=mirror)
+        return Structure(
+            sites_of(program),
+            num_parts=0,
+            has_positions=False,
+            observes=False,
+            has_mixture=False,
+            edit="it does not call observe",
+            scoring="none",
+            obstacle="it does not call observe. Write it with sharedparts.model.observe.",
+        )
+    _check_size_of_word_tables(program)
+    program.check_lookups()
+    outline = Outline(Problem(program, structure := plain_structure(program)))
+    structure = _with_form(call, _with_clutter(outline, structure))
+    origin = symmetry.find_origin(outline, structure)
+    mirror = symmetry.find_mirror(outline, structure)
+    structure = dataclasses.replace(structure, origin=origin, mirror=mirror)
     structure = symmetry.with_part_axes(outline, with_distinct_axes(program, structure))
-    structure = with_named_axes(program, structure) if structure.observes else structure
-    structure = with_distinct_axes(program, structure)
+    structure = with_distinct_axes(program, with_named_axes(program, structure))
     if not structure.has_estimates:
         return structure
     return dataclasses.replace(
@@ -93,7 +93,7 @@ def _check_size_of_word_tables(program: Program) -> None:
         )
 
 
-def _plain_structure(program: Program) -> Structure:
+def plain_structure(program: Program) -> Structure:
     """Build the part of the structure that follows directly from the plates and from `observe`."""
     mixture, sites = program.mixture, sites_of(program)
     sizes = {
@@ -187,11 +187,12 @@ def _with_form(call: ModelCall, structure: Structure) -> Structure:
             return structure
         if not (structure.has_positions or uses_category):
             return dataclasses.replace(structure, scoring="lda")
-    structure = dataclasses.replace(structure, uses_category=uses_category)
-    if found := obstacle(call):
-        return dataclasses.replace(structure, scoring="none", obstacle=found)
-    is_stock = not any(structure.clutter) and is_planar(call)
-    return dataclasses.replace(structure, scoring="stock" if is_stock else "model")
+    scoring, obstacle = scoring_of(call)
+    if scoring == "stock" and any(structure.clutter):  # `Parameters` leave clutter out.
+        scoring = "model"
+    return dataclasses.replace(
+        structure, uses_category=uses_category, scoring=scoring, obstacle=obstacle
+    )
 
 
 def _altered_observations(program: Program) -> str | None:

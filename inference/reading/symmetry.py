@@ -158,7 +158,7 @@ def find_rescalings(problem: Problem, among: list[str]) -> list[dict[str, int]]:
         One dict per set, with the power of the common factor for each site.
     """
     program, structure = problem.program, problem.structure
-    feeding = set().union(*likelihood_sources(program).values()) if structure.observes else set()
+    feeding = set().union(*likelihood_sources(program).values())
     scalable = "real", "positive", "positive definite"
     sizes = {
         x: s.value.size

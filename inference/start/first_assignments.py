@@ -126,7 +126,7 @@ def check_given(given: Draw, problem: Problem) -> None:
             )
 
 
-@partial(compiled, static=(3, 4), is_long=True)
+@partial(compiled, static=(3, 4))
 def _searched(
     key: PRNGKeyArray,
     corpus: Corpus,

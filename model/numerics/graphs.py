@@ -25,6 +25,8 @@ from sharedparts.model.numerics.trees import Tree
 # While a graph is being recorded, a model's matrix factorisations are kept as they are. Otherwise
 # they are replaced by the versions in `matrices.py`, which avoid LAPACK.
 _IS_RECORDING = ContextVar("is_recording", default=False)
+# A custom derivative usually calls the function itself, so its description must not recurse.
+_IS_IN_RULE = ContextVar("is_in_rule", default=False)
 
 
 @dataclass(eq=False, repr=False)
@@ -158,7 +160,7 @@ class Graph:
 
     @cached_property
     def digest(self) -> bytes:
-        """A hash of the operations, their wiring, the shapes and the `fixed` values."""
+        """A hash of the operations and their derivatives, wiring, shapes and `fixed` values."""
         return hashlib.sha256(self._description.encode()).digest()
 
     @property
@@ -172,8 +174,8 @@ class Graph:
         description = (
             [(node.shape, str(node.dtype), described(self.fixed.get(node))) for node in index],
             [
-                (primitive.name, described(params), [index[node] for node in inputs])
-                for primitive, params, inputs, _ in self.equations
+                (each.primitive.name, _parameters(each), [index[node] for node in each.inputs])
+                for each in self.equations
             ],
             [index[node] for node in jax.tree.leaves(self.outputs)],
         )
@@ -198,19 +200,39 @@ def sources_of(nodes: Any) -> frozenset[Node]:
     return frozenset().union(*(node.sources for node in jax.tree.leaves(nodes)))
 
 
+def _parameters(equation: Equation) -> Any:
+    """Describe an equation's parameters.
+
+    A custom derivative is a Python function that is made anew at every trace, so it is described
+    by the operations that it performs.
+    """
+    if not equation.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+        return described(equation.params)
+    if _IS_IN_RULE.get():
+        return described(equation.params["call_jaxpr"])
+
+    def derivative(*inputs: Any) -> Any:
+        # The leading inputs are values that the function closes over, which have no derivative.
+        count = equation.params["num_consts"]
+        outputs, pull_back = jax.vjp(lambda *x: bind(equation, inputs[:count] + x), *inputs[count:])
+        return pull_back(jax.tree.map(jax.numpy.ones_like, outputs))
+
+    (context := copy_context()).run(_IS_IN_RULE.set, True)
+    shapes = [jax.ShapeDtypeStruct(node.shape, node.dtype) for node in equation.inputs]
+    try:
+        rule = context.run(lambda: described(jax.make_jaxpr(derivative)(*shapes)))
+    except (TypeError, ValueError, NotImplementedError, AttributeError):
+        rule = None  # The function has no usable derivative, so no compiled code can hold one.
+    return described(equation.params["call_jaxpr"]), rule
+
+
 def described(value: Any) -> Any:
     """Convert a parameter or constant to a form whose `repr` identifies it uniquely."""
     if isinstance(value, ClosedJaxpr | Jaxpr):
         graph = Graph(value)
         return graph.digest, "callback" * graph.calls_back, described(list(graph.numbers.values()))
     if isinstance(value, Mapping):
-        # A rule for derivatives is made anew at every trace, and does not affect any value.
-        is_custom = any(name.startswith(("jvp_", "fwd_")) for name in value)
-        return [
-            (name, described(each))
-            for name, each in sorted(value.items())
-            if name == "call_jaxpr" or not is_custom
-        ]
+        return [(name, described(each)) for name, each in sorted(value.items())]
     if hasattr(value, "random_bits"):  # A random generator's functions print their addresses.
         return value.name
     if isinstance(value, tuple | list):

@@ -117,7 +117,7 @@ def integrate_states(
     return scores, best
 
 
-@partial(compiled, static=(6, 7), small=0, is_long=True)
+@partial(compiled, static=(6, 7), small=0)
 def _score_image(
     single: Program,
     state: Draw,

@@ -35,7 +35,6 @@ def one_image_program(call: ModelCall) -> Program:
             image_index=np.zeros(1, np.int32),
             offsets=np.array([0, 1], np.int32),
             category_index=np.zeros(1, np.int32),
-            image_sizes=None,
             mark_values={name: np.full(1, np.nan) for name in corpus.mark_values},
             covariates={name: np.asarray(rows)[:1] for name, rows in corpus.covariates.items()},
         )
@@ -206,8 +205,7 @@ def call_for(
         if program.recording.mixture is None:
             raise ValueError(
                 "This model does not call observe, so its likelihood cannot be read. Write the "
-                "model with sharedparts.model.observe. If its likelihood is the built-in one, "
-                "pass only the built-in sites, and no model."
+                "model with sharedparts.model.observe."
             )
         shapes = {n: x.value for n, x in program.latent.items() if n not in program.image_sites}
         leading = {
@@ -221,6 +219,6 @@ def call_for(
             states = {name: sites[name].reshape(-1, *like.shape) for name, like in shapes.items()}
             return call, states
     raise ValueError(
-        f"The sites {sorted(sites)} do not fit this model. Pass its arguments as in the fit, such "
-        f"as num_parts=4.{problem}"
+        f"The sites {sorted(sites)} do not fit this model. Pass the model that was fitted as "
+        f"model=, and its arguments as in the fit, such as num_parts=4.{problem}"
     )

@@ -19,6 +19,7 @@ def priors():
         reference_cov_dof=6.0,
         reference_cov_scale=0.3,
         reference_mean_strength=0.01,
+        origin=0,
     )
 
 

@@ -165,9 +165,8 @@ from sharedparts import SharedParts
 from sharedparts.model import author_topic, simulate
 
 os.environ["JAX_COMPILATION_CACHE_DIR"] = sys.argv[1]  # After the imports, as in a notebook.
-lowered, settings = [], dict(jax.config.values)
-listen = jax.monitoring.register_event_duration_secs_listener
-listen(lambda *_, fun_name="": lowered.append(fun_name))
+events, settings = [], dict(jax.config.values)
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
 
 def model(corpus, num_parts):
     level = numpyro.sample("level", dist.Normal(float(sys.argv[2]), 0.01))
@@ -178,14 +177,34 @@ def model(corpus, num_parts):
 run = SharedParts(2, model=model, num_warmup=50, num_samples=20, progress=False).fit(simulate()[0])
 changed = {name for name, value in jax.config.values.items() if value != settings[name]}
 assert changed <= {"jax_compilation_cache_dir"}, changed
-print(float(run.posterior_["posterior"]["seen"].mean()), int("of_leaves" in lowered))
+print(float(run.posterior_["posterior"]["seen"].mean()))
+print(events.count("/jax/compilation_cache/cache_misses"))
 """
 
 
 def test_jaxs_variable_turns_on_a_disk_cache_that_is_never_stale(tmp_path):
     environment = {name: x for name, x in os.environ.items() if not name.startswith("JAX_")}
-    for centre, function, traces in [(1, "sin", True), (2, "sin", False), (2, "cos", True)]:
+    for centre, function, compiles in [(1, "sin", True), (2, "sin", False), (2, "cos", True)]:
         command = [sys.executable, "-c", SCRIPT, str(tmp_path), str(centre), function]
-        seen, traced = map(float, subprocess.check_output(command, env=environment).split())
+        seen, misses = map(float, subprocess.check_output(command, env=environment).split())
         assert seen == pytest.approx(getattr(np, function)(centre), abs=0.01)
-        assert traced == traces
+        assert bool(misses) == compiles
+
+
+HINDERED = """
+import jax, jax._src.config, numpyro
+del jax._src.config.__dict__["persistent_cache_min_compile_time_secs"]
+from sharedparts import SharedParts
+from sharedparts.model import simulate
+from sharedparts.model.numerics import compilation
+
+compilation._UNOPTIMISED["xla_no_such_option"] = True
+run = SharedParts(2, model="author_topic", num_warmup=2, num_samples=3, progress=False)
+print(run.fit(simulate()[0]).posterior_["posterior"].sizes["draw"])
+"""
+
+
+def test_a_fit_survives_an_unknown_option_a_missing_private_name_and_an_unusable_cache(tmp_path):
+    (tmp_path / "file").touch()
+    environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "file" / "cache")}
+    assert int(subprocess.check_output([sys.executable, "-c", HINDERED], env=environment)) == 3

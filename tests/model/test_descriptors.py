@@ -113,7 +113,10 @@ def test_a_new_image_is_scored_with_its_flip_summed_out():
         "category_look": MEANS[1:, :2, :2],
         "clutter_look": MEANS[2, 2:],
     }
-    scores = log_likelihood(corpus, sites, model=descriptor_parts, num_parts=2, num_clutter=1)
+    stated = {"model": descriptor_parts, "num_parts": 2, "num_clutter": 1}
+    with pytest.raises(ValueError, match="train="):
+        log_likelihood(corpus, sites, **stated)
+    scores = log_likelihood(corpus, sites, train=corpus, priors=Priors(origin=0), **stated)
     for image, category in np.ndindex(3, 2):
         one = corpus[image]
         looks = np.c_[sites["part_look"][:, :2], sites["category_look"][category]]

@@ -23,7 +23,6 @@ from sharedparts.inference.density import total
 from sharedparts.inference.gibbs.moves import dirichlet, gaussian
 from sharedparts.inference.gibbs.moves.target import Target
 from sharedparts.inference.posterior.datatree import named_dataset, variable_names
-from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.inference.reading.summary import parameters_of
@@ -35,6 +34,7 @@ from sharedparts.model.numerics.precision import in_current_precision
 from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.replicates import log_mean_exp, standard_error
+from sharedparts.model.scoring.scorer import Scorer
 
 DRAWS = "dirichlet", "beta", "normal", "inverse-wishart", "normal-inverse-wishart"
 BATCH = 512

@@ -29,6 +29,7 @@ PRIORS = Priors(
     reference_cov_dof=8,
     reference_cov_scale=0.5,
     reference_mean_strength=1.0,
+    origin=0,
 )
 
 

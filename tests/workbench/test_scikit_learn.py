@@ -108,13 +108,11 @@ def test_a_corpus_goes_through_cross_validation_and_a_pipeline(quick, fitted, pl
     assert pipeline.score(test, test.labels) > 0.6
 
 
-def test_the_data_may_be_called_x_and_is_not_metadata(fitted):
+def test_the_data_is_called_x_and_is_not_metadata(fitted):
     corpus = fitted.corpus_[:3]
     for name in "predict", "predict_proba", "score", "score_samples", "transform":
         method = getattr(fitted, name)
-        np.testing.assert_array_equal(method(X=corpus), method(data=corpus))
-    with pytest.raises(TypeError, match="twice"):
-        fitted.fit(corpus, X=corpus)
+        np.testing.assert_array_equal(method(X=corpus), method(corpus))
     assert "data" not in str(fitted.get_metadata_routing())
     assert not get_tags(fitted).input_tags.two_d_array
 

@@ -1,7 +1,9 @@
 """Tables of points, from a DataFrame or a CSV to predictions and plots."""
 
 import warnings
+from functools import partial
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +11,11 @@ from matplotlib.patches import Ellipse
 
 from sharedparts import SharedParts, load, load_corpus, plots, save_corpus, write_report
 from sharedparts.features.points import read_points
-from sharedparts.model import Corpus, Priors, simulate
+from sharedparts.fitting.sampling import task_for
+from sharedparts.inference.problem import read_problem
+from sharedparts.inference.reading import read_structure
+from sharedparts.model import Corpus, Priors, shared_parts, simulate
+from sharedparts.model.call import ModelCall
 from sharedparts.model.frames import Columns
 from sharedparts.plots.canvas import new_figure, offscreen
 from sharedparts.plots.variation import variation
@@ -85,9 +91,8 @@ def test_a_faulty_frame_is_refused_by_its_column(tables, change, keywords, messa
 
 def test_nothing_in_a_frame_is_passed_over_silently():
     frame = pd.DataFrame({"image": 0, "word": [101, 205, 9001], "x": 0.0, "y": [1, 2, 3]})
-    with pytest.warns(UserWarning, match="only 3 occur"):
-        assert Corpus.from_frame(frame).columns is None
-    assert Corpus.from_frame(frame, word="word").word_names == (101, 205, 9001)
+    assert Corpus.from_frame(frame).word_names == (101, 205, 9001)
+    assert Corpus.from_frame(frame, num_words=9002).words.tolist() == [101, 205, 9001]
     with pytest.warns(UserWarning, match=r"columns \['z'\] are not used"):
         Corpus.from_frame(frame.assign(z=1), word="word")
 
@@ -104,11 +109,27 @@ def test_a_tables_defaults_yield_to_what_is_stated_and_last_through_a_file(run, 
     run.save(tmp_path / "run.nc")
     loaded = load(tmp_path / "run.nc").set_params(progress=False).extend(4)
     assert loaded.posterior_["posterior"].sizes["chain"] == 4
-    for unstated in run, loaded:
-        assert settings.priors_for(unstated, run.corpus_).part_cov_dof == 2.5
-    stated = SharedParts(num_chains=2, priors=Priors())
-    assert settings.priors_for(stated, run.corpus_).part_cov_dof == 6
-    assert settings.chains_for(stated, run.corpus_) == 2
+    assert run.priors_.part_cov_dof == loaded.priors_.part_cov_dof == 2.5
+    assert loaded.priors.part_cov_dof is None
+    assert Priors(part_cov_dof=6).for_corpus(run.corpus_).part_cov_dof == 6
+    assert settings.chains_for(SharedParts(num_chains=2), run.corpus_) == 2
+
+
+def test_a_table_gets_the_same_priors_however_it_is_passed(tables):
+    frame = tables[0].rename(columns={COLUMNS["image"]: "image", COLUMNS["label"]: "label"})
+    frame = frame.assign(word=pd.factorize(frame[COLUMNS["word"]])[0], x=frame.east, y=frame.north)
+    frame = frame[["image", "label", "word", "x", "y"]]
+    calls = [ModelCall(shared_parts, (Corpus.from_frame(frame), 3, Priors(beta=0.3)), {})]
+    for corpus in Corpus.from_frame(frame), Corpus.from_frame(frame, word="word"):
+        for priors in {"beta": 0.3}, Priors(beta=0.3):
+            calls.append(task_for(SharedParts(3, priors=priors, progress=False), corpus).call())
+    under_mcmc, *others = (read_problem(x, read_structure(x)).priors for x in calls)
+    for priors in others:
+        jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6), priors, under_mcmc)
+    np.testing.assert_allclose(
+        under_mcmc.parts.centre.array()[0, 0], frame[["x", "y"]].mean(), 1e-6
+    )
+    assert (under_mcmc.alpha[0, 0], under_mcmc.parts.dof[0, 0]) == (0.5, 2.5)
 
 
 def test_new_data_is_matched_by_name(run, tables):

@@ -11,12 +11,11 @@ from sharedparts.fitting import sampling
 from sharedparts.fitting.assembly import assemble
 from sharedparts.inference import Diagnosis
 from sharedparts.inference.chains import Chains
-from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics.precision import precision
-from sharedparts.model.scoring.likelihood import every_category
+from sharedparts.model.scoring.scorer import Scorer, every_category
 from sharedparts.recognition.agreement import diagnosis_of
 from sharedparts.runs.results import Task
 

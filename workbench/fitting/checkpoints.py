@@ -95,7 +95,9 @@ class Checkpoint:
 
     def _fingerprint(self) -> str:
         corpus = self._task.corpus
-        digest = hashlib.sha256(json.dumps([corpus.categories, corpus.num_words]).encode())
+        # A table's columns count too, since a table has other default priors than the same arrays.
+        facts = [corpus.categories, corpus.num_words, *(corpus.columns or ())]
+        digest = hashlib.sha256(json.dumps(facts).encode())
         arrays: tuple[np.ndarray, ...] = (
             corpus.words,
             corpus.positions,

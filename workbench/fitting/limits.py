@@ -2,43 +2,34 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
 
-from sharedparts.model import Corpus, Priors, unshared_parts
+from sharedparts.model import Corpus, Priors
 from sharedparts.model.numerics.precision import float64_is_on
-from sharedparts.runs.settings import Settings, model_of, parts_for
 
 
 def check_memory(
-    settings: Settings,
+    recipe: dict[str, Any],
+    size_of_draw: int,
     num_images: int,
-    num_features: int,
-    num_categories: int,
-    num_words: int,
+    num_parts: int,
+    num_features: int = 0,
     num_entries: int = 0,
-    size_of_sites: int = 0,
 ) -> None:
-    """Raise an error if the fit is likely to need more memory than is available.
-
-    `size_of_sites` is the number of entries in one draw, which is known once the model is traced.
-    """
-    num_parts = parts_for(settings, num_features, num_categories)
-    banks = num_categories if model_of(settings) is unshared_parts else 1
-    table = num_parts * (banks * num_words + num_categories * num_entries)
-    table = max(table, size_of_sites)
+    """Raise an error if the fit is likely to need more memory than is available."""
+    num_chains, num_samples = recipe["num_chains"] or 1, recipe["num_samples"]
     # Bytes per entry, rounded up from the peak memory of real fits.
-    per_chain = 80 * num_features + 200 * num_images * num_parts + 150 * table
-    per_chain += 100 * (settings.num_warmup + settings.num_samples)
+    per_chain = 80 * num_features + 200 * num_images * num_parts + 150 * size_of_draw
+    per_chain += 100 * (recipe["num_warmup"] + num_samples)
     advice = "Use fewer parts, words, chains or photos."
-    if settings.inference in ("nuts", "svi"):
+    if recipe["inference"] in ("nuts", "svi"):
         per_chain += 80 * num_features * num_parts
         advice += " The Gibbs samplers need far less."
-    draws = min(
-        settings.max_draws_mb * 2**20, 8 * table * settings.num_chains * settings.num_samples
-    )
-    needed = settings.num_chains * per_chain + 4 * draws + 40 * num_parts**2 + 60 * num_features
+    draws = min(recipe["max_draws_mb"] * 2**20, 8 * size_of_draw * num_chains * num_samples)
+    needed = num_chains * per_chain + 4 * draws + 40 * num_parts**2 + 60 * num_features
     needed += 40 * num_features * num_entries
     if needed > (available := memory_limit()):
         raise ValueError(
@@ -76,7 +67,7 @@ def check_scales(priors: Priors, corpus: Corpus) -> None:
                 "variance, so choose it in relation to the variance of the positions, which is "
                 f"{corpus.spread**2:.3g}."
             )
-    if np.abs(priors.origin - corpus.positions.mean(axis=0)).max() > limit**0.5:
+    if np.abs(priors.origin - corpus.centre).max() > limit**0.5:
         raise ValueError(
             f"The prior's origin, {priors.origin}, is too far from the positions. Choose an "
             "origin near their mean."

@@ -19,7 +19,7 @@ from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset
 from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
-from sharedparts.inputs.data import concatenated
+from sharedparts.inputs.joining import concatenated
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics.compilation import compiled

@@ -24,9 +24,10 @@ from sharedparts.inference.posterior.alignment import match_parts
 from sharedparts.inference.posterior.modes import INDEPENDENT, independent_chains, is_refined
 from sharedparts.inference.registry import resolved
 from sharedparts.inputs.data import Reader, Source
-from sharedparts.model import Corpus, scene_parts
+from sharedparts.model import Corpus
 from sharedparts.model.call import NAMED_MODELS, Draw
 from sharedparts.model.corpus import OBJECT, UNLABELLED, as_one_category, with_marks
+from sharedparts.model.defaults import Defaults
 from sharedparts.model.numerics.trees import stacked, take
 from sharedparts.runs.results import Background, Results, Task
 from sharedparts.runs.settings import (
@@ -36,7 +37,7 @@ from sharedparts.runs.settings import (
     model_of,
     needs_descriptors,
     parts_for,
-    priors_for,
+    priors_of,
     recipe,
 )
 from sharedparts.storage.files import PathName
@@ -47,9 +48,9 @@ def training_corpus(settings: Settings, source: Source, masks: PathName | None =
 
     Unlabelled images are all put in one category.
     """
-    is_scene = model_of(settings) is scene_parts
+    is_scene = Defaults.of(model_of(settings)).segments
     if is_scene and masks is None and isinstance(source, PhotoList):
-        raise ValueError("The model scene_parts needs the photos' masks. Give their folder too.")
+        raise ValueError("This model needs the photos' masks. Give their folder too.")
     if isinstance(source, Corpus) and settings.mirror:
         raise ValueError("mirror needs photos. For a corpus, mirror them when you extract it.")
     corpus = source if isinstance(source, Corpus) else _described(settings, source)
@@ -60,11 +61,17 @@ def training_corpus(settings: Settings, source: Source, masks: PathName | None =
 
 
 def _described(settings: Settings, source: PhotoList) -> Corpus:
-    labels, is_scene = set(source.labels or ()), model_of(settings) is scene_parts
+    labels, is_scene = set(source.labels or ()), Defaults.of(model_of(settings)).segments
     for label in labels:
         if isinstance(label, str) and label != label.encode(errors="replace").decode():
             raise ValueError(f"The category {label!r} is not named in UTF-8. Rename its folder.")
-    check_memory(settings, len(source), 0, len(labels) or 1, settings.num_words)
+    if settings.num_parts:  # The features are not counted yet, so this is a lower bound.
+        check_memory(
+            recipe(settings),
+            settings.num_parts * settings.num_words,
+            len(source),
+            settings.num_parts,
+        )
     vocabulary = Vocabulary(
         settings.num_words,
         features_for(settings),
@@ -79,20 +86,17 @@ def _described(settings: Settings, source: PhotoList) -> Corpus:
 def task_for(settings: Settings, corpus: Corpus) -> Task:
     if corpus.num_features == 0:
         raise ValueError("The corpus has no features, so there is nothing to fit.")
-    sizes = corpus.num_features, corpus.num_categories
-    check_memory(settings, len(corpus), *sizes, corpus.num_words, corpus.num_entries)
-    num_parts, priors = parts_for(settings, *sizes), priors_for(settings, corpus)
+    priors = priors_of(settings).for_corpus(corpus)
     check_scales(priors, corpus)
-    task = Task(recipe(settings), model_of(settings), corpus, num_parts, priors)
-    task.recipe["num_chains"] = chains_for(settings, corpus)
+    stated = recipe(settings) | {"num_chains": chains_for(settings, corpus)}
     with status_line(settings.progress) as announce:
         announce("Reading the model")
+        task = Task(stated, model_of(settings), corpus, parts_for(settings, corpus), priors)
+        sizes = len(corpus), task.num_parts, corpus.num_features, corpus.num_entries
+        check_memory(stated, task.num_parts * corpus.num_words, *sizes)
         with (call := task.call()).reading():
-            entries = sum(
-                site.value.size
-                for site in call.program.of_kind("continuous", "deterministic").values()
-            )
-        check_memory(settings, len(corpus), *sizes, corpus.num_words, corpus.num_entries, entries)
+            sites = call.program.of_kind("continuous", "deterministic").values()
+        check_memory(stated, sum(site.value.size for site in sites), *sizes)
         task.recipe["inference"] = resolved(settings.inference, structure := task.structure())
     if structure.scoring == "none" and structure.observes and structure.has_mixture:
         warnings.warn(

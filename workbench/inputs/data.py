@@ -3,14 +3,18 @@
 import copy
 import dataclasses
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from sharedparts.features import FeatureType
-from sharedparts.features.annotations.annotated import annotated_photos, scenes_in
+from sharedparts.features.annotations.annotated import (
+    IMAGES_NEED_ANNOTATIONS,
+    annotated_photos,
+    scenes_in,
+)
 from sharedparts.features.in_memory import is_one_picture
 from sharedparts.features.listing import (
     PhotoData,
@@ -20,8 +24,9 @@ from sharedparts.features.listing import (
     training_photos,
 )
 from sharedparts.features.points import read_points
+from sharedparts.inputs.joining import concatenated
 from sharedparts.model import Corpus
-from sharedparts.model.corpus import as_table
+from sharedparts.model.corpus import with_provenance
 from sharedparts.model.frames import Columns, joined_by_index
 from sharedparts.model.matching import matched
 from sharedparts.model.validation import distinct_labels, label_indices
@@ -31,6 +36,7 @@ from sharedparts.storage.netcdf import is_netcdf
 
 Data: TypeAlias = Corpus | PhotoData
 Source = Corpus | PhotoList
+Kind = Literal["corpus", "corpora", "corpus file", "table", "photos", "listed photos"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,31 +65,75 @@ class Reader:
         optional. Annotations give their whole photos if labels are ignored, and otherwise their
         boxes.
         """
-        if (table := self.table_in(data)) is not None:
-            data = self._points(*table, labelled)
+        kind = self.kind_of(data)
+        if images is not None and kind != "photos":
+            raise ValueError(IMAGES_NEED_ANNOTATIONS)
+        match kind:
+            case "listed photos":
+                return data
+            case "photos":
+                return self._photos(data, labelled, images)
+            case "table":
+                corpus = self._points(self.frame_of(data), labelled)
+            case "corpus file":
+                corpus = load_corpus(data, features=self.features)
+            case "corpora":
+                corpus = concatenated(data)
+            case "corpus":
+                corpus = data
+        if corpus.positions is None:
+            raise ValueError(
+                "This corpus has no observations. Pass a corpus that holds its features' "
+                "appearances and positions."
+            )
+        if labelled and not corpus.categories:
+            raise ValueError(
+                "This corpus has no labels, which are needed here. Make it from data with one "
+                "label per image."
+            )
+        return corpus
+
+    def kind_of(self, data: Any) -> Kind:
+        """Decide what the data is, and so which reader it goes to."""
+        if isinstance(data, Corpus):
+            return "corpus"
+        if isinstance(data, PhotoList):
+            return "listed photos"
+        if isinstance(data, list) and data and all(isinstance(x, Corpus) for x in data):
+            return "corpora"  # scikit-learn splits a corpus into such a list.
+        if isinstance(data, pd.DataFrame):
+            has_points = self._keywords is not None or {*Columns().used} <= {*data.columns}
+            return "table" if has_points else "photos"
+        if not isinstance(data, str | os.PathLike):
+            return "photos"
+        if is_netcdf(data):
+            return "corpus file"
+        return "photos" if self._keywords is None else "table"
+
+    def frame_of(self, table: pd.DataFrame | PathName) -> pd.DataFrame:
+        """Return a table of points as a DataFrame, reading it if it is a file."""
+        if isinstance(table, pd.DataFrame):
+            return table
+        if (path := existing(table)).is_dir():
+            raise ValueError(
+                f"{path} is a folder, but a table of points was expected. Give a CSV file with "
+                "one row per point."
+            )
+        keywords = (self._keywords or {}).items()
+        named = {key: x for key, x in keywords if key not in ("num_words", "categories")}
+        return read_points(path, Columns.of({"label": "label"} | named))
+
+    @property
+    def _keywords(self) -> Mapping[str, Any] | None:
+        if self.train is not None and self.train.columns is not None:
+            return self.train.columns._asdict()
+        return self.columns
+
+    def _photos(self, data: Any, labelled: bool | None, images: PathName | None) -> PhotoList:
         if labelled is not False and (boxes := annotated_photos(data, images, strict=self.strict)):
             return boxes
-        is_path = isinstance(data, str | os.PathLike)
-        if is_path and is_netcdf(data):
-            data = load_corpus(data, features=self.features)
-        if isinstance(data, list) and data and all(isinstance(x, Corpus) for x in data):
-            data = concatenated(data)  # scikit-learn splits a corpus into such a list.
-        if isinstance(data, Corpus):
-            if data.positions is None:
-                raise ValueError(
-                    "This corpus has no observations. Pass a corpus that holds its features' "
-                    "appearances and positions."
-                )
-            if labelled and not data.categories:
-                raise ValueError(
-                    "This corpus has no labels, which are needed here. Make it from data with "
-                    "one label per image."
-                )
-            return data
-        if isinstance(data, PhotoList):
-            return data
         is_listed = not labelled and (isinstance(data, Iterable) or is_one_picture(data))
-        if not (is_path or is_listed or isinstance(data, pd.DataFrame)):
+        if not (is_listed or isinstance(data, str | os.PathLike | pd.DataFrame)):
             raise ValueError(
                 "Expected a folder with one subfolder per category, a table of paths and labels, "
                 f"annotations or a corpus, not {data!r:.60}."
@@ -92,34 +142,14 @@ class Reader:
             return scenes_in(data, images, strict=self.strict)
         return (labelled_photos if labelled else training_photos)(data, strict=self.strict)
 
-    def table_in(self, data: Any) -> tuple[pd.DataFrame, dict[str, Any]] | None:
-        """If the data is a table of points, return its frame and the keywords that describe it."""
-        keywords = self.columns
-        if self.train is not None and self.train.columns is not None:
-            keywords = self.train.columns._asdict()
-        if isinstance(data, pd.DataFrame):
-            is_points = keywords is not None or {*Columns().used} <= {*data.columns}
-            return (data, dict(keywords or {})) if is_points else None
-        if keywords is None or not isinstance(data, str | os.PathLike) or is_netcdf(data):
-            return None
-        if (path := existing(data)).is_dir():
-            raise ValueError(
-                f"{path} is a folder, but a table of points was expected. Give a CSV file with "
-                "one row per point."
-            )
-        named = {key: x for key, x in keywords.items() if key not in ("num_words", "categories")}
-        return read_points(path, Columns.of({"label": "label"} | named)), dict(keywords)
-
-    def _points(
-        self, frame: pd.DataFrame, keywords: dict[str, Any], labelled: bool | None
-    ) -> Corpus:
+    def _points(self, frame: pd.DataFrame, labelled: bool | None) -> Corpus:
         """Turn a table of points into a corpus.
 
         After a fit, a new table may lack the label and the marks, and its unused columns are
         dropped without a warning.
         """
         if self.train is None:
-            return Corpus.from_frame(frame, **keywords)
+            return Corpus.from_frame(frame, **self._keywords or {})
         others = tuple(self.train.covariates), tuple(self.train.mark_values)
         columns = self.train.columns or Columns("image", "word", ("x", "y"), "label", *others)
         wanted = labelled is not False and (labelled or columns.label in frame)
@@ -178,9 +208,8 @@ class Reader:
         known = source.words is None or source.words.max(initial=0) < train.num_words
         if source.vocabulary is None and known:
             # A hand-made corpus may just lack the last few words.
-            return dataclasses.replace(
-                source, num_words=train.num_words, vocabulary=train.vocabulary
-            )
+            source = with_provenance(source, vocabulary=train.vocabulary)
+            return dataclasses.replace(source, num_words=train.num_words)
         if source.num_words != train.num_words or train.vocabulary not in (None, source.vocabulary):
             raise ValueError(
                 f"This corpus has another vocabulary ({source.num_words} words) than the training "
@@ -203,49 +232,3 @@ def check_known_labels(source: Source, categories: tuple[object, ...]) -> None:
 
 def names_of(source: Source) -> list[str]:
     return list(source.names if isinstance(source, Corpus) else source.paths)
-
-
-def concatenated(corpora: Sequence[Corpus]) -> Corpus:
-    """Join corpora end to end, keeping the first one's vocabulary and covariates."""
-    first, folder = corpora[0], next((each.folder for each in corpora if each.folder), "")
-    if any(each.vocabulary not in (None, first.vocabulary) for each in corpora[1:]):
-        raise ValueError(
-            "These corpora have different vocabularies, so they cannot be joined. Make them all "
-            "with the same Vocabulary."
-        )
-    if missing := {name for x in corpora for name in first.covariates if name not in x.covariates}:
-        raise ValueError(
-            f"The new images lack the covariate {min(missing)!r}. Add it with "
-            "Corpus.with_covariates."
-        )
-    corpora = [first, *(matched(each, first) for each in corpora[1:])]
-    ends = np.concatenate([each.lengths for each in corpora]).cumsum()[:-1]
-
-    def stacked(field: str) -> np.ndarray | None:
-        arrays = [getattr(each, field) for each in corpora]
-        return None if any(x is None for x in arrays) else np.concatenate(arrays)
-
-    def by_image(field: str) -> Any:
-        return None if (flat := stacked(field)) is None else np.split(flat, ends)
-
-    labelled = all(each.categories for each in corpora)
-    joined = Corpus.from_arrays(
-        by_image("words"),
-        by_image("positions"),
-        [label for each in corpora for label in each.labels.tolist()] if labelled else None,
-        first.num_words,
-        names=[
-            name if each.folder in ("", folder) else os.path.join(each.folder, name)
-            for each in corpora
-            for name in each.names
-        ],
-        image_sizes=stacked("image_sizes"),
-        vocabulary=first.vocabulary,
-        covariates={
-            x: np.concatenate([c.covariates[x] for c in corpora]) for x in first.covariates
-        },
-        descriptors=by_image("descriptors"),
-    )
-    marks = {x: np.concatenate([c.mark_values[x] for c in corpora]) for x in first.mark_values}
-    joined = dataclasses.replace(joined, folder=folder, mark_values=marks, levels=first.levels)
-    return as_table(joined, first.word_names, first.columns)

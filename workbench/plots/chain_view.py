@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharedparts.estimator import SharedParts, results_of
-from sharedparts.inference.posterior.scorer import category_shares
 from sharedparts.model import Corpus
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.numerics.trees import take
 from sharedparts.model.program import mixture_at
+from sharedparts.model.scoring.scorer import category_shares
 from sharedparts.plots.canvas import MissingModelError, NothingToDrawError
 from sharedparts.plots.framing import Floats
 from sharedparts.plots.reliability import alignment_of

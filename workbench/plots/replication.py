@@ -9,7 +9,7 @@ from numpyro.infer import Predictive
 from sharedparts.inference.posterior.datatree import sites_in
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.corpus import with_features
+from sharedparts.model.corpus import SCALES, with_features
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.precision import precision
@@ -54,7 +54,7 @@ def simulated(
     call: ModelCall, corpus: Corpus, draws: Draw, sites: list[str], count: int | None = None
 ) -> Draw:
     """Simulate the named sites for a corpus. Sites missing from `draws` come from the prior."""
-    scales = {x: getattr(call.corpus, x) for x in ("spread", "axis_spreads", "descriptor_scale")}
+    scales = {x: getattr(call.corpus, x) for x in SCALES}
     blank = dataclasses.replace(corpus.without_observations(), **scales)
 
     def predict(corpus: Corpus, draws: Draw) -> Draw:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharedparts.model import Corpus
-from sharedparts.model.scoring.likelihood import averaged
+from sharedparts.model.scoring.scorer import averaged
 from sharedparts.recognition.background import per_image, under_the_average_image
 from sharedparts.recognition.folds import cross_validated_scores
 from sharedparts.recognition.scores import Scores

@@ -4,10 +4,10 @@ import numpy as np
 import scipy
 
 from sharedparts.fitting.sampling import background_of
-from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.model import Corpus
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.replicates import pooled
+from sharedparts.model.scoring.scorer import Scorer
 from sharedparts.recognition.scores import Scores, category_scores
 from sharedparts.runs.results import Results
 

@@ -15,8 +15,8 @@ from sharedparts.model import Corpus
 from sharedparts.model.mixture import Features, Mixture
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.numerics.trees import take
-from sharedparts.model.scoring.likelihood import averaged, every_category
 from sharedparts.model.scoring.replicates import log_mean_exp
+from sharedparts.model.scoring.scorer import averaged, every_category
 from sharedparts.model.structure import Structure
 from sharedparts.recognition.background import per_image, under_the_average_image
 from sharedparts.recognition.scores import check_tells_categories_apart

@@ -22,7 +22,7 @@ from sharedparts.model.call import Draw
 from sharedparts.model.corpus import with_observations_at
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.numerics.trees import stacked, take
-from sharedparts.model.scoring.likelihood import every_category
+from sharedparts.model.scoring.scorer import every_category
 from sharedparts.runs.results import Results
 
 _NUM_FOLDS, _FEWEST_IMAGES, _MOST_IMAGES = 5, 100, 250

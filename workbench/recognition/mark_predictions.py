@@ -21,14 +21,15 @@ def imputation_frame(
     results: Results, reader: Reader, data: Data, mark: str, feature_weight: float
 ) -> pd.DataFrame:
     """The table of `SharedParts.impute`."""
-    train, table = results.task.corpus, reader.table_in(data)
-    source = reader.open(data if table is None else table[0], labelled=False)
+    train = results.task.corpus
+    table = reader.frame_of(data) if reader.kind_of(data) == "table" else None
+    source = reader.open(data if table is None else table, labelled=False)
     if table is not None and isinstance(source, Corpus) and source.columns:
-        groups = pd.factorize(table[0][source.columns.image])[0]
+        groups = pd.factorize(table[source.columns.image])[0]
         source = with_marks(source, {_ROW: np.argsort(groups, kind="stable")})
     corpus, index = reader.in_words_of(train, source), None
     if table is not None:
-        index = table[0].index[corpus.mark_values.pop(_ROW).astype(int)]
+        index = table.index[corpus.mark_values.pop(_ROW).astype(int)]
     values = predicted_mark(results, corpus, mark, feature_weight)
     (observed,) = (x for x in results.task.fitted_call().program.mixture.marks if x.name == mark)
     levels = train.mark_levels.get(mark, range(values.shape[1]))

@@ -9,8 +9,9 @@ from sharedparts.model import Corpus
 from sharedparts.model.corpus import UNLABELLED
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.numerics.trees import take
-from sharedparts.model.scoring.likelihood import Method, every_category, score_states
 from sharedparts.model.scoring.replicates import Replicates, pooled
+from sharedparts.model.scoring.scorer import every_category
+from sharedparts.model.scoring.stock import Method, score_states
 from sharedparts.runs.results import Results
 
 Scores = NDArray[np.float64]

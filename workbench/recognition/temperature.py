@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import log_softmax, softmax
 
 from sharedparts.model import Corpus
-from sharedparts.model.scoring.likelihood import averaged
+from sharedparts.model.scoring.scorer import averaged
 from sharedparts.recognition.folds import cross_validated_scores
 from sharedparts.recognition.scores import Scores, check_tells_categories_apart
 from sharedparts.runs.results import Results

@@ -1,32 +1,21 @@
-"""Compatibility with scikit-learn beyond `fit` and `predict`: tags, nested parameters and `X`."""
+"""Compatibility with scikit-learn beyond `fit` and `predict`: tags and nested parameters."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from functools import wraps
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping
+from typing import Any, Self
 
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.metadata_routing import UNUSED
 
 from sharedparts.features.descriptors.kinds import feature_type
 from sharedparts.model import Priors
 from sharedparts.runs.settings import Settings, features_for, needs_descriptors, priors_of
 
-Estimator = TypeVar("Estimator", bound=type)
-
-_TAKE_DATA = "fit", "predict", "predict_proba", "score", "score_samples", "transform"
 _NESTED = "priors", "features", "model_kwargs", "columns"
-_NOT_METADATA = {"data": UNUSED}
 
 
 class Conventions(Settings, ClassifierMixin, TransformerMixin, BaseEstimator):
     """Adds scikit-learn's tags, and nested parameters such as `priors__alpha`, to the settings."""
-
-    # scikit-learn treats every argument except X and y as metadata, so exempt `data`.
-    __metadata_request__fit = __metadata_request__score = _NOT_METADATA
-    __metadata_request__predict = __metadata_request__predict_proba = _NOT_METADATA
-    __metadata_request__transform = _NOT_METADATA
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the estimator's settings.
@@ -74,7 +63,6 @@ class Conventions(Settings, ClassifierMixin, TransformerMixin, BaseEstimator):
                 )
             value = feature_type(features_for(self) or "dense-sift")
         if name != "features" and not isinstance(value, Priors):
-            # Priors that are left unstated stay a dict, whose defaults follow the kind of data.
             merged = dict(value or {}) | changes
             priors_of(Settings(priors=merged if name == "priors" else None))
             return merged
@@ -93,24 +81,3 @@ class Conventions(Settings, ClassifierMixin, TransformerMixin, BaseEstimator):
         tags.target_tags.required, tags.transformer_tags.preserves_dtype = False, []
         tags.non_deterministic = self.random_state is None
         return tags
-
-
-def with_x_for_data(estimator: Estimator) -> Estimator:
-    """Let the methods' first argument be called `X`, as scikit-learn has it, or `data`."""
-
-    def either(method: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(method)
-        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            named = [kwargs.pop(name) for name in ("X", "data") if name in kwargs]
-            if len(named) + bool(args) > 1:
-                raise TypeError(
-                    f"{method.__name__} was given its data twice. Pass it once: by position, as "
-                    "X= or as data=."
-                )
-            return method(self, *named, *args, **kwargs)
-
-        return call
-
-    for name in (*_TAKE_DATA, "fit_transform"):
-        setattr(estimator, name, either(getattr(estimator, name)))
-    return estimator

@@ -10,7 +10,11 @@ are compared in that case.
 from __future__ import annotations
 
 import hashlib
+import importlib.metadata
+import platform
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +22,8 @@ import numpy as np
 
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.outline import Outline
-from sharedparts.inference.reading.released import trial_values
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.numerics.compilation import run_rarely
-from sharedparts.model.numerics.executables import software
 from sharedparts.model.numerics.precision import in_current_precision, precision
 from sharedparts.model.program import Program
 from sharedparts.model.structure import Structure
@@ -36,14 +38,12 @@ class Signature:
         environment: A hash of the software and the machine that made the digest.
         draw: Values of the latent sites.
         terms: The terms of the log density at that draw, component by component.
-        sums: Each term's sum at some trial values. Files of format version 2 have only these.
     """
 
     digest: str = ""
     environment: str = ""
     draw: Draw = field(default_factory=dict)
     terms: Draw = field(default_factory=dict)
-    sums: dict[str, float] | None = None
 
     @classmethod
     def of(cls, call: ModelCall, draw: Draw | None = None) -> Signature:
@@ -52,22 +52,20 @@ class Signature:
             return cls(_digest(call), _environment(call))
         with precision(True):
             draw = {name: np.asarray(draw[name]) for name in call.program.latent}
-            return cls(_digest(call), _environment(call), draw, _terms_at(call.program, draw, 32))
+            return cls(_digest(call), _environment(call), draw, terms_at(call.program, draw, 32))
 
     def matches(self, call: ModelCall) -> bool:
         if self.digest == _digest(call):
             return True
         with precision(True):
             program = call.program
-            if self.sums is not None:
-                return _close(self.sums, _sums(program))
             # A callback is known only by its address, which differs from process to process.
             if self.environment == _environment(call) and not program.traced.graph.calls_back:
                 return False
             shapes = {name: site.value.shape for name, site in program.latent.items()}
             if shapes != {name: value.shape for name, value in self.draw.items()}:
                 return False
-            return _close(self.terms, _terms_at(program, self.draw, 32))
+            return are_close(self.terms, terms_at(program, self.draw, 32))
 
 
 def _digest(call: ModelCall) -> str:
@@ -86,22 +84,25 @@ def _digest(call: ModelCall) -> str:
 
 
 def _environment(call: ModelCall) -> str:
-    return hashlib.sha256(repr((software(), call.float64)).encode()).hexdigest()
+    return hashlib.sha256(repr((_software(), call.float64)).encode()).hexdigest()
 
 
-def _close(first: Draw, second: Draw) -> bool:
+@cache
+def _software() -> str:
+    """A hash of this package's source, of the libraries' versions and of the kind of machine."""
+    versions = [importlib.metadata.version(name) for name in ("jax", "jaxlib", "numpyro", "numpy")]
+    sources = [file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return hashlib.sha256(repr((versions, sources, platform.uname())).encode()).hexdigest()
+
+
+def are_close(first: Draw, second: Draw) -> bool:
     return first.keys() == second.keys() and all(
         np.shape(x) == np.shape(second[name]) and np.allclose(x, second[name], 1e-6, equal_nan=True)
         for name, x in first.items()
     )
 
 
-def _sums(program: Program) -> dict[str, float]:
-    terms = _terms_at(program, trial_values(program), 200)
-    return {name: float(np.sum(x[np.isfinite(x)])) for name, x in terms.items()}
-
-
-def _terms_at(program: Program, draw: Draw, num_features: int) -> Draw:
+def terms_at(program: Program, draw: Draw, num_features: int) -> Draw:
     chosen = np.linspace(0, program.corpus.num_features - 1, num_features).astype(int)
     return jax.device_get(_terms(program, in_current_precision(draw), chosen))
 

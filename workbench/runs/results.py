@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from sharedparts.inference.history import History
 from sharedparts.inference.posterior.diagnosis import Agreement
 from sharedparts.inference.posterior.modes import best_chain
-from sharedparts.inference.posterior.scorer import Scorer
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import NAMED_MODELS, Draw, Model, ModelCall
 from sharedparts.model.parameters import Parameters
+from sharedparts.model.scoring.scorer import Scorer
 from sharedparts.model.structure import Structure
 from sharedparts.runs.identity import Signature
 from sharedparts.runs.settings import model_arguments
@@ -113,7 +113,7 @@ class Task:
 
     def _new_call(self, model: Model) -> ModelCall:
         arguments = model_arguments(model, self.recipe, self.num_parts, self.priors)
-        call = ModelCall(model, (dataclasses.replace(self.corpus, image_sizes=None),), arguments)
+        call = ModelCall(model, (self.corpus,), arguments)
         return dataclasses.replace(call, float64=(self._call or call).float64)
 
 

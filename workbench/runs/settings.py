@@ -15,29 +15,19 @@ import numpyro.distributions as dist
 
 from sharedparts.features import DenseSift, Dinov2, FeatureType
 from sharedparts.inference import algorithms
-from sharedparts.model import Corpus, Priors, scene_parts, unshared_parts
+from sharedparts.inference.reading.reader import plain_structure
+from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import NAMED_MODELS, Model, ModelCall
 from sharedparts.model.corpus import NoDescriptorsError
-from sharedparts.model.models import MODELS
+from sharedparts.model.defaults import Defaults
 from sharedparts.model.tracing import prior_values
 from sharedparts.model.validation import check_settings
 
 _MOST_DEFAULT_PARTS, _FEATURES_PER_DEFAULT_PART = 256, 200
 _DEFAULT_PARTS_OF_DESCRIPTORS = 16
-_DEFAULT_PARTS_PER_OBJECT, _DEFAULT_SHARED_SCENE_PARTS = 4, 16
-# These are weak enough to let a table have tight parts, far from its centre. The degrees of freedom
-# are added to the number of axes.
-_TABLE_PRIORS = {"alpha": 0.5, "beta": 0.1, "part_cov_dof": 0.5, "part_mean_strength": 0.001}
 # Sweeps over a table are cheap, and its narrow parts give many modes, so it pays to pool more
 # chains.
-_TABLE_CHAINS = 4
-
-
-class Default(int):
-    """A default number, which may be replaced by one that suits the data."""
-
-
-_DEFAULT_CHAINS = Default(2)
+_CHAINS, _TABLE_CHAINS = 2, 4
 
 
 @dataclass(eq=False)
@@ -51,7 +41,7 @@ class Settings:
     priors: Priors | Mapping[str, Any] | None = None
     reference: bool = True
     inference: str = "auto"
-    num_chains: int = _DEFAULT_CHAINS
+    num_chains: int | None = None
     num_warmup: int = 100
     num_samples: int = 100
     random_state: int | None = 0
@@ -67,12 +57,12 @@ class Settings:
 
 def check(settings: Settings) -> None:
     """Refuse a bad setting before any work is done."""
-    counts = {name: getattr(settings, name) for name in ("num_words", "num_chains", "num_samples")}
-    check_settings(1, whole=True, **counts)
+    for name in ("num_parts", "num_chains"):
+        if (value := getattr(settings, name)) is not None:
+            check_settings(1, whole=True, **{name: value})
+    check_settings(1, whole=True, num_words=settings.num_words, num_samples=settings.num_samples)
     check_settings(0, whole=True, num_warmup=settings.num_warmup)
     check_settings(0, max_draws_mb=settings.max_draws_mb)
-    if settings.num_parts is not None:
-        check_settings(1, whole=True, num_parts=settings.num_parts)
     if settings.random_state is not None:
         check_settings(0, whole=True, random_state=settings.random_state)
         if settings.random_state >= 2**32:
@@ -84,7 +74,18 @@ def check(settings: Settings) -> None:
         )
     if settings.columns is not None and not isinstance(settings.columns, Mapping):
         raise ValueError("columns must be a dict, such as {'image': 'group', 'word': 'type'}.")
-    model_arguments(model_of(settings), recipe(settings), 1, priors_of(settings))
+    _check_arguments(model_of(settings), recipe(settings))
+
+
+def _check_arguments(model: Model, recipe: dict[str, Any]) -> None:
+    """Refuse a setting that was stated, but that the model does not accept."""
+    unstated = {"num_parts": None, "priors": priors_as_data(Priors()), "reference": True}
+    if twice := unstated.keys() & recipe["model_kwargs"].keys():
+        raise ValueError(f"{min(twice)} is a setting of its own. Take it out of model_kwargs.")
+    stated = {name for name in unstated if recipe[name] != unstated[name]}
+    stated |= recipe["model_kwargs"].keys()
+    if ignored := stated - model_arguments(model, recipe, 1, Priors()).keys():
+        raise ValueError(f"The model takes no argument {min(ignored)!r}, so that would be ignored.")
 
 
 def model_of(settings: Settings) -> Model:
@@ -111,9 +112,7 @@ def priors_of(settings: Settings) -> Priors:
 
 def needs_descriptors(settings: Settings) -> bool:
     """Return whether the model needs continuous descriptors, by tracing it on a corpus of words."""
-    if (model := model_of(settings)) in MODELS.values():
-        return False
-    if model is scene_parts:
+    if Defaults.of(model := model_of(settings)).segments:
         return settings.features == "dinov2" or isinstance(settings.features, Dinov2)
     corpus = Corpus.from_arrays([[0], [1]], [[(0, 0)], [(1, 1)]], [0, 1])
     call = ModelCall(model, (corpus,), model_arguments(model, recipe(settings), 2, Priors()))
@@ -130,55 +129,34 @@ def features_for(settings: Settings) -> str | FeatureType | None:
     A scene needs features everywhere, even in a blank sky, and needs them densely enough to cover
     small objects.
     """
-    if model_of(settings) is not scene_parts:
+    if not Defaults.of(model_of(settings)).segments:
         return settings.features
     if settings.features in (None, "dense-sift"):
         return DenseSift(min_contrast=0)
     return Dinov2(context=0, area=364**2) if settings.features == "dinov2" else settings.features
 
 
-def parts_for(settings: Settings, num_features: int, num_categories: int) -> int:
-    """The stated number of parts, or one that suits the amount of data."""
+def parts_for(settings: Settings, corpus: Corpus) -> int:
+    """The stated number of parts, or one that suits the model and the amount of data."""
     if settings.num_parts is not None:
         return int(settings.num_parts)
-    if model_of(settings) is scene_parts:
-        is_shared = (settings.model_kwargs or {}).get("shared")
-        return _DEFAULT_SHARED_SCENE_PARTS if is_shared else _DEFAULT_PARTS_PER_OBJECT
-    if needs_descriptors(settings):
+    if declared := Defaults.of(model := model_of(settings)).num_parts:
+        return declared(getattr(model, "keywords", {}) | dict(settings.model_kwargs or {}))
+    if corpus.num_entries:
         return _DEFAULT_PARTS_OF_DESCRIPTORS
-    total = min(num_features // _FEATURES_PER_DEFAULT_PART, _MOST_DEFAULT_PARTS)
-    if model_of(settings) is unshared_parts:
-        return max(total // num_categories, 2)
-    return max(total, 2 * num_categories)
+    total = min(corpus.num_features // _FEATURES_PER_DEFAULT_PART, _MOST_DEFAULT_PARTS)
+    shared = max(total, 2 * corpus.num_categories)
+    arguments = model_arguments(
+        model, recipe(settings), shared, priors_of(settings).for_corpus(corpus)
+    )
+    with (call := ModelCall(model, (corpus,), arguments)).reading():
+        is_unshared = call.program.recording.mixture and plain_structure(call.program).unshared
+    return max(total // corpus.num_categories, 2) if is_unshared else shared
 
 
 def chains_for(settings: Settings, corpus: Corpus) -> int:
     """The stated number of chains, or one that suits the kind of data."""
-    is_unstated = isinstance(settings.num_chains, Default)
-    return _TABLE_CHAINS if corpus.columns and is_unstated else int(settings.num_chains)
-
-
-def priors_for(settings: Settings, corpus: Corpus) -> Priors:
-    """Return the priors for this corpus, with every default filled in."""
-    priors = priors_of(settings)
-    if corpus.columns and not isinstance(settings.priors, Priors):
-        defaults = _TABLE_PRIORS | {"part_cov_dof": corpus.num_axes + _TABLE_PRIORS["part_cov_dof"]}
-        priors = Priors(**defaults | dict(settings.priors or {}))
-    if priors.origin is None:
-        priors = dataclasses.replace(priors, origin=np.mean(corpus.positions, axis=0))
-    return priors.for_corpus(corpus)
-
-
-def stated_priors(recipe: dict[str, Any], used: Priors) -> Priors | dict[str, Any]:
-    """Return a value of the `priors` setting that reproduces the priors that were used.
-
-    If some fields came from the defaults for a table of points, the result is a dict without them.
-    """
-    stated, data = priors_from_data(recipe["priors"]), priors_as_data(used)
-    unstated = [name for name in _TABLE_PRIORS if recipe["priors"][name] != data[name]]
-    return (
-        {x: value for x, value in vars(stated).items() if x not in unstated} if unstated else stated
-    )
+    return int(settings.num_chains or (_TABLE_CHAINS if corpus.columns else _CHAINS))
 
 
 def recipe(settings: Settings) -> dict[str, Any]:
@@ -199,23 +177,12 @@ def recipe(settings: Settings) -> dict[str, Any]:
 def model_arguments(
     model: Model, recipe: dict[str, Any], num_parts: int, priors: Priors
 ) -> dict[str, Any]:
-    """Return the keyword arguments with which to call the model.
-
-    A setting that the model does not accept is dropped if it has its default value, and is an error
-    otherwise.
-    """
+    """Return those of the settings that the model accepts, as its keyword arguments."""
     accepted = inspect.signature(model).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
     arguments = {"num_parts": num_parts, "priors": priors, "reference": bool(recipe["reference"])}
-    if twice := arguments.keys() & recipe["model_kwargs"].keys():
-        raise ValueError(f"{min(twice)} is a setting of its own. Take it out of model_kwargs.")
     arguments |= stated_arguments(recipe)
-    defaults = {"num_parts": None, "priors": priors_as_data(Priors()), "reference": True}
-    for name in [name for name in arguments if name not in accepted and not takes_any]:
-        if name not in defaults or recipe[name] != defaults[name]:
-            raise ValueError(f"The model takes no argument {name!r}, so that would be ignored.")
-        del arguments[name]
-    return arguments
+    return {name: x for name, x in arguments.items() if name in accepted or takes_any}
 
 
 def stated_arguments(recipe: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import xarray as xr
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.in_memory import path_and_box
 from sharedparts.model import Corpus
-from sharedparts.model.corpus import as_table
+from sharedparts.model.corpus import as_table, with_provenance
 from sharedparts.model.frames import Columns
 from sharedparts.storage.files import PathName
 from sharedparts.storage.netcdf import Groups, opened, write_groups
@@ -129,7 +129,7 @@ def read_corpus(
     folders = [os.path.normpath(_beside(path) / each) for each in (*stated, Path.cwd(), ".")]
     first = path_and_box(relative[0])[0]
     found = (folder for folder in folders if os.path.isfile(os.path.join(folder, first)))
-    return dataclasses.replace(corpus, folder=next(found, folders[0]))
+    return with_provenance(corpus, folder=next(found, folders[0]))
 
 
 def _under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

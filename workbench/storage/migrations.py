@@ -6,9 +6,13 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 
-from sharedparts.inference.reading.released import structure_of_tree
 from sharedparts.model.parameters import Parameters
+from sharedparts.storage.early_formats import version_1_structure
 from sharedparts.storage.schema import FORMAT_VERSION, as_arrays, as_dataset, parameters_dataset
+
+_PRIORS_OF_VERSION_3 = {"alpha": 1.0, "beta": 0.2, "part_cov_dof": 6.0, "part_mean_strength": 0.01}
+_PRIORS_OF_VERSION_3 |= {"reference_cov_dof": 6.0, "reference_mean_strength": 0.01}
+_TABLE_PRIORS_OF_VERSION_3 = {"alpha": 0.5, "beta": 0.1, "part_mean_strength": 0.001}
 
 
 def migrated(tree: xr.DataTree) -> xr.DataTree:
@@ -40,7 +44,7 @@ def _from_version_1(tree: xr.DataTree) -> xr.DataTree:
     if kind == "checkpoint":
         tree.attrs |= {"settings": json.dumps(settings), "signature": "{}"}
         return tree
-    structure = structure_of_tree(tree, facts.pop("changed_site"))
+    structure = version_1_structure(tree, facts.pop("changed_site"))
     for prefix in ("", "background_"):
         if f"{prefix}estimates" in tree.children:
             sites = as_arrays(tree[f"{prefix}estimates"])
@@ -73,4 +77,35 @@ def _from_version_2(tree: xr.DataTree) -> xr.DataTree:
     return tree
 
 
-_FROM: dict[int, Callable[[xr.DataTree], xr.DataTree]] = {1: _from_version_1, 2: _from_version_2}
+def _from_version_3(tree: xr.DataTree) -> xr.DataTree:
+    """Upgrade to version 4, whose settings hold only the priors that were stated.
+
+    A run's settings take the priors with which it was fitted wherever those may differ from
+    today's defaults, so that fitting it again gives the same model.
+    """
+    if tree.attrs["sharedparts_file"] == "run":
+        facts = json.loads(tree.attrs["run"])
+        is_table = bool(json.loads(tree["corpus"].attrs.get("columns", "null")))
+        defaults = _PRIORS_OF_VERSION_3
+        if is_table:
+            dof = tree["corpus"].sizes["axis"] + 0.5
+            defaults = defaults | _TABLE_PRIORS_OF_VERSION_3 | {"part_cov_dof": dof}
+        used = {name: facts["priors"][name] for name in defaults}
+        facts["settings"]["priors"] |= _without(defaults, used)
+        tree.attrs["run"] = json.dumps(facts)
+    elif tree.attrs["sharedparts_file"] == "checkpoint":
+        settings = json.loads(tree.attrs["settings"])
+        settings["priors"] = _without(_PRIORS_OF_VERSION_3, settings["priors"])
+        tree.attrs["settings"] = json.dumps(settings)
+    return tree
+
+
+def _without(defaults: dict[str, float], priors: dict[str, object]) -> dict[str, object]:
+    return {name: None if x == defaults.get(name) else x for name, x in priors.items()}
+
+
+_FROM: dict[int, Callable[[xr.DataTree], xr.DataTree]] = {
+    1: _from_version_1,
+    2: _from_version_2,
+    3: _from_version_3,
+}

@@ -25,6 +25,7 @@ from sharedparts.storage.corpusfile import (
     read_corpus,
     read_vocabulary,
 )
+from sharedparts.storage.early_formats import SignatureOfSums
 from sharedparts.storage.files import PathName
 from sharedparts.storage.netcdf import Groups, opened, write_groups
 from sharedparts.storage.schema import as_arrays, as_dataset, parameters_dataset
@@ -133,7 +134,7 @@ def signature_groups(signature: Signature | None) -> Groups:
     """Return the groups that store a model's signature. A built-in model has none."""
     if signature is None:
         return {}
-    facts = {name: getattr(signature, name) for name in ("digest", "environment", "sums")}
+    facts = {name: x for name, x in vars(signature).items() if name not in ("terms", "draw")}
     return {
         "signature": as_dataset(signature.terms, facts=json.dumps(facts)),
         "signature_draw": as_dataset(signature.draw),
@@ -144,7 +145,10 @@ def read_signature(tree: xr.DataTree) -> Signature | None:
     if "signature" not in tree.children:
         return None
     terms, draw = (as_arrays(tree[name]) for name in _SIGNATURE)
-    return Signature(**json.loads(tree["signature"].attrs["facts"]), terms=terms, draw=draw)
+    facts = json.loads(tree["signature"].attrs["facts"])
+    if sums := facts.pop("sums", None):
+        return SignatureOfSums(sums=sums)
+    return Signature(**facts, terms=terms, draw=draw)
 
 
 def history_groups(history: History, draws: Draw) -> Groups:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from sharedparts.model.call import Draw
 from sharedparts.model.parameters import Parameters
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 ARVIZ_GROUPS = (
     *("posterior", "sample_stats", "warmup_sample_stats", "alignment", "parts", "moves"),

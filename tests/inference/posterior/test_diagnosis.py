@@ -17,7 +17,7 @@ from sharedparts.inference.posterior.datatree import posterior_tree
 from sharedparts.inference.posterior.diagnosis import Agreement, diagnosis_given
 from sharedparts.inference.posterior.export import with_groups
 from sharedparts.inference.reading import read_structure
-from sharedparts.model import Corpus, lda, shared_parts, simulate, unshared_parts
+from sharedparts.model import Corpus, author_topic, lda, shared_parts, simulate, unshared_parts
 from sharedparts.model.call import ModelCall
 from sharedparts.model.parameters import Parameters
 
@@ -139,9 +139,9 @@ def test_lda_is_told_from_author_topic_with_as_many_images_as_categories():
     corpus = Corpus.from_arrays([[0, 0], [1]], [[(0, 0), (1, 1)], [(0, 1)]], ["b", "a"])
     draw = {"part_weights": np.array([[1, 1e-9], [1e-9, 1]]), "word_probs": np.eye(2) * 0.6 + 0.2}
     key = jax.random.key(0)
-    assert sample_assignments(key, draw, corpus, by_image=True).tolist() == [0, 0, 1]
-    assert sample_assignments(key, draw, corpus, by_image=False).tolist() == [1, 1, 0]
-    with pytest.raises(ValueError, match="by_image"):
+    assert sample_assignments(key, draw, corpus, model=lda).tolist() == [0, 0, 1]
+    assert sample_assignments(key, draw, corpus, model=author_topic).tolist() == [1, 1, 0]
+    with pytest.raises(ValueError, match="model="):
         sample_assignments(key, draw, corpus)
 
     call = ModelCall(lda, (corpus, 2), {})

@@ -50,7 +50,9 @@ def start(kernel):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", models.MODELS.values())
+@pytest.mark.parametrize(
+    "model", [models.shared_parts, models.unshared_parts, models.author_topic, models.lda]
+)
 def test_the_built_in_models_pass_the_checks_that_they_are_spared(model):
     priors = Priors(alpha=dist.LogNormal(), beta=np.linspace(0.1, 1, 12))
     assert read(lambda *args: model(*args), priors) == read(model, priors)

@@ -60,3 +60,17 @@ def test_a_function_is_traced_as_it_is_now():
     Traced.of(function, X)
     setting[0] = 4.0
     np.testing.assert_array_equal(Traced.of(function, X)(X), 4 * X)
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_a_custom_derivative_is_part_of_a_graph(kind):
+    def graph_with(sign):
+        if kind == "jvp":
+            sinh = jax.custom_jvp(jnp.sinh)
+            sinh.defjvps(lambda tangent, _, x: sign * jnp.cosh(x) * tangent)
+        else:
+            sinh = jax.custom_vjp(jnp.sinh)
+            sinh.defvjp(lambda x: (sinh(x), x), lambda x, grad: (sign * jnp.cosh(x) * grad,))
+        return Traced.of(sinh, np.ones(2, np.float32)).graph
+
+    assert graph_with(1.0) == graph_with(1.0) != graph_with(-1.0)

@@ -5,7 +5,7 @@ from scipy.special import logsumexp
 
 from sharedparts.model import Corpus, log_likelihood, simulate
 from sharedparts.model.parameters import Parameters
-from sharedparts.model.scoring.likelihood import score_states
+from sharedparts.model.scoring.stock import score_states
 
 CORPUS, TRUTH = simulate(images_per_category=2, features_per_image=50)
 TRUTH.pop("assignments")

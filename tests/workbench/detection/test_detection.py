@@ -17,6 +17,7 @@ from sharedparts.detection.suppression import suppress
 from sharedparts.detection.thresholds import typical_scores
 from sharedparts.features import SkippedPhotoWarning, Vocabulary
 from sharedparts.model import Priors
+from sharedparts.model.corpus import with_provenance
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.windows import ScoreMap
 from sharedparts.model.structure import Structure
@@ -233,7 +234,7 @@ def test_runs_that_cannot_search_photos_say_why(run, crops):
         detect(changed(run, structure=Structure({}, 64, has_positions=False)), crops)
     with pytest.raises(ValueError, match="not this edited model's"):
         detect(changed(run, structure=Structure({}, 64, scoring="model")), crops)
-    plain = dataclasses.replace(run.task.corpus, vocabulary=None)
+    plain = with_provenance(run.task.corpus, vocabulary=None)
     with pytest.raises(ValueError, match="not made from photos"):
         detect(changed(run, task=SimpleNamespace(corpus=plain)), crops)
 

@@ -18,9 +18,10 @@ from sharedparts.storage.schema import STATE_NAMES, state_as_saved, state_as_use
 
 VERSION_1 = Path(__file__).parent / "version_1"
 VERSION_2 = Path(__file__).parent / "version_2"
+VERSION_3 = Path(__file__).parent / "version_3"
 RUNS = {
     f"{folder.name}/{name}": expected
-    for folder in (VERSION_1, VERSION_2)
+    for folder in (VERSION_1, VERSION_2, VERSION_3)
     for name, expected in json.loads((folder / "runs.json").read_text()).items()
 }
 
@@ -35,6 +36,7 @@ def tempered(corpus, num_parts, priors, reference):
 
 
 MODELS = runpy.run_path(VERSION_2 / "fitted_models.py") | {"copied": copied, "tempered": tempered}
+MODELS["marks"] = runpy.run_path(VERSION_3 / "fitted_models.py")["marks"]
 
 
 def path_of(name):
@@ -68,7 +70,8 @@ def test_a_version_1_run_extends():
 @pytest.mark.slow
 def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name, tmp_path):
     expected, test = RUNS[name], load_corpus(path_of(name).with_name("held_out.nc"))
-    model = MODELS["scaled"] if name == "version_2/scaled" else None  # The others need none.
+    stem = path_of(name).stem
+    model = MODELS[stem] if stem in ("scaled", "marks") else None  # The others need none.
     load(path_of(name), model=model).save(tmp_path / "again.nc")
     for run in (load(path, model=model) for path in (path_of(name), tmp_path / "again.nc")):
         sums = {site: float(abs(x).sum()) for site, x in run.posterior_["posterior"].items()}
@@ -78,28 +81,37 @@ def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name
         assert int(run.assignments_.sum()) == expected["sum of assignments"]
         # The release used other random numbers, so a score that needs any has Monte Carlo error.
         scores, errors = run.log_likelihood(test, return_error=True)
-        assert errors.any() == (model is not None)
+        assert errors.any() == (stem in ("scaled", "scene"))
         assert np.all(np.abs(scores - expected["log_likelihood"]) < 2e-3 + 5 * errors)
         gaps = np.abs(run.predict_proba(test) - expected["probabilities"])
         assert np.all(gaps < 1e-3 + errors.max(axis=1, keepdims=True))
+        for field, value in expected.get("priors", {}).items():
+            # The settings give the same priors too, so a refit is a fit of the same model.
+            for priors in (run.priors_, run.priors.for_corpus(run.corpus_)):
+                np.testing.assert_allclose(getattr(priors, field), value)
+        if "imputed heights" in expected:
+            heights = run.impute(test, "height")["mean"]
+            np.testing.assert_allclose(heights, expected["imputed heights"], atol=1e-3)
         if "detection_auc" in expected:
             negatives = test.with_observations(test.words % 3, test.positions)
             assert evaluate(run, test, negatives).detection_auc == expected["detection_auc"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(RUNS.keys() - {"version_1/added"}))
+@pytest.mark.parametrize(
+    "name", sorted(RUNS.keys() - {"version_1/added", "version_3/without_observe"})
+)
 def test_each_goes_on_from_where_it_stopped(name):
     path = path_of(name)
     run = load(path, model=MODELS.get(path.stem))
     field = {"nuts": "lp", "svi": "loss", "tempered": "loss"}.get(path.stem, "log_joint")
     before = run.posterior_["sample_stats"][field].values
-    after = run.extend(2).posterior_["sample_stats"][field].values
+    count, after = run.num_samples, run.extend(2).posterior_["sample_stats"][field].values
     np.testing.assert_array_equal(after[:, :-2], before)
     # An edited model's log joint includes every site, and varies far more from draw to draw.
     allowed = np.maximum(0.1 * np.abs(before[:, -1:]), 5 * before.std())
     assert np.all(np.abs(after[:, -2:] - before[:, -1:]) < allowed)
-    assert run.posterior_["posterior"].sizes["draw"] == 8
+    assert run.posterior_["posterior"]["draw"][-1] >= count
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,23 +11,25 @@ from jaxtyping import Float, Int
 from scipy.sparse import coo_array
 from scipy.special import logsumexp
 
-from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
+from sharedparts.model.corpus import Corpus
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.trees import take
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import mixture_at
 from sharedparts.model.scoring.integration import integrate_states
-from sharedparts.model.scoring.likelihood import (
-    Method,
-    averaged,
-    check_integral,
-    every_category,
-    score_states,
-)
-from sharedparts.model.scoring.new_images import for_image, one_image_program
+from sharedparts.model.scoring.new_images import for_image, obstacle, one_image_program
+from sharedparts.model.scoring.planar import is_planar
 from sharedparts.model.scoring.replicates import log_mean_exp, pooled
+from sharedparts.model.scoring.stock import Method, score_states
 from sharedparts.model.structure import Structure
+
+
+def scoring_of(call: ModelCall) -> tuple[Literal["stock", "model", "none"], str | None]:
+    """Choose how a model scores a new image, as `Structure.scoring` and `Structure.obstacle`."""
+    if reason := obstacle(call):
+        return "none", reason
+    return "stock" if is_planar(call) else "model", None
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Scorer:
         if self.structure.scoring == "none":
             raise ValueError(
                 f"This model cannot score new images: {self.structure.obstacle} "
-                "The posterior is still available."
+                "Its posterior is still available."
             )
 
     def by_state(
@@ -77,7 +80,10 @@ class Scorer:
         if self.structure.scoring == "lda":
             scores = self._by_nearest_images(corpus)
             return np.take_along_axis(scores, categories[:, None], axis=2)[..., None], {}
-        check_integral(method)
+        if method != "integral":
+            raise ValueError(
+                f"An edited likelihood is scored by method='integral', not {method!r}."
+            )
         return integrate_states(self._call, corpus, self.states, categories, thorough)
 
     def replicates(
@@ -139,6 +145,18 @@ class Scorer:
         return np.stack(
             [logsumexp(scores, axis=-1, b=share) for share in category_shares(self.train)], axis=-1
         )
+
+
+def every_category(corpus: Corpus, num_categories: int) -> Int[np.ndarray, "image category"]:
+    """Return the indices of all categories, repeated in one row per image."""
+    return np.tile(np.arange(num_categories), (len(corpus), 1))
+
+
+def averaged(
+    scores: Float[np.ndarray, "image state *choice"],
+) -> Float[np.ndarray, "image *choice"]:
+    """Average the likelihoods over the states, as in eq. (13). Input and output are logarithms."""
+    return log_mean_exp(scores, axis=1)
 
 
 def category_shares(corpus: Corpus) -> Float[np.ndarray, "category image"]:

@@ -1,0 +1,126 @@
+"""The likelihood of new images under the paper's parameters, eq. (14).
+
+A *state* is one value of all the parameters.
+"""
+
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from sharedparts.model.corpus import Corpus, check_has_words
+from sharedparts.model.numerics.compilation import compiled
+from sharedparts.model.numerics.loops import as_one_kernel, read, write
+from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
+from sharedparts.model.numerics.precision import float64_is_on, precision
+from sharedparts.model.parameters import Parameters
+from sharedparts.model.scoring.laplace import find_modes
+from sharedparts.model.scoring.placement import CategoryDensity, Tiles, for_each_image
+
+Method = Literal["integral", "plug-in"]
+
+_ROOM, _ROOM_ENTRIES = 64, 2**20
+
+
+def score_states(
+    corpus: Corpus,
+    states: Parameters,
+    categories: Int[np.ndarray, "image choice"],
+    method: Method = "integral",
+) -> tuple[Float[np.ndarray, "image state choice"], Float[np.ndarray, "image state choice 2"]]:
+    """Return the log likelihood of eq. (14) and the best reference position r.
+
+    Both are computed for each image, each state and each category in the image's row of
+    `categories`.
+    """
+    if method not in ("integral", "plug-in"):
+        raise ValueError(f"method must be 'integral' or 'plug-in', not {method!r}.")
+    check_has_words(corpus)
+    if (num_words := states.word_probs.shape[-1]) != corpus.num_words:
+        raise ValueError(f"The corpus has {corpus.num_words} words, but the model has {num_words}.")
+    float64 = float64_is_on()
+    if states.part_cov is not None:
+        if (sizes := {corpus.num_axes, states.part_cov.shape[-1]}) != {2}:
+            raise ValueError(f"Positions with {max(sizes - {2})} axes need the model: pass model=.")
+        width = np.sqrt(np.median(np.asarray(states.part_cov)[..., 0, 0]))
+        float64 |= corpus.needs_float64(10 * width)
+    with precision(float64):
+        tables, heights = _tables(states)
+    tiles_of, num_states = Tiles.of_each(corpus, corpus.words, 256), len(states.part_weights)
+    work = corpus.num_features * num_states * states.part_weights[0].size / 100
+
+    def score(image: int) -> Float[np.ndarray, "state choice 3"]:
+        cases = np.dstack(np.meshgrid(range(num_states), categories[image], indexing="ij"))
+        given = tiles_of(image), _flatten_and_pad(cases), num_states * categories.shape[1]
+        with precision(float64):
+            found = np.asarray(_score_cases(tables, heights, *given, method, size=work), float)
+        return found[: given[2]].reshape(*cases.shape[:2], 3)
+
+    found = for_each_image(score, len(corpus))
+    return found[..., 0], found[..., 1:]
+
+
+def _tables(states: Parameters) -> tuple[Parameters, Parameters]:
+    """Prepare the parameters for `_score_cases`, and count each table's rows per state.
+
+    The tables hold log θ in place of θ, and log φ with the axes (word, part) in place of φ.
+    """
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    states = states._replace(reference=None, alpha=None, beta=None)
+    states = jax.tree.map(lambda x: np.asarray(x, dtype), states)
+    log_weights, log_words = (np.log(np.maximum(x, np.finfo(dtype).tiny)) for x in states[:2])
+    states = states._replace(part_weights=log_weights, word_probs=log_words.mT)
+    return jax.device_put(jax.tree.map(_flatten_and_pad, states)), jax.tree.map(
+        lambda x: x.shape[1], states
+    )
+
+
+def _flatten_and_pad(values: np.ndarray) -> np.ndarray:
+    """Merge the first two axes and pad with zero rows, so that most sizes share compiled code."""
+    rows = np.reshape(values, (-1, *values.shape[2:]))
+    spare = max(min(_ROOM, _ROOM_ENTRIES // rows[0].size) - len(rows), 0)
+    return np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), rows.dtype)])
+
+
+@partial(compiled, static=(5,))
+def _score_cases(
+    tables: Parameters, heights: Parameters, tiles: Tiles, cases: Array, count: int, method: Method
+) -> Float[Array, "case 3"]:
+    """Return the log likelihood and the best r under each pair of a state and a category."""
+
+    def visit(index: Array, found: Array) -> Array:
+        state, category = read(cases, index)
+
+        def row(table: Array, height: int) -> Array:
+            return read(table, state * height + category % height)
+
+        # Without this, XLA would repeat the slicing for every feature.
+        logs = as_one_kernel(lambda: jax.tree.map(row, tables, heights))
+        return write(found, index, jnp.hstack(_score(logs, tiles, method)))
+
+    return jax.lax.fori_loop(0, count, visit, jnp.zeros((len(cases), 3)))
+
+
+def _score(logs: Parameters, tiles: Tiles, method: Method) -> tuple[Array, Array]:
+    origin = jnp.zeros(2)
+    if logs.part_mean is None:
+        terms = jax.nn.logsumexp(logs.part_weights + logs.word_probs, axis=-1)[
+            tiles.appearances.ravel()
+        ]
+        return jnp.where(jnp.arange(len(terms)) < tiles.length, terms, 0).sum(), origin
+
+    mean, cov = Vector.of(logs.part_mean), Symmetric.of(logs.part_cov)
+    density = CategoryDensity(logs.part_weights, logs.word_probs, mean, cov)
+    if logs.reference_mean is None:
+        return density.log_likelihood(tiles, Vector.of(origin)), origin
+
+    prior = Gaussian.of(Vector.of(logs.reference_mean), Symmetric.of(logs.reference_cov))
+    modes = find_modes(density, prior, tiles)
+    best = read(modes, modes.log_mass.argmax())
+    if method == "integral":
+        return jax.nn.logsumexp(modes.log_mass), best.point.array()
+    widened = density._replace(cov=density.cov + best.complete.inverse())
+    return widened.log_likelihood(tiles, best.point), best.point.array()
