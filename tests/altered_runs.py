@@ -4,16 +4,16 @@ import copy
 import dataclasses
 
 from sharedparts.estimator import results_of
+from sharedparts.model.corpus import with_provenance
 from sharedparts.model.parameters import Parameters
 
 ODD_NAMES = ("$5 to $\\bad{", "_hidden", "<script>alert(1)</script>", "кот & γάτα", "猫", "a\x07b")
 
-from sharedparts.model.corpus import with_provenance
 
-
-def altered(run, *, sites=None, without=(), **corpus_fields):
+def altered(run, *, sites=None, without=(), names=None, **corpus_fields):
     results = results_of(run)
-    corpus = with_provenance(run.corpus_, **corpus_fields)
+    corpus = dataclasses.replace(run.corpus_, **corpus_fields)
+    corpus = with_provenance(corpus, names=names or corpus.names)
     estimates = {name: site for name, site in run.estimates_.items() if name not in without}
     estimates |= sites or {}
     unshared = estimates["word_probs"].ndim == 4

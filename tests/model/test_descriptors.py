@@ -14,6 +14,7 @@ from sharedparts.inference.shards import Shards
 from sharedparts.inference.statistics import Statistics
 from sharedparts.model import (
     Corpus,
+    Priors,
     descriptor_parts,
     log_likelihood,
     observe,
