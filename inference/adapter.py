@@ -21,6 +21,7 @@ from jaxtyping import PRNGKeyArray
 from numpyro.infer.mcmc import MCMCKernel
 
 from sharedparts.inference.finiteness import check_finite
+from sharedparts.inference.gibbs.starts import Searches
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.model.call import Draw, Model, ModelCall
@@ -29,6 +30,7 @@ from sharedparts.model.numerics.precision import float64_is_on
 from sharedparts.model.numerics.trees import take
 from sharedparts.model.program import Program
 from sharedparts.model.structure import Structure
+from sharedparts.model.validation import check_settings
 
 
 class ProgramKernel(MCMCKernel):
@@ -40,14 +42,19 @@ class ProgramKernel(MCMCKernel):
     Attributes:
         model: The NumPyro model.
         approximate: Whether the kernel only approximates the posterior.
+        search_rounds: The most rounds of each chain's search for the best mode. None suits the size
+            of the problem, and 0 turns the search off.
+        searches: What the searches of the latest run met.
     """
 
     approximate = False
-    # These attributes describe the latest run. They are not settings, so equality ignores them.
-    _of_last_run: tuple[str, ...] = ("_structure",)
+    # A step does not depend on these attributes, so equality ignores them.
+    _not_compared: tuple[str, ...] = "_structure", "search_rounds", "searches"
 
-    def __init__(self, model: Model) -> None:
-        self.model = model
+    def __init__(self, model: Model, *, search_rounds: int | None = None) -> None:
+        if search_rounds is not None:
+            check_settings(0, whole=True, search_rounds=search_rounds)
+        self.model, self.search_rounds, self.searches = model, search_rounds, Searches()
         # The structure of the model in the run that was started most recently.
         self._structure: Any = None
 
@@ -142,7 +149,7 @@ class ProgramKernel(MCMCKernel):
             A copy that equals any other such copy with the same class and settings.
         """
         bare = copy.copy(self)
-        bare.__dict__.update(vars(self), model=None)
+        bare.__dict__.update(vars(self), model=None, searches=None)
         return bare
 
     def init(
@@ -186,10 +193,12 @@ class ProgramKernel(MCMCKernel):
                 check_finite(call.program, jax.device_get(draw))
             return state
 
-        if not _is_batch(rng_key):
-            return start(rng_key, given)
-        states = [start(*take((rng_key, given), chain)) for chain in range(len(rng_key))]
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *states)
+        keys = list(rng_key) if _is_batch(rng_key) else [rng_key]
+        givens = [take(given, n) for n in range(len(keys))] if _is_batch(rng_key) else [given]
+        # Whether there is a search depends only on the names of the given values.
+        found = self.searches.starts(keys, problem, givens[0], self.search_rounds)
+        states = [start(key, x | own) for key, x, own in zip(keys, found, givens, strict=True)]
+        return jax.tree.map(lambda *x: jnp.stack(x), *states) if _is_batch(rng_key) else states[0]
 
     def sample(self, state: Any, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Any:
         """Advance one chain or a batch of chains by one iteration. `MCMC` calls this method.
@@ -235,7 +244,7 @@ class ProgramKernel(MCMCKernel):
         return jax.lax.optimization_barrier(read_problem(call, structure, self.program_of(call)))
 
     def _settings(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in self._of_last_run}
+        return {name: value for name, value in vars(self).items() if name not in self._not_compared}
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other._settings() == self._settings()

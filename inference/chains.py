@@ -67,6 +67,7 @@ class Chains:
         time_budget: float | None = None,
         announce: Callable[[str], object] = lambda message: None,
         given: Draw | None = None,
+        search_rounds: int | None = None,
     ) -> None:
         """Start or resume the chains, and compile the sampler.
 
@@ -81,10 +82,13 @@ class Chains:
             announce: A function that receives a message at each stage of the set-up.
             given: Initial values by site name, which every chain uses. They are in the form that
                 the kernel's `init_params` takes.
+            search_rounds: The most rounds of each chain's search, or None for the kernel's own.
         """
         began = time.perf_counter()
         self.plan, self._time_budget, self._deadline = plan, time_budget, np.inf
         self.kernel = algorithms()[algorithm](call.model)
+        if search_rounds and not isinstance(self.kernel, ProgramKernel):
+            raise ValueError(f"{algorithm} chooses its own start, so leave search_rounds out.")
         corpus = call.corpus
         is_slow = work_of(corpus, structure) > _SLOW_GRADIENT
         if time_budget is not None and hasattr(self.kernel, "out_of_time") and is_slow:
@@ -95,7 +99,7 @@ class Chains:
         with precision(self.float64):
             announce("Finding a starting point")
             self._problem = read_problem(call, structure)
-            self._states = self._start(call, seed, history, given)
+            self._states, search = self._start(call, seed, history, given, search_rounds, announce)
             # A user's subclass or a third-party kernel may rely on its own `sample` method and on
             # its model, so it is called through NumPyro's interface.
             self._stepper = (
@@ -107,7 +111,7 @@ class Chains:
             self._capacity = _capacity(self._stepper, self._states[0])
             # A chunk of no iterations compiles the loop, and shows the shapes of its results.
             _, draws, stats = self._advance(self._states[0], count=0)
-        self.history = history or History.empty(plan, draws, stats, self.float64)
+        self.history = history or History.empty(plan, draws, stats, self.float64, search)
         self.set_up_seconds, self.sampling_seconds = time.perf_counter() - began, 0.0
 
     @property
@@ -181,28 +185,41 @@ class Chains:
                 check_finite(self._problem.program, draw)
 
     def _start(
-        self, call: ModelCall, seed: int, history: History | None, given: Draw | None
-    ) -> Any:
-        """Return one state per chain: a new one, or the one that is saved in `history`."""
+        self,
+        call: ModelCall,
+        seed: int,
+        history: History | None,
+        given: Draw | None,
+        search_rounds: int | None,
+        announce: Callable[[str], object],
+    ) -> tuple[Any, Draw]:
+        """Return one state per chain, new or as saved in `history`, and the searches' record."""
+        kernel, problem, chains = self.kernel, self._problem, range(self.plan.num_chains)
 
-        def start(key: jax.Array) -> Any:
-            kernel, num_warmup = self.kernel, self.plan.num_warmup
-            if not _is_ours(kernel):
-                return jax.device_get(kernel.init(key, num_warmup, given, call.args, call.kwargs))
-            kernel.check(self._problem.structure)
-            return jax.device_get(kernel.first_state(key, self._problem, num_warmup, given or {}))
+        def start(key: jax.Array, given: Draw | None) -> Any:
+            if _is_ours(kernel):
+                return jax.device_get(kernel.first_state(key, problem, self.plan.num_warmup, given))
+            state = kernel.init(key, self.plan.num_warmup, given or None, call.args, call.kwargs)
+            return jax.device_get(state)
 
-        key, chains = jax.random.PRNGKey(seed), range(self.plan.num_chains)
         # Use the same keys as `MCMC` would, so that the draws are the same.
-        if history is None:
-            return list(
-                map(start, jax.random.split(key, len(chains)) if len(chains) > 1 else [key])
+        key, given = jax.random.PRNGKey(seed), given or {}
+        keys = list(jax.random.split(key, len(chains))) if len(chains) > 1 else [key]
+        starts, search = [given] * len(keys), {}
+        if isinstance(kernel, ProgramKernel):
+            kernel.check(problem.structure)
+            rounds = kernel.search_rounds if search_rounds is None else search_rounds
+            starts = kernel.searches.starts(
+                keys, problem, given, 0 if history else rounds, announce
             )
+            search, kernel.search_rounds = kernel.searches.record(len(keys)), 0
+        if history is None:
+            return list(map(start, keys, starts)), search
         # Begin with a new state, and overwrite each field that `history` has. A history that was
         # read from a file lacks fields such as `log_joint`, which the next sweep replaces. If an
         # earlier release wrote the file, it may also lack the tuning of a move that has changed
         # since. That move then keeps its initial tuning, which is valid but may be less efficient.
-        like = start(key)
+        like = start(key, given)
         saved = {name: np.stack([leaf] * len(chains)) for name, leaf in _named(like).items()}
         for name in saved.keys() & history.state.keys():
             is_outdated = (
@@ -211,7 +228,7 @@ class Chains:
             if not is_outdated:
                 saved[name] = history.state[name]
         leaves = [[values[chain] for values in saved.values()] for chain in chains]
-        return [jax.tree.unflatten(jax.tree.structure(like), each) for each in leaves]
+        return [jax.tree.unflatten(jax.tree.structure(like), each) for each in leaves], search
 
     def _advance(self, state: Any, count: int) -> tuple[Any, Draw, Draw]:
         """Run `count` iterations of one chain, and return its state, draws and statistics."""

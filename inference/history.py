@@ -33,6 +33,7 @@ class Plan(NamedTuple):
         num_samples: The number of iterations per chain after the warm-up.
         draws_bytes: The memory allowed for the kept draws of all chains, in bytes.
         averages: Whether Θ̂ is averaged over all draws, instead of being kept for a few.
+        most_draws: The most draws to keep per chain, whatever memory they take.
     """
 
     num_chains: int
@@ -40,6 +41,7 @@ class Plan(NamedTuple):
     num_samples: int
     draws_bytes: float
     averages: bool
+    most_draws: int | None = None
 
     @property
     def num_iterations(self) -> int:
@@ -56,7 +58,7 @@ class Plan(NamedTuple):
     def draw_stride(self, bytes_per_draw: int) -> int:
         """Return the smallest power of two by which thinning keeps the draws within memory."""
         most, stride = max(self.draws_bytes // (self.num_chains * bytes_per_draw), _FEWEST_KEPT), 1
-        while self.num_samples // stride > most:
+        while self.num_samples // stride > min(most, self.most_draws or most):
             stride *= 2
         return stride
 
@@ -91,6 +93,7 @@ class History(NamedTuple):
         estimates: Each chain's Θ̂, keyed by iteration.
         estimate_sums: The running sum of Θ̂. It is empty unless the plan averages.
         state: The arrays of each chain's last state, by name.
+        search: The record of the chains' searches for the best mode, if there were any.
     """
 
     iteration: int
@@ -101,12 +104,13 @@ class History(NamedTuple):
     estimates: dict[int, Draw]
     estimate_sums: Draw
     state: Draw
+    search: Draw
 
     @classmethod
-    def empty(cls, plan: Plan, draws: Draw, stats: Draw, float64: bool) -> History:
+    def empty(cls, plan: Plan, draws: Draw, stats: Draw, float64: bool, search: Draw) -> History:
         """Return an empty history. `draws` and `stats` have length 0 and only supply shapes."""
         draws, stats = stacked([draws] * plan.num_chains), stacked([stats] * plan.num_chains)
-        return cls(0, float64, (draws,), np.zeros(0, np.int64), stats, {}, {}, {})
+        return cls(0, float64, (draws,), np.zeros(0, np.int64), stats, {}, {}, {}, search)
 
     def draws(self) -> Draw:
         """Return all kept draws, as one array per site."""

@@ -64,8 +64,8 @@ def algorithms() -> dict[str, Algorithm]:
     return dict(_ALGORITHMS)
 
 
-def resolved(name: str, structure: Structure) -> str:
-    """Replace "auto" by "gibbs-em" for a conjugate model, and by "blocked" for any other."""
+def resolved(name: str, structure: Structure, is_table: bool) -> str:
+    """Replace "auto" by the exact "blocked", or by "gibbs-em" for the paper's model of photos."""
     if name != "auto":
         return name
-    return "gibbs-em" if structure.conjugate else "blocked"
+    return "gibbs-em" if structure.conjugate and not is_table else "blocked"

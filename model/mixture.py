@@ -13,9 +13,10 @@ from jaxtyping import Array, Float, Int
 from sharedparts.model.appearances import Appearance, DescriptorFamilies, DescriptorFamily
 from sharedparts.model.corpus import Corpus, appearances_at, measurements
 from sharedparts.model.marks import Mark
-from sharedparts.model.numerics.loops import read
+from sharedparts.model.numerics.loops import read, tile_by_tile
 from sharedparts.model.numerics.precision import safe_log
-from sharedparts.model.position_families import PositionFamily, has_statistics
+from sharedparts.model.numerics.variates import capped_exp
+from sharedparts.model.position_families import AnyFamily, PositionFamily, has_statistics
 from sharedparts.model.rows import Owner, Rows
 
 PerPart = Float[Array, " part"]
@@ -78,6 +79,12 @@ class Mixture:
             has_statistics(family) and family.loc.values.shape[-1] == 2
             for family in self.position_families
         )
+
+    @property
+    def is_arithmetic(self) -> bool:
+        """Whether the densities need no library calls, so that a loop over them can be fused."""
+        others = [family for family in self.families if isinstance(family, AnyFamily)]
+        return not self.descriptor_families and all(family.is_elementwise for family in others)
 
     def features(self, corpus: Corpus) -> Features:
         """Extract the arrays that this mixture observes from a corpus."""
@@ -152,6 +159,18 @@ class Mixture:
 
         tile = max(1, _TILE_ENTRIES // self.width)
         return jax.lax.map(of_feature, (appearance, positions, images), batch_size=tile)
+
+    def fast_log_likelihoods(self, features: Features) -> Array:
+        """A faster `log_likelihoods`, which cannot be differentiated."""
+        if not self.is_arithmetic:
+            return self.log_likelihoods(*features)
+        log_joints = jax.vmap(self.log_joints())
+
+        def of_tile(features: Features) -> Array:
+            peaks = (logs := log_joints(*features)).max(axis=1)
+            return peaks + jnp.log(capped_exp(logs - peaks[:, None]).sum(axis=1))
+
+        return tile_by_tile(of_tile, features)
 
 
 def spans(families: Sequence[Family]) -> Iterator[tuple[Family, slice]]:

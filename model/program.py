@@ -20,7 +20,7 @@ from jaxtyping import Array
 
 from sharedparts.model.corpus import Corpus, with_provenance
 from sharedparts.model.mixture import Mixture
-from sharedparts.model.numerics.compilation import caching_everything, run_rarely
+from sharedparts.model.numerics.compilation import caching_everything, compiled, run_rarely
 from sharedparts.model.numerics.graphs import Node, Traced, evaluate, sources_of
 from sharedparts.model.numerics.trees import Tree, take
 from sharedparts.model.tracing import Draw, Recording, SiteRecord, prior_values, record
@@ -34,7 +34,7 @@ _OTHER_FIELDS = (
     *("words", "descriptors", "positions", "mark_values"),
     *("image_index", "offsets", "covariates"),
 )
-_BATCH = 8
+_BATCH, _WORTH_OPTIMISING = 8, 3e7
 
 
 @jax.tree_util.register_dataclass
@@ -229,23 +229,28 @@ def mixture_at(program: Program, draw: Draw) -> Mixture:
     return program.at(draw)(program.mixture)
 
 
-def at_each_draw(function: Callable[..., Any], draws: Draw, rank: int, *shared: Any) -> Any:
+def at_each_draw(
+    function: Callable[..., Any], draws: Draw, rank: int, *shared: Any, work: int = 0
+) -> Any:
     """Apply `function(*shared, draw)` along the first `rank` axes of the draws.
 
     The draws are processed in batches of a fixed size, so that any number of draws uses the same
-    compiled code.
+    compiled code. If one draw takes much `work`, in features × parts, that code is optimised.
     """
     leading, shared = np.shape(next(iter(draws.values())))[:rank], jax.device_put(shared)
     count, draws = math.prod(leading), jax.device_get(draws)
     batches = np.arange(count + -count % _BATCH).clip(max=count - 1).reshape(-1, _BATCH)
     indices = (np.unravel_index(batch, leading or 1) for batch in batches)
     draws = draws if rank else take(draws, None)
-    found = [jax.device_get(_at_each(function, shared, take(draws, x))) for x in indices]
+    run = _at_each_optimised if work * count > _WORTH_OPTIMISING else _at_each_rarely
+    found = [jax.device_get(run(function, shared, take(draws, x))) for x in indices]
     return jax.tree.map(
         lambda *x: np.concatenate(x)[:count].reshape(leading + x[0].shape[1:]), *found
     )
 
 
-@partial(run_rarely, static=(0,))
 def _at_each(function: Callable[..., Tree], shared: tuple[Any, ...], draws: Draw) -> Tree:
     return jax.lax.map(partial(function, *shared), draws)
+
+
+_at_each_rarely, _at_each_optimised = run_rarely(_at_each, (0,)), compiled(_at_each, (0,), small=0)

@@ -73,6 +73,7 @@ class Step(NamedTuple):
         ridge: Whether the sites enter the same parameter of the likelihood, so that the posterior
             may have a ridge.
         powers: For a joint rescaling, the power of the common factor that multiplies each site.
+        overrelaxed: Whether the blocked sampler reflects the old values, instead of redrawing.
     """
 
     kind: Literal[
@@ -98,6 +99,7 @@ class Step(NamedTuple):
     integrated: tuple[Step, ...] = ()
     ridge: bool = False
     powers: tuple[int, ...] = ()
+    overrelaxed: bool = False
 
     @property
     def integrated_phrase(self) -> str:

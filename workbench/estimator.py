@@ -22,6 +22,7 @@ from sharedparts.features.listing import PhotoData, is_test_split
 from sharedparts.fitting import sampling
 from sharedparts.fitting.blurring import warn_of_blurred_parts
 from sharedparts.fitting.checkpoints import Checkpoint
+from sharedparts.fitting.lengths import sample_until_converged
 from sharedparts.fitting.new_categories import with_new_categories
 from sharedparts.fitting.refinement import refined
 from sharedparts.inference import Diagnosis
@@ -79,9 +80,10 @@ class SharedParts(Conventions):
     NaN.
 
     Args:
-        num_parts: The number P of parts. None takes one per 200 features, up to 256, and at least
-            two per category. For a model of continuous descriptors, None takes 16. For
-            "scene_parts" this is the number of parts per object.
+        num_parts: The number P of parts. For a table of points, None chooses the number with the
+            most evidence, as docs/algorithms.md explains. For other data it takes one per 200
+            features, up to 256, and at least two per category, or 16 for a model of continuous
+            descriptors. For "scene_parts" this is the number of parts per object.
         num_words: The number of visual words in the vocabulary that is learned from photos.
         features: How features are extracted from photos. See `sharedparts.features.Vocabulary`.
         model: "shared_parts", "descriptor_parts", "scene_parts", "unshared_parts", "author_topic",
@@ -91,13 +93,19 @@ class SharedParts(Conventions):
             suit the data.
         reference: Whether each image has a latent reference position, which shifts all its parts.
             False gives the model for images that are already aligned.
-        inference: A name from `sharedparts.inference.algorithms()`. "auto" takes "gibbs-em" if that
-            can sample the model, and otherwise "blocked". `inference_` records the choice.
+        inference: A name from `sharedparts.inference.algorithms()`. "auto" takes the exact
+            "blocked", or "gibbs-em" for the paper's model on other data than a table of points.
+            `inference_` records the choice.
         num_chains: The number of chains, which run in parallel, one per core. None takes four
             for a table of points, and two for other data.
-        num_warmup: The number of iterations before the first draw.
-        num_samples: The number of draws per chain.
+        num_warmup: The number of iterations before the first draw. None takes 500 sweeps for a
+            table of points, and 100 for other data.
+        num_samples: The number of draws per chain. For a table of points, None samples until the
+            diagnosis passes, within a budget of work, and keeps up to 500 evenly spaced draws. For
+            other data it takes 100.
         random_state: The random seed. None takes a fresh one.
+        search_rounds: The most rounds of each chain's search for the best mode. None suits the size
+            of the problem, and 0 turns the search off.
         mirror: Whether to train on each photo's left-right reflection too.
         average_estimates: Whether to score images with each chain's point estimate Θ̂ averaged over
             its draws, rather than with its last one. Averaging helps with a large vocabulary, and
@@ -178,7 +186,7 @@ class SharedParts(Conventions):
             clutter = None if others is None else sampling.clutter_for(task, reader, others)
             saver = None if path is None else Checkpoint(path, task)
             history = None if saver is None else saver.earlier_history(resume)
-            self._fitted = sampling.sample(task, self.progress, history, saver)
+            self._fitted = sample_until_converged(task, self.progress, history, saver)
         self._fitted.clutter = clutter
         warn_of_blurred_parts(self._fitted)
         return self
@@ -197,10 +205,9 @@ class SharedParts(Conventions):
         """
         check_settings(1, whole=True, num_samples=num_samples)
         fitted, now = self._results.task.recipe, settings.recipe(self)
-        if self.inference == "auto":
-            now["inference"] = fitted["inference"]
-        now["num_chains"] = settings.chains_for(self, self.corpus_)
-        if changed := [name for name in fitted if fitted[name] != now[name]]:
+        chosen = {name for name in ("num_chains", "num_warmup", "num_samples") if now[name] is None}
+        chosen |= {"inference"} if self.inference == "auto" else set()
+        if changed := [name for name in now if name not in chosen and fitted[name] != now[name]]:
             raise ValueError(
                 f"{changed[0]} has changed since the fit, so the chains cannot be extended. Call "
                 "fit to start again, or restore the earlier value."
@@ -209,17 +216,18 @@ class SharedParts(Conventions):
         self.num_samples = self._fitted.task.recipe["num_samples"]
         return self
 
-    def refine(self, *, time_budget: float = 600) -> SharedParts:
+    def refine(self, *, time_budget: float | None = None) -> SharedParts:
         """Sample the best chain's mode thoroughly, so that its posterior can be reported.
 
         Every chain restarts from the best-fitting one, under an exact sampler. After a warm-up in
         which the chains move apart, they sample until R-hat and the effective sample size pass
-        their checks, or until the time runs out. If the chains end up in different modes, they
+        their checks, or until the budget runs out. If the chains end up in different modes, they
         restart from the best one again.
 
         Args:
-            time_budget: The approximate time limit, in seconds. A first round of at most 1,500
-                sweeps is always completed. The draws depend on the clock only if the time runs out.
+            time_budget: The approximate time limit, in seconds. None limits the work instead, so
+                that the draws never depend on the clock. A first round of at most 1,500 sweeps is
+                always completed.
 
         Returns:
             A new run, whose verdict is at best "converged within one mode". The original run is
@@ -230,9 +238,9 @@ class SharedParts(Conventions):
             refined = run.refine(time_budget=120)
             print(refined.diagnosis_)
         """
-        check_settings(0, time_budget=time_budget)
+        check_settings(0, time_budget=time_budget or 0)
         results = refined(self._results, time_budget, self.progress)
-        names = "inference", "num_chains", "num_warmup", "num_samples", "max_draws_mb"
+        names = "inference", "num_chains", "num_warmup", "num_samples"
         run = dataclasses.replace(self, **{name: results.task.recipe[name] for name in names})
         run._fitted = results
         return run
@@ -707,7 +715,8 @@ def load(
     """
     results = read_run(path, model, features)
     task = results.task
-    run = SharedParts(**task.recipe, num_words=task.corpus.num_words or SharedParts.num_words)
+    stated = {name: x for name, x in task.recipe.items() if name != "most_draws"}
+    run = SharedParts(**stated, num_words=task.corpus.num_words or SharedParts.num_words)
     run.priors = settings.priors_from_data(task.recipe["priors"])
     run.model, run.model_kwargs = model or run.model, settings.stated_arguments(task.recipe) or None
     if task.corpus.vocabulary is not None:

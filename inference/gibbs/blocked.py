@@ -9,7 +9,10 @@ from jax.sharding import Mesh
 
 from sharedparts.inference.gibbs.given_assignments import exact_moves
 from sharedparts.inference.gibbs.kernel import GibbsKernel
-from sharedparts.inference.gibbs.moves.assign_in_parallel import assign_in_parallel
+from sharedparts.inference.gibbs.moves.assign_in_parallel import (
+    assign_in_parallel,
+    assign_overrelaxed,
+)
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.inference.shards import FEATURE_FIELDS, check_alike, divided, without_features
@@ -34,6 +37,8 @@ class BlockedGibbs(GibbsKernel):
             the whole corpus, or a corpus that lists all images but has only that process's
             features.
         moves: Your own `Move` objects, which are made at the end of each sweep.
+        search_rounds: The most rounds of each chain's search for the best mode. None suits the size
+            of the problem, and 0 turns the search off.
 
     Example:
         Sample a model with four parts::
@@ -43,12 +48,17 @@ class BlockedGibbs(GibbsKernel):
             assignments = mcmc.last_state.assignments
     """
 
-    _of_last_run = "_structure", "_checksums", "_of_whole_corpus"
+    _not_compared = *GibbsKernel._not_compared, "_checksums", "_of_whole_corpus"
 
     def __init__(
-        self, model: Model, *, mesh: Mesh | None = None, moves: Sequence[Move] = ()
+        self,
+        model: Model,
+        *,
+        mesh: Mesh | None = None,
+        moves: Sequence[Move] = (),
+        search_rounds: int | None = None,
     ) -> None:
-        super().__init__(model)
+        super().__init__(model, search_rounds=search_rounds)
         self.mesh, self.own_moves = mesh, tuple(moves)
         self._checksums: tuple[int, ...] = ()
         self._of_whole_corpus: dict[str, Any] = {}
@@ -85,7 +95,11 @@ class BlockedGibbs(GibbsKernel):
             The moves of any discrete sites, of the assignments and of the other sites, in that
             order, followed by the user's own moves.
         """
-        given_z, replaced = exact_moves(structure), self._replaced()
+        # A move of the user's might sum the assignments out, or integrate a site out.
+        given_z, replaced = (
+            exact_moves(structure, may_overrelax=not self.own_moves),
+            self._replaced(),
+        )
         # A site that another step integrates out must be redrawn afterwards, so its built-in move
         # is kept even if the user asked to replace it.
         replaced -= {
@@ -97,10 +111,11 @@ class BlockedGibbs(GibbsKernel):
         # Discrete sites are drawn with the assignments summed out, so the assignments must be
         # redrawn immediately after them.
         discrete = [move for move in given_z if structure.sites[move.sites[0]].kind == "discrete"]
+        reflects = any(x.overrelaxed for x in structure.steps) and not (discrete or self.own_moves)
         usual = [
             *discrete,
-            assign_in_parallel,
-            *(m for m in given_z if m not in discrete),
+            assign_overrelaxed if reflects else assign_in_parallel,
+            *(move for move in given_z if move not in discrete),
         ]
         return [*(move for move in usual if not replaced.issuperset(move.sites)), *self.own_moves]
 

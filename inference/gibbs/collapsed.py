@@ -17,6 +17,8 @@ class CollapsedGibbs(GibbsKernel):
 
     Args:
         model: `shared_parts`, a related model, or a copy with other hyperparameters.
+        search_rounds: The most rounds of each chain's search for the best mode. None suits the size
+            of the problem, and 0 turns the search off.
 
     Example:
         Sample a model with four parts::

@@ -126,12 +126,12 @@ def first_draw(
 
     Values in `given` are used as they are. Other sites are set to Θ̂ given the first assignments.
     """
-    structure, follows = problem.structure, _sets_the_parts(problem, given)
-    assignments, guesses = first_assignments(key, problem, given, may_search=not follows)
+    structure, follows = problem.structure, sets_the_parts(problem, given)
+    assignments, guesses = first_assignments(key, problem, given)
     given, needed = guesses | given, _sites_behind(structure, {*structure.image_sites})
     draw = _start_values(problem, {name: given[name] for name in given.keys() & structure.latent})
     may_reassign = "assignments" not in given and problem.corpus.num_features > 0
-    if structure.marks and may_reassign:
+    if structure.marks and problem.corpus.num_features > 0:
         assignments = _permitted(key, problem, draw, assignments)
     free = {name: name in needed and name not in given for name in draw}
     # Do not optimise the priors of per-image sites, which would shrink to fit rough guesses.
@@ -185,7 +185,7 @@ def _sites_behind(structure: Structure, sites: set[str]) -> set[str]:
     } - {structure.roles.get("alpha")}
 
 
-def _sets_the_parts(problem: Problem, given: Draw) -> bool:
+def sets_the_parts(problem: Problem, given: Draw) -> bool:
     """Return whether given or held values distinguish the parts from each other.
 
     If they do, the first assignments should be drawn to match those values.

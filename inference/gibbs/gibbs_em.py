@@ -5,7 +5,7 @@ from typing import Literal
 from jaxtyping import PRNGKeyArray
 
 from sharedparts.inference.conditionals import sampled_references
-from sharedparts.inference.gibbs.given_assignments import move_for
+from sharedparts.inference.gibbs.given_assignments import exact_moves
 from sharedparts.inference.gibbs.kernel import GibbsKernel, GibbsState
 from sharedparts.inference.gibbs.moves.assign_with_em import assign_with_em, em_iteration
 from sharedparts.inference.problem import Problem
@@ -33,6 +33,8 @@ class CollapsedGibbsEM(GibbsKernel):
         model: `shared_parts`, a related model, or a copy with other hyperparameters.
         schedule: When to run an EM iteration: after each "image", or after each "feature". The
             paper does the latter, which is slower.
+        search_rounds: The most rounds of each chain's search for the best mode. None suits the size
+            of the problem, and 0 turns the search off.
 
     Example:
         Follow the paper's schedule::
@@ -44,10 +46,16 @@ class CollapsedGibbsEM(GibbsKernel):
 
     approximate = True
 
-    def __init__(self, model: Model, *, schedule: Literal["image", "feature"] = "image") -> None:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        schedule: Literal["image", "feature"] = "image",
+        search_rounds: int | None = None,
+    ) -> None:
         if schedule not in ("image", "feature"):
             raise ValueError(f"schedule must be 'image' or 'feature', not {schedule!r}.")
-        super().__init__(model)
+        super().__init__(model, search_rounds=search_rounds)
         self.schedule = schedule
 
     def start(self, key: PRNGKeyArray, problem: Problem, given: Draw) -> GibbsState:
@@ -57,5 +65,5 @@ class CollapsedGibbsEM(GibbsKernel):
     def moves(self, structure: Structure) -> list[Move]:
         reference = structure.roles.get("reference", "")
         given_z = [em_iteration(reference)] if structure.samples("reference") else []
-        given_z += [move_for(step) for step in structure.steps if reference not in step.sites]
+        given_z += [move for move in exact_moves(structure) if reference not in move.sites]
         return [assign_with_em(per_feature=self.schedule == "feature"), *given_z]

@@ -29,9 +29,13 @@ _MAKERS = {
 }
 
 
-def exact_moves(structure: Structure) -> list[Move]:
-    """Return one move per step of the structure, skipping sites with no known update."""
-    return [move_for(step) for step in structure.steps if step.kind != "none"]
+def exact_moves(structure: Structure, may_overrelax: bool = False) -> list[Move]:
+    """Return one move per step of the structure, skipping sites with no known update.
+
+    A sampler may overrelax only if it never integrates the sites out, which leaves them stale.
+    """
+    steps = (x._replace(overrelaxed=x.overrelaxed and may_overrelax) for x in structure.steps)
+    return [move_for(step) for step in steps if step.kind != "none"]
 
 
 def move_for(step: Step) -> Move:

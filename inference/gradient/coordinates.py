@@ -55,15 +55,17 @@ def potential(problem: Problem, coordinates: Draw) -> Array:
 def start(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]:
     """Return a starting point in these coordinates, and a rough posterior variance for each.
 
-    If values are `given`, they must cover every site, and the variances are 1. Otherwise the point
-    estimate and the variances come from a short preliminary Gibbs run.
+    If `given` covers every site, the variances are 1. Otherwise the point estimate and the
+    variances come from a short preliminary Gibbs run, which begins at any given assignments.
     """
-    if given and (missing := [name for name in problem.program.latent if name not in given]):
+    missing = [name for name in problem.program.latent if name not in given]
+    if given and missing and "assignments" not in given:
         raise ValueError(
             f"init_params needs a value for every latent site, but has none for {missing[0]!r}. "
             "Add one, or leave out init_params to let the sampler choose its own starting point."
         )
-    return _as_coordinates(problem, *((given, {}) if given else preliminary_run(problem, key)))
+    point, draws = preliminary_run(problem, key, given) if missing else (given, {})
+    return _as_coordinates(problem, point, draws)
 
 
 @run_rarely

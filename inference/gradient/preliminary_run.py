@@ -10,6 +10,7 @@ from sharedparts.inference.gibbs.blocked import BlockedGibbs
 from sharedparts.inference.gibbs.collapsed import CollapsedGibbs
 from sharedparts.inference.gibbs.estimates import estimate
 from sharedparts.inference.gibbs.kernel import GibbsKernel, GibbsState
+from sharedparts.inference.gibbs.starts import Searches
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.model import Priors, author_topic, lda, shared_parts, unshared_parts
@@ -43,10 +44,11 @@ def starting_point(model: Model, rng_key: PRNGKeyArray, *args: Any, **kwargs: An
             kernel = NUTS(shared_parts, init_strategy=init_to_value(values=values))
     """
     call = ModelCall(model, args, kwargs)
-    return preliminary_run(read_problem(call, read_structure(call)), rng_key)[0]
+    problem = read_problem(call, read_structure(call))
+    return preliminary_run(problem, rng_key, *Searches().starts([rng_key], problem, {}, None))[0]
 
 
-def preliminary_run(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
+def preliminary_run(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]:
     """Run the Gibbs sweeps, and return the point estimate and the last `NUM_KEPT` draws."""
     structure, sites = problem.structure, problem.program.latent
     if not (structure.has_estimates or (structure.observes and problem.corpus.num_words)):
@@ -55,7 +57,7 @@ def preliminary_run(problem: Problem, key: PRNGKeyArray) -> tuple[Draw, Draw]:
         problem = _nearest_built_in(problem)
     sampler = CollapsedGibbs if problem.structure.conjugate else BlockedGibbs
     kernel = sampler(shared_parts).without_model()
-    state = kernel.start(key, problem, {})
+    state = kernel.start(key, problem, given)
     state, kept = _sweeps(kernel, problem, state._replace(iteration=state.iteration - NUM_SWEEPS))
     point = estimate(problem, state.assignments, state.draw)
     usable = [

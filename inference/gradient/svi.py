@@ -55,14 +55,14 @@ class MeanFieldSVI(GradientKernel):
     def first_state(
         self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw
     ) -> SVIState:
-        if given:
+        if given and "assignments" not in given:
             raise ValueError("SVI chooses its own starting point, so leave out init_params.")
         if params := problem.program.recording.params:
             raise UnsupportedModelError(
                 f"This SVI learns only sample sites, and would leave the param {params[0]!r} at "
                 "its first value. Give it a prior, or use NumPyro's own SVI."
             )
-        return _init(*coordinates.start(problem, key, {}), num_warmup, key)
+        return _init(*coordinates.start(problem, key, given), num_warmup, key)
 
     def step(self, problem: Problem, state: SVIState) -> SVIState:
         return _step(problem, state)

@@ -14,6 +14,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from sharedparts.inference.posterior.alignment import match_parts, renumbered, with_frame_fixed
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
+from sharedparts.inference.start.optima import AGREEMENT, MINOR_SHARE
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import appearances_at, measurements
@@ -21,10 +22,8 @@ from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.program import at_each_draw
 from sharedparts.model.structure import Site, Structure
 
-# Two chains agree on a part if the Bhattacharyya coefficient of their versions is at least this.
-AGREEMENT = 0.9
-# A part with less than this fraction of an equal share has too few features to be matched.
-MINOR_SHARE = 0.1
+# A part recurs only if its chains' means are within this many posterior standard deviations.
+_LARGEST_SHIFT = 2.0
 # The fit is measured on a subsample. The first number is its budget of (feature, part) pairs, and
 # the second is its minimum number of features.
 _PROBED_ENTRIES, _FEWEST_PROBED = 1_200_000, 4000
@@ -71,7 +70,7 @@ def posterior_tree(
     if structure.has_parameters:
         by_role = parameters_of(call, structure, draws).by_role(structure.unshared)
         if relabel and structure.relabels:
-            groups["alignment"] = _alignment(orders, agreement, by_role["part_weights"])
+            groups["alignment"] = _alignment(orders, agreement, by_role, structure)
         if not dropped and (derived := _derived(by_role, draws, structure)):
             dims = {
                 role: site_dims(role, structure.unshared, structure.weights_by_image)
@@ -171,17 +170,33 @@ def disputed_parts(tree: xr.DataTree) -> xr.DataArray:
     return (alignment["agreement"] < AGREEMENT) & ~alignment["minor"]
 
 
-def _alignment(orders: NDArray[np.intp], agreement: np.ndarray, weights: np.ndarray) -> xr.Dataset:
-    part = ("category", "part")[-agreement.ndim :]
+def _alignment(
+    orders: NDArray[np.intp], agreement: np.ndarray, by_role: Draw, structure: Structure
+) -> xr.Dataset:
+    part, weights = ("category", "part")[-agreement.ndim :], by_role["part_weights"]
     shares = weights.mean(axis=1 if agreement.ndim == 2 else (1, 2)).max(axis=0)
+    if not structure.unshared:
+        weights = weights.mean(axis=2) if structure.weights_by_image else weights.swapaxes(2, 3)
+    places = (by_role[role] for role in ("part_mean", "part_cov") if role in by_role)
+    shifts = [_shift_between_chains(x, agreement.shape) for x in (np.sqrt(weights), *places)]
     return xr.Dataset(
         {
             "sampled_part": (("chain", "draw", *part), orders.astype(np.int32)),
             "agreement": (part, agreement),
-            "agreed": (part, agreement >= AGREEMENT),
-            "minor": (part, shares < MINOR_SHARE / weights.shape[-1]),
+            "agreed": (part, (agreement >= AGREEMENT) & (np.max(shifts, 0) <= _LARGEST_SHIFT)),
+            "minor": (part, shares < MINOR_SHARE / agreement.shape[-1]),
         }
     )
+
+
+def _shift_between_chains(values: np.ndarray, parts: tuple[int, ...]) -> np.ndarray:
+    """Return each part's largest range of the chains' means, in standard deviations within a chain.
+
+    Parts can overlap almost wholly, and yet be known so precisely that their intervals differ.
+    """
+    values = values.reshape(*values.shape[:2], *parts, -1).astype(float)
+    within = values.std(axis=1).mean(axis=0) + 1e-6 * np.abs(values).max(axis=(0, 1)) + 1e-30
+    return np.max(np.ptp(values.mean(axis=1), axis=0) / within, axis=-1)
 
 
 def named_dataset(
@@ -267,10 +282,17 @@ def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
     )
     features = appearances, measurements(sample, marks), sample.image_index
     latent = {name: draws[name] for name in problem.structure.latent}
-    return at_each_draw(_mean_log_likelihood, latent, 2, problem, features)
+    return at_each_draw(
+        _mean_log_likelihood,
+        latent,
+        2,
+        problem,
+        features,
+        work=sample.num_features * problem.num_parts,
+    )
 
 
 def _mean_log_likelihood(
     problem: Problem, features: tuple[jax.Array, ...], draw: Draw
 ) -> jax.Array:
-    return jnp.mean(problem.mixture(draw).log_likelihoods(*features))
+    return jnp.mean(problem.mixture(draw).fast_log_likelihoods(features))

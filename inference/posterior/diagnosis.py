@@ -19,6 +19,7 @@ from sharedparts.inference.posterior.modes import (
     is_refined,
     nats_behind,
 )
+from sharedparts.inference.start.optima import CLOSE
 
 Verdict = Literal[
     "converged", "converged within one mode", "converged on predictions", "not converged"
@@ -57,11 +58,12 @@ class Agreement(NamedTuple):
 
 
 class _Finding(NamedTuple):
-    """The verdict, what led to it, and what to do next."""
+    """The verdict, what led to it, what to do next, and whether more draws might change it."""
 
     verdict: Verdict
     cause: str
     remedy: str = ""
+    needs_draws: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class Diagnosis:
 
     Attributes:
         verdict: One of four strings. "converged" means that every check passed. "converged within
-            one mode" means that they passed for chains that `refine` restarted from the best chain.
+            one mode" means that they passed, but that another mode may matter: either `refine`
+            restarted the chains from the best one, or there are `unvisited_modes`.
             "converged on predictions" means that the chains are in different modes but predict
             nearly the same labels. Any other run is "not converged".
         message: The reason for the verdict, and what to do next.
@@ -92,6 +95,10 @@ class Diagnosis:
             by default.
         nats_behind: For each chain, the number of nats by which its mean log likelihood lies below
             that of the best chain.
+        searches_at_best: The number of chains whose own search reached the best mode that any
+            search found, or None if there were no searches.
+        unvisited_modes: For each optimum with other parts that a search met within three nats of
+            the best, and that no chain visits, the nats by which it lies behind.
     """
 
     verdict: Verdict
@@ -108,6 +115,8 @@ class Diagnosis:
     prediction_agreement_interval: tuple[float, float] = (np.nan, np.nan)
     best_chain: int = 0
     nats_behind: tuple[float, ...] = ()
+    searches_at_best: int | None = None
+    unvisited_modes: tuple[float, ...] = ()
 
     def __str__(self) -> str:
         return self.message
@@ -144,9 +153,9 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
     r_hat = _worst(np.fmax, label_free, "r_hat")
     part_r_hat = _worst(np.fmax, [each for each in mixing if each.of_parts], "r_hat")
     divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
-    verdict, cause, remedy = _judged(tree, mixing, agreement, divergences)
+    verdict, cause, remedy, _ = _judged(tree, mixing, agreement, divergences)
 
-    notes = [*_about_modes(tree, verdict)]
+    notes = [*_about_searches(tree), *_about_modes(tree, verdict)]
     if not np.isnan([r_hat, part_r_hat]).any():
         of_parts, of_rest = _printed(part_r_hat), _printed(r_hat)
         notes += [f"The largest R-hat is {of_parts} on the parts and {of_rest} elsewhere."]
@@ -187,7 +196,16 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
         agreement.interval,
         best_chain(tree),
         tuple(nats_behind(tree).tolist()),
+        int(tree["search"]["reached"].sum()) if "search" in tree.children else None,
+        _unvisited(tree),
     )
+
+
+def needs_more_draws(tree: xr.DataTree) -> bool:
+    """Whether the run fails a check that longer chains might pass."""
+    is_long = tree["posterior"].sizes["draw"] >= _FEWEST_DRAWS
+    mixing = mixing_of(tree, structure_of_tree(tree)) if is_long else []
+    return _judged(tree, mixing, Agreement(), 0).needs_draws
 
 
 def _judged(
@@ -206,12 +224,12 @@ def _judged(
             "its time runs out."
         )
 
-    def fault(cause: str, remedy: str) -> _Finding:
-        return _Finding("not converged", f"Not converged: {cause}", remedy)
+    def fault(cause: str, remedy: str, needs_draws: bool = True) -> _Finding:
+        return _Finding("not converged", f"Not converged: {cause}", remedy, needs_draws)
 
     if "loss" in stats:
         cause = "SVI is approximate, and R-hat cannot vouch for its draws."
-        return fault(cause, "Check it by MCMC.")
+        return fault(cause, "Check it by MCMC.", needs_draws=False)
     if sizes["draw"] < _FEWEST_DRAWS:
         cause = f"{sizes['draw']} draws are too few to judge."
         return fault(cause, f"Take at least {_ENOUGH_DRAWS} draws per chain.")
@@ -221,7 +239,7 @@ def _judged(
             "Check the model's priors. After a Gibbs run, describe_moves() shows the acceptance "
             "rate of each site's update."
         )
-        return fault(cause, remedy)
+        return fault(cause, remedy, needs_draws=False)
     if divergences > 0.01 * stats.sizes["draw"] * sizes["chain"]:
         cause = f"{divergences} transitions diverged."
         remedy = (
@@ -230,7 +248,11 @@ def _judged(
         )
         return fault(cause, remedy)
     if disputed_parts(tree).any() or (worst and gap >= LARGEST_GAP and not drift >= gap):
-        return _different_modes(tree, unmixed, agreement)
+        # Chains that began in one mode, or in equally good ones, may only be slow to cross over.
+        are_level = "search" not in tree.children or bool(
+            tree["search"]["nats_behind"].max() < CLOSE
+        )
+        return _different_modes(tree, unmixed, agreement)._replace(needs_draws=are_level)
     if (worst or scarce) and drift >= _MOST_DRIFT:
         cause = f"the fit still moves by {drift:.3f} nats per feature."
         return fault(cause, "Let the chains settle first. The estimator's refine() waits for that.")
@@ -243,9 +265,9 @@ def _judged(
         return fault(cause, longer)
     if sizes["chain"] == 1:
         cause = "one chain cannot reveal other modes, although this one passed every other check."
-        return fault(cause, "Fit again with num_chains of at least 2.")
+        return fault(cause, "Fit again with num_chains of at least 2.", needs_draws=False)
     enough = f"with a bulk ESS of at least {_worst(np.fmin, mixing, 'ess_bulk'):.0f}."
-    if not refined:
+    if not (refined or _unvisited(tree)):
         return _Finding("converged", f"Converged, {enough}")
     remedy = "Its intervals describe this mode, and do not cover any other."
     return _Finding("converged within one mode", f"Converged within one mode, {enough}", remedy)
@@ -279,6 +301,31 @@ def _different_modes(tree: xr.DataTree, unmixed: list[Mixing], agreement: Agreem
         cause = f"Converged on predictions only: {cause}"
         return _Finding("converged on predictions", cause, remedy)
     return _Finding("not converged", f"Not converged: {cause}", remedy)
+
+
+def _unvisited(tree: xr.DataTree) -> tuple[float, ...]:
+    return (
+        tuple(np.asarray(tree["search"]["unvisited"]).tolist()) if "search" in tree.children else ()
+    )
+
+
+def _about_searches(tree: xr.DataTree) -> Iterator[str]:
+    """Yield notes on how many searches reached the best mode, and on close modes that they met."""
+    if "search" not in tree.children:
+        return
+    reached, behind = (np.asarray(tree["search"][name]) for name in ("reached", "nats_behind"))
+    if len(reached) > 1:
+        note = f"{reached.sum()} of {len(reached)} independent searches reached the best mode."
+        if behind.max() >= CLOSE:
+            note += f" The worst is {behind.max():,.0f} nats behind, so raise search_rounds."
+        yield note
+    if unvisited := _unvisited(tree):
+        modes = "a mode" if len(unvisited) == 1 else f"{len(unvisited)} modes"
+        yield (
+            f"The searches also met {modes} with other parts that no chain visits, only "
+            f"{min(unvisited):.1f} nats behind the best. Another number of parts may give one "
+            "clear mode."
+        )
 
 
 def _about_modes(tree: xr.DataTree, verdict: Verdict) -> Iterator[str]:

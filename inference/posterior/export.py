@@ -10,6 +10,7 @@ import xarray as xr
 from numpyro.infer import MCMC, Predictive
 from numpyro.infer.mcmc import MCMCKernel
 
+from sharedparts.inference.adapter import ProgramKernel
 from sharedparts.inference.gibbs.kernel import GibbsKernel, GibbsState
 from sharedparts.inference.posterior.datatree import (
     algorithm_attrs,
@@ -20,6 +21,7 @@ from sharedparts.inference.posterior.datatree import (
     sites_in,
 )
 from sharedparts.inference.posterior.overview import with_overview
+from sharedparts.inference.posterior.searches import with_search
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading import read_structure
 from sharedparts.inference.reading.summary import parameters_of
@@ -64,7 +66,8 @@ def to_arviz(
 
     Returns:
         An `xarray.DataTree` with the groups `posterior`, `sample_stats` and `overview`, and any
-        that the options add. A Gibbs run also has the group `moves`.
+        that the options add. A Gibbs run also has the group `moves`, and a run whose chains
+        began with searches has the group `search`.
 
     Example:
         Estimate the predictive accuracy of a run::
@@ -78,6 +81,8 @@ def to_arviz(
     draws, fields = jax.device_get((mcmc.get_samples(True), mcmc.get_extra_fields(True)))
     tree = posterior_tree(call, structure, draws, fields, relabel=relabel, fix_origin=fix_origin)
     tree = with_algorithm(with_overview(tree), kernel, mcmc.last_state)
+    if isinstance(kernel, ProgramKernel):
+        tree = with_search(tree, call, structure, kernel.searches.record(mcmc.num_chains))
     if relabel and (count := int(disputed_parts(tree).sum())):
         warnings.warn(
             f"The chains do not agree on {count} of the parts, whose summaries therefore mix "

@@ -18,6 +18,7 @@ INDEPENDENT = "independent_chains"
 # between chains, in nats per feature, is the practical limit.
 LARGEST_GAP = 0.03
 
+_HOPELESS_R_HAT = 1.5
 _FIT = "feature_log_likelihood"
 
 
@@ -60,6 +61,11 @@ def drift_and_gap(tree: xr.DataTree) -> tuple[float, float]:
 def in_different_modes(tree: xr.DataTree) -> bool:
     """Whether the chains have different parts, or clearly different fits."""
     return bool(disputed_parts(tree).any()) or drift_and_gap(tree)[1] >= LARGEST_GAP
+
+
+def have_parted(tree: xr.DataTree, r_hat: float) -> bool:
+    """Whether the chains are in different modes, or so far apart by R-hat that they might be."""
+    return in_different_modes(tree) or bool(r_hat > _HOPELESS_R_HAT)
 
 
 def is_refined(tree: xr.DataTree) -> bool:

@@ -10,13 +10,13 @@ from jaxtyping import Int
 from scipy.special import entr
 
 from sharedparts.inference.posterior.datatree import (
-    MINOR_SHARE,
     parameters_in,
     sites_in,
     structure_of_tree,
     variable_names,
 )
 from sharedparts.inference.posterior.modes import best_chain, in_different_modes, is_refined
+from sharedparts.inference.start.optima import MINOR_SHARE
 from sharedparts.model.call import Draw
 from sharedparts.model.structure import Structure
 

@@ -37,6 +37,7 @@ _LARGEST_FUNNEL_SITE = 3
 # come earlier in such a sweep (see `conjugate_structure`), and they integrate their Dirichlet sites
 # out.
 _ORDER = "dirichlet", "beta", "normal-inverse-wishart", "inverse-wishart", "normal"
+_OVERRELAXED = "dirichlet", "normal-inverse-wishart", "inverse-wishart"
 
 
 class Planner:
@@ -85,6 +86,9 @@ class Planner:
             yield from integrated
             redrawn += integrated
         draws = [step for step in self._joined(conjugate) if step not in redrawn]
+        # On a table, the slowest directions are those between overlapping parts.
+        if self.problem.corpus.columns and not held:
+            draws = [x._replace(overrelaxed=x.kind in _OVERRELAXED) for x in draws]
         yield from sorted(draws, key=lambda step: _ORDER.index(step.kind))
         yield from self._funnel_steps(non_conjugate, conjugate)
         yield from (step for step in general if not step.integrated)

@@ -1,1 +1,1 @@
-"""The search for a starting point. `first_assignments` chooses among the methods."""
+"""Where chains start: at the best mode that a search finds, or else at rough assignments."""

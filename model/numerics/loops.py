@@ -70,6 +70,29 @@ def kernel_loop(
     return jax.lax.fori_loop(lower, upper, fused, state)
 
 
+def tile_by_tile(function: Callable[[Any], Result], rows: Any, size: int = 32) -> Result:
+    """Apply a function that treats each row of its arrays separately.
+
+    On a CPU it runs on `size` rows at a time, so that its intermediate arrays stay in the fastest
+    cache. The function is under the restrictions of `as_one_kernel`.
+    """
+    count = len(jax.tree.leaves(rows)[0])
+    size = min(size, count)
+
+    def visit(index: Array, found: Result) -> Result:
+        first = jnp.minimum(index * size, count - size)  # The last tile overlaps the one before.
+        made = function(jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size), rows))
+        return jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, first, 0), found, made
+        )
+
+    def in_turn() -> Result:
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, rows))
+        return as_one_kernel(lambda: kernel_loop(0, -(-count // size), visit, zeros))
+
+    return jax.lax.platform_dependent(cpu=in_turn, default=lambda: function(rows))
+
+
 def _as_one_call(outputs: Tree) -> Tree:
     return _tag(outputs, xla_cpu_small_call="true", inlineable="false")
 

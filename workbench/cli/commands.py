@@ -104,7 +104,7 @@ def fit(
         str,
         Option(
             help="The algorithm: gibbs-em, collapsed, blocked, nuts or svi. auto chooses "
-            "gibbs-em if that can sample the model, and otherwise blocked."
+            "blocked, or gibbs-em for the paper's model on photos."
         ),
     ] = "auto",
     reference: options.Reference = True,
@@ -115,6 +115,7 @@ def fit(
     chains: options.Chains = None,
     warmup: options.Warmup = None,
     draws: options.Draws = None,
+    search_rounds: options.SearchRounds = None,
     seed: options.Seed = 0,
     mirror: options.Mirror = False,
     resume: Annotated[
@@ -142,6 +143,7 @@ def fit(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
     run.inference, run.mirror, run.columns = inference, mirror, options.columns(column)
+    run.search_rounds = search_rounds
     run.model_kwargs = {"shared": True} if share_parts else None
     source = options.opened(run, data, images, labelled=None)
     options.check_vocabulary(source, words, features)
@@ -167,7 +169,10 @@ def fit(
 def refine(
     run: options.Run,
     output: Annotated[Path, Option("--output", "-o", help="The run file to write.")],
-    time_budget: Annotated[float, Option(help="The approximate time limit, in seconds.")] = 600,
+    time_budget: Annotated[
+        float | None,
+        Option(help="The approximate time limit, in seconds.", show_default="a limit on work"),
+    ] = None,
     quiet: options.Quiet = False,
 ) -> None:
     """Restart every chain from the best one, and sample its mode until the chains converge."""

@@ -75,6 +75,13 @@ Chains = Annotated[
 Warmup = Annotated[
     int | None, Option(help="The number of iterations before the first draw.", show_default="100")
 ]
+SearchRounds = Annotated[
+    int | None,
+    Option(
+        help="The most rounds of each chain's search for the best mode. 0 turns it off.",
+        show_default="suits the data",
+    ),
+]
 Draws = Annotated[int | None, Option(help="The number of draws per chain.", show_default="100")]
 Seed = Annotated[int, Option(help="The random seed.")]
 Mirror = Annotated[bool, Option("--mirror", help="Also use each photo's left-right reflection.")]

@@ -11,6 +11,7 @@ from sharedparts.fitting import sampling
 from sharedparts.fitting.assembly import assemble
 from sharedparts.inference import Diagnosis
 from sharedparts.inference.chains import Chains
+from sharedparts.inference.posterior.modes import have_parted
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
@@ -120,13 +121,17 @@ def _columns(task: Task, chains: Chains) -> dict[str, object]:
     diagnosis = Diagnosis("not converged", "", bool(results.posterior.attrs["approximate"]))
     if "posterior" in results.posterior.children:
         diagnosis = diagnosis_of(results)
+    # An effective sample size means nothing if the chains do not sample the same distribution.
+    r_hat = np.fmax(diagnosis.r_hat, diagnosis.part_r_hat)
+    disagree = "posterior" in results.posterior.children and have_parted(results.posterior, r_hat)
+    per_second = np.nan if disagree else 1 / seconds
     return {
         "compile_seconds": chains.set_up_seconds,
         "sampling_seconds": seconds,
         "iterations": chains.history.iteration,
         "cut_short": not chains.finished,
-        "ess_bulk_per_second": diagnosis.ess_bulk / seconds,
-        "ess_tail_per_second": diagnosis.ess_tail / seconds,
+        "ess_bulk_per_second": diagnosis.ess_bulk * per_second,
+        "ess_tail_per_second": diagnosis.ess_tail * per_second,
         "r_hat": diagnosis.r_hat,
         "divergences": diagnosis.divergences,
         "verdict": diagnosis.verdict,

@@ -9,6 +9,7 @@ from sharedparts.inference.posterior.alignment import match_parts, renumbered, w
 from sharedparts.inference.posterior.datatree import posterior_tree, sample_stats, sites_in
 from sharedparts.inference.posterior.export import with_algorithm
 from sharedparts.inference.posterior.overview import with_overview
+from sharedparts.inference.posterior.searches import with_search
 from sharedparts.inference.reading.summary import parameters_of, with_deterministic
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
@@ -46,7 +47,7 @@ def assemble(task: Task, chains: Chains) -> Results:
         if len(history.numbers):  # A time budget can end a run within its warm-up.
             stats = {name: values[:, warmup:] for name, values in history.stats.items()}
             tree = posterior_tree(call, structure, history.draws(), stats, numbers=history.numbers)
-            tree = with_overview(tree)
+            tree = with_search(with_overview(tree), call, structure, history.search)
         if "alignment" in tree.children:
             orders = _orders_like(
                 take(sites_in(tree, structure), np.s_[:, -1]), estimates, call, structure

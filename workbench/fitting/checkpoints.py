@@ -28,6 +28,8 @@ _MOST_OVERHEAD = 0.03
 class Checkpoint:
     def __init__(self, path: Path, task: Task) -> None:
         self.path, self._task = path, task
+        # The length of the round that was under way, once an earlier history has been read.
+        self.planned_samples: int = task.recipe["num_samples"]
         self._due = time.monotonic() + _SHORTEST_INTERVAL
 
     def earlier_history(self, resume: bool) -> History | None:
@@ -54,6 +56,7 @@ class Checkpoint:
                 raise self._mismatch(
                     "another model: the function has changed, though its name has not"
                 )
+            self.planned_samples = int(tree.attrs["planned_samples"])
             return read_history(tree, {})
 
     def write_if_due(self, chains: Chains) -> None:
@@ -76,6 +79,7 @@ class Checkpoint:
     def _write(self, chains: Chains) -> None:
         began, history = time.monotonic(), chains.resumable()
         attrs = {"settings": json.dumps(self._task.recipe), "data": self._fingerprint()}
+        attrs["planned_samples"] = str(chains.plan.num_samples)
         groups = history_groups(history, history.draws())
         if self._task.known_signature():
             groups |= signature_groups(self._task.signature_at(take(chains.current_draws(), 0)))

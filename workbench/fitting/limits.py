@@ -20,10 +20,10 @@ def check_memory(
     num_entries: int = 0,
 ) -> None:
     """Raise an error if the fit is likely to need more memory than is available."""
-    num_chains, num_samples = recipe["num_chains"] or 1, recipe["num_samples"]
+    num_chains, num_samples = recipe["num_chains"] or 1, recipe["num_samples"] or 1
     # Bytes per entry, rounded up from the peak memory of real fits.
     per_chain = 80 * num_features + 200 * num_images * num_parts + 150 * size_of_draw
-    per_chain += 100 * (recipe["num_warmup"] + num_samples)
+    per_chain += 100 * ((recipe["num_warmup"] or 0) + num_samples)
     advice = "Use fewer parts, words, chains or photos."
     if recipe["inference"] in ("nuts", "svi"):
         per_chain += 80 * num_features * num_parts

@@ -12,10 +12,11 @@ import numpy as np
 
 from sharedparts.features.progress import status_line
 from sharedparts.fitting import sampling
-from sharedparts.inference import BlockedGibbs, Diagnosis, algorithms, diagnose
+from sharedparts.fitting.lengths import affordable_iterations
+from sharedparts.inference import BlockedGibbs, algorithms, diagnose
 from sharedparts.inference.chains import Chains, work_of
 from sharedparts.inference.gibbs.kernel import GibbsKernel
-from sharedparts.inference.posterior.modes import in_different_modes
+from sharedparts.inference.posterior.modes import have_parted
 from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.model.call import Draw
 from sharedparts.runs.results import Results, Task
@@ -24,18 +25,20 @@ from sharedparts.runs.results import Results, Task
 _FIRST_WORK, _FEWEST_DRAWS, _MOST_FIRST_DRAWS = 2e9, 100, 1000
 _MOST_STORED = 1000  # Per chain. More would add little, and be slow to relabel at each round.
 _MOST_ROUNDS = 8
-# Above this R-hat, restarting converges sooner than continuing with the draws so far.
-_HOPELESS_R_HAT = 1.5
+_BUDGETS = 20  # Refining may do this many times the work of a default fit to a table.
 
 
-def refined(results: Results, time_budget: float, progress: bool) -> Results:
-    """Refine a run. The first round is always completed, and later ones must fit the budget."""
+def refined(results: Results, time_budget: float | None, progress: bool) -> Results:
+    """Refine a run. The first round is always completed, and later ones must fit the budget.
+
+    That is a number of seconds if `time_budget` is given, and otherwise an amount of work.
+    """
     if results.history is None:
         raise ValueError(
             "A run with added categories cannot be refined. Fit a new run to this run's corpus_, "
             "and refine that."
         )
-    deadline, task = time.monotonic() + time_budget, _exact_task(results)
+    deadline, task, spent = time.monotonic() + (time_budget or 0), _exact_task(results), 0
     work = work_of(task.corpus, results.structure)
     num_sweeps = int(np.clip(_FIRST_WORK / work, _FEWEST_DRAWS, _MOST_FIRST_DRAWS)) * 3 // 2
     restarts, title = True, "Refining"
@@ -51,14 +54,18 @@ def refined(results: Results, time_budget: float, progress: bool) -> Results:
         # Summarising takes about the same time in every round, so only the sampling time grows.
         overhead = time.monotonic() - began - chains.sampling_seconds
         affordable = (deadline - time.monotonic() - overhead) / chains.sampling_seconds * num_sweeps
-        restarts = _has_parted(results, diagnosis)
+        spent += num_sweeps
+        if time_budget is None:
+            affordable = affordable_iterations(results, _BUDGETS) - spent
+        r_hat = np.fmax(diagnosis.r_hat, diagnosis.part_r_hat)
+        restarts = have_parted(results.posterior, r_hat)
         num_sweeps = int(min(task.recipe["num_samples"] * (3 if restarts else 1), affordable))
         # A restart that is shorter than the present run would only lose draws.
         restarts &= num_sweeps >= chains.plan.num_iterations
         is_done = diagnosis.verdict == "converged within one mode" or number == _MOST_ROUNDS
         if is_done or num_sweeps < task.recipe["num_samples"] / 4:
             break
-        title = f"Refining (R-hat {np.fmax(diagnosis.r_hat, diagnosis.part_r_hat):.2f})"
+        title = f"Refining (R-hat {r_hat:.2f})"
     return results
 
 
@@ -73,9 +80,7 @@ def _exact_task(results: Results) -> Task:
             name = "blocked"
         except UnsupportedModelError:
             name = "nuts"
-    size = sum(values[0].nbytes for values in results.estimates.values())
-    limit = min(task.recipe["max_draws_mb"], (_MOST_STORED + 1) * num_chains * size / 2**20)
-    return task.with_settings(inference=name, num_chains=num_chains, max_draws_mb=limit)
+    return task.with_settings(inference=name, num_chains=num_chains, most_draws=_MOST_STORED)
 
 
 def _round(
@@ -96,8 +101,3 @@ def _best_state(results: Results, task: Task) -> Draw:
     if results.assignments is not None and task.recipe["inference"] != "nuts":
         given["assignments"] = results.assignments[best]
     return given
-
-
-def _has_parted(results: Results, diagnosis: Diagnosis) -> bool:
-    r_hat = np.fmax(diagnosis.r_hat, diagnosis.part_r_hat)
-    return in_different_modes(results.posterior) or bool(r_hat > _HOPELESS_R_HAT)

@@ -18,6 +18,7 @@ from sharedparts.features.progress import progress_bar, status_line
 from sharedparts.fitting.assembly import assemble
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.limits import check_memory, check_scales
+from sharedparts.fitting.part_count import parts_for
 from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History, Plan
 from sharedparts.inference.posterior.alignment import match_parts
@@ -32,11 +33,10 @@ from sharedparts.model.numerics.trees import stacked, take
 from sharedparts.runs.results import Background, Results, Task
 from sharedparts.runs.settings import (
     Settings,
-    chains_for,
+    counts_for,
     features_for,
     model_of,
     needs_descriptors,
-    parts_for,
     priors_of,
     recipe,
 )
@@ -88,16 +88,23 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
         raise ValueError("The corpus has no features, so there is nothing to fit.")
     priors = priors_of(settings).for_corpus(corpus)
     check_scales(priors, corpus)
-    stated = recipe(settings) | {"num_chains": chains_for(settings, corpus)}
+    stated = recipe(settings) | counts_for(settings, corpus)
     with status_line(settings.progress) as announce:
         announce("Reading the model")
-        task = Task(stated, model_of(settings), corpus, parts_for(settings, corpus), priors)
+        task = Task(
+            stated,
+            model_of(settings),
+            corpus,
+            parts_for(settings, corpus, priors, announce),
+            priors,
+        )
         sizes = len(corpus), task.num_parts, corpus.num_features, corpus.num_entries
         check_memory(stated, task.num_parts * corpus.num_words, *sizes)
         with (call := task.call()).reading():
             sites = call.program.of_kind("continuous", "deterministic").values()
         check_memory(stated, sum(site.value.size for site in sites), *sizes)
-        task.recipe["inference"] = resolved(settings.inference, structure := task.structure())
+        structure = task.structure()
+        task.recipe["inference"] = resolved(settings.inference, structure, bool(corpus.columns))
     if structure.scoring == "none" and structure.observes and structure.has_mixture:
         warnings.warn(
             f"This fit will not be able to score new images: {structure.obstacle}", stacklevel=3
@@ -146,7 +153,9 @@ def start(
     """Set up the task's chains. Each value of `repeat` gives different random seeds."""
     stated = task.recipe
     counts = stated["num_chains"], stated["num_warmup"], stated["num_samples"]
-    plan = Plan(*counts, stated["max_draws_mb"] * 2**20, stated["average_estimates"])
+    plan = Plan(
+        *counts, stated["max_draws_mb"] * 2**20, stated["average_estimates"], stated["most_draws"]
+    )
     seed = secrets.randbits(32) if stated["random_state"] is None else stated["random_state"]
     if repeat:
         seed = int(np.random.SeedSequence([seed, repeat]).generate_state(1)[0])
@@ -161,6 +170,7 @@ def start(
         time_budget,
         announce,
         given,
+        stated["search_rounds"],
     )
 
 

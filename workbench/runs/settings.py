@@ -15,7 +15,6 @@ import numpyro.distributions as dist
 
 from sharedparts.features import DenseSift, Dinov2, FeatureType
 from sharedparts.inference import algorithms
-from sharedparts.inference.reading.reader import plain_structure
 from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import NAMED_MODELS, Model, ModelCall
 from sharedparts.model.corpus import NoDescriptorsError
@@ -23,11 +22,13 @@ from sharedparts.model.defaults import Defaults
 from sharedparts.model.tracing import prior_values
 from sharedparts.model.validation import check_settings
 
-_MOST_DEFAULT_PARTS, _FEATURES_PER_DEFAULT_PART = 256, 200
-_DEFAULT_PARTS_OF_DESCRIPTORS = 16
-# Sweeps over a table are cheap, and its narrow parts give many modes, so it pays to pool more
-# chains.
-_CHAINS, _TABLE_CHAINS = 2, 4
+# The defaults of the settings that may be None. A table's sweeps are cheap, so it gets more.
+_COUNTS = {"num_chains": 2, "num_warmup": 100, "num_samples": 100}
+_TABLE_COUNTS = {"num_chains": 4, "num_warmup": 500, "num_samples": 1000}
+# A gradient method does the work of many sweeps in each iteration.
+_TABLE_GRADIENT_COUNTS = {"num_chains": 4, "num_warmup": 150, "num_samples": 125}
+# Chains that run until they converge are thinned to this many draws, which are quick to summarise.
+_MOST_DRAWS = 500
 
 
 @dataclass(eq=False)
@@ -42,10 +43,11 @@ class Settings:
     reference: bool = True
     inference: str = "auto"
     num_chains: int | None = None
-    num_warmup: int = 100
-    num_samples: int = 100
+    num_warmup: int | None = None
+    num_samples: int | None = None
     random_state: int | None = 0
     _: KW_ONLY
+    search_rounds: int | None = None
     mirror: bool = False
     average_estimates: bool = False
     max_draws_mb: float = 64
@@ -57,11 +59,11 @@ class Settings:
 
 def check(settings: Settings) -> None:
     """Refuse a bad setting before any work is done."""
-    for name in ("num_parts", "num_chains"):
+    least = {"num_parts": 1, "num_chains": 1, "num_samples": 1, "num_warmup": 0, "search_rounds": 0}
+    for name, minimum in least.items():
         if (value := getattr(settings, name)) is not None:
-            check_settings(1, whole=True, **{name: value})
-    check_settings(1, whole=True, num_words=settings.num_words, num_samples=settings.num_samples)
-    check_settings(0, whole=True, num_warmup=settings.num_warmup)
+            check_settings(minimum, whole=True, **{name: value})
+    check_settings(1, whole=True, num_words=settings.num_words)
     check_settings(0, max_draws_mb=settings.max_draws_mb)
     if settings.random_state is not None:
         check_settings(0, whole=True, random_state=settings.random_state)
@@ -136,27 +138,17 @@ def features_for(settings: Settings) -> str | FeatureType | None:
     return Dinov2(context=0, area=364**2) if settings.features == "dinov2" else settings.features
 
 
-def parts_for(settings: Settings, corpus: Corpus) -> int:
-    """The stated number of parts, or one that suits the model and the amount of data."""
-    if settings.num_parts is not None:
-        return int(settings.num_parts)
-    if declared := Defaults.of(model := model_of(settings)).num_parts:
-        return declared(getattr(model, "keywords", {}) | dict(settings.model_kwargs or {}))
-    if corpus.num_entries:
-        return _DEFAULT_PARTS_OF_DESCRIPTORS
-    total = min(corpus.num_features // _FEATURES_PER_DEFAULT_PART, _MOST_DEFAULT_PARTS)
-    shared = max(total, 2 * corpus.num_categories)
-    arguments = model_arguments(
-        model, recipe(settings), shared, priors_of(settings).for_corpus(corpus)
-    )
-    with (call := ModelCall(model, (corpus,), arguments)).reading():
-        is_unshared = call.program.recording.mixture and plain_structure(call.program).unshared
-    return max(total // corpus.num_categories, 2) if is_unshared else shared
+def counts_for(settings: Settings, corpus: Corpus) -> dict[str, int | None]:
+    """Return the numbers of chains and iterations, with defaults that suit the kind of data.
 
-
-def chains_for(settings: Settings, corpus: Corpus) -> int:
-    """The stated number of chains, or one that suits the kind of data."""
-    return int(settings.num_chains or (_TABLE_CHAINS if corpus.columns else _CHAINS))
+    `most_draws` is set if the number of samples is only that of a first round.
+    """
+    defaults = _TABLE_COUNTS if corpus.columns else _COUNTS
+    if corpus.columns and settings.inference not in ("auto", "blocked", "collapsed", "gibbs-em"):
+        defaults = _TABLE_GRADIENT_COUNTS
+    stated = {name: int(x) for name in defaults if (x := getattr(settings, name)) is not None}
+    is_open = corpus.columns and settings.num_samples is None
+    return defaults | stated | {"most_draws": _MOST_DRAWS if is_open else None}
 
 
 def recipe(settings: Settings) -> dict[str, Any]:
@@ -167,7 +159,14 @@ def recipe(settings: Settings) -> dict[str, Any]:
     names = "num_parts", "reference", "inference", "num_chains", "num_warmup", "num_samples"
     plain = {
         name: np.asarray(getattr(settings, name)).item()
-        for name in (*names, "random_state", "mirror", "average_estimates", "max_draws_mb")
+        for name in (
+            *names,
+            "random_state",
+            "mirror",
+            "average_estimates",
+            "max_draws_mb",
+            "search_rounds",
+        )
     }
     stated = {name: _argument_as_data(name, x) for name, x in (settings.model_kwargs or {}).items()}
     priors = priors_as_data(priors_of(settings))

@@ -81,8 +81,12 @@ def _from_version_3(tree: xr.DataTree) -> xr.DataTree:
     """Upgrade to version 4, whose settings hold only the priors that were stated.
 
     A run's settings take the priors with which it was fitted wherever those may differ from
-    today's defaults, so that fitting it again gives the same model.
+    today's defaults, so that fitting it again gives the same model. Version 4 also records the
+    search for the best mode, of which an older file knows nothing.
     """
+    added = {"search_rounds": None, "most_draws": None}
+    if "sampler_state" in tree.children:
+        tree["sampler_search"] = as_dataset({})
     if tree.attrs["sharedparts_file"] == "run":
         facts = json.loads(tree.attrs["run"])
         is_table = bool(json.loads(tree["corpus"].attrs.get("columns", "null")))
@@ -91,12 +95,13 @@ def _from_version_3(tree: xr.DataTree) -> xr.DataTree:
             dof = tree["corpus"].sizes["axis"] + 0.5
             defaults = defaults | _TABLE_PRIORS_OF_VERSION_3 | {"part_cov_dof": dof}
         used = {name: facts["priors"][name] for name in defaults}
+        facts["settings"] |= added
         facts["settings"]["priors"] |= _without(defaults, used)
         tree.attrs["run"] = json.dumps(facts)
     elif tree.attrs["sharedparts_file"] == "checkpoint":
-        settings = json.loads(tree.attrs["settings"])
+        settings = json.loads(tree.attrs["settings"]) | added
         settings["priors"] = _without(_PRIORS_OF_VERSION_3, settings["priors"])
-        tree.attrs["settings"] = json.dumps(settings)
+        tree.attrs |= {"settings": json.dumps(settings), "planned_samples": settings["num_samples"]}
     return tree
 
 

@@ -160,6 +160,7 @@ def history_groups(history: History, draws: Draw) -> Groups:
         "sampler_draws": as_dataset(draws),
         "sampler_fields": as_dataset(history.stats),
         "sampler_sums": as_dataset(history.estimate_sums),
+        "sampler_search": as_dataset(history.search),
     } | {f"sampler_estimates_{at}": as_dataset(each) for at, each in history.estimates.items()}
 
 
@@ -175,6 +176,7 @@ def read_history(tree: xr.DataTree, other_draws: Draw) -> History:
         {at: as_arrays(tree[f"{prefix}{at}"]) for at in kept},
         as_arrays(tree["sampler_sums"]),
         schema.state_as_used(as_arrays(tree["sampler_state"])),
+        as_arrays(tree["sampler_search"]),
     )
 
 

@@ -17,7 +17,7 @@ FORMAT_VERSION = 4
 
 ARVIZ_GROUPS = (
     *("posterior", "sample_stats", "warmup_sample_stats", "alignment", "parts", "moves"),
-    "independent_chains",
+    *("independent_chains", "search"),
 )
 ARVIZ_ATTRS = "algorithm", "approximate", "structure"
 

@@ -21,7 +21,7 @@ from sharedparts.inference.problem import Problem
 from sharedparts.inference.shards import Shard
 from sharedparts.inference.sweep import Move, State
 from sharedparts.model.mixture import Mixture
-from sharedparts.model.numerics import streams
+from sharedparts.model.numerics import overrelaxation, streams
 from sharedparts.model.numerics.compilation import SMALL
 from sharedparts.model.numerics.loops import as_one_kernel, gather, read, write
 from sharedparts.model.numerics.precision import safe_log
@@ -32,13 +32,12 @@ from sharedparts.model.numerics.variates import (
     pick_by_totals,
     pick_each,
 )
-from sharedparts.model.position_families import AnyFamily
 from sharedparts.model.rows import Rows
 from sharedparts.model.tabulation import Tabulated
 
 # The most feature × part entries per tile, on an accelerator and on a CPU.
 _TILE_ENTRIES, _CPU_TILE_ENTRIES = 2**25, 2**15
-_KERNEL_TILE, _MOST_UNROLLED_PARTS = 64, 256
+_KERNEL_TILE, _MOST_UNROLLED_PARTS, _MOST_OVERRELAXED_PARTS = 64, 256, 64
 # If the number of choices per feature is in this range, the log weights are exponentiated for a
 # whole tile at once. Doing it feature by feature lengthens a chain of dependent instructions that
 # the processor must wait for. Outside the range, feature by feature is the faster way.
@@ -68,7 +67,9 @@ class Feature(NamedTuple):
 LogWeights = Callable[[Feature], Float[Array, " choice"]]
 
 
-def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
+def _update(
+    overrelaxes: bool, key: PRNGKeyArray, problem: Problem, state: State
+) -> tuple[State, float]:
     mixture, lists = problem.mixture(state.draw), Shortlists.of(problem, state.draw)
     # Weights are computed relative to the current part's, which saves finding the largest. That is
     # unsafe after a discrete site such as a flip has been drawn with z summed out, because the
@@ -80,7 +81,7 @@ def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, f
         uniforms = streams.uniform(key, parts.shape, first=shard.first)
         features = Feature(*mixture.features(shard.corpus), parts, uniforms)
         if lists is None:
-            chosen = _from_all(mixture, current_is_likely, features)
+            chosen = _from_all(mixture, current_is_likely, overrelaxes, features)
         else:
             categories = categories_of(mixture.categories, features.image)
             blocks = lists.blocks(key, categories, parts, shard.first)
@@ -93,10 +94,13 @@ def _update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, f
     return state._replace(assignments=assignments, statistics=statistics), 1.0
 
 
-assign_in_parallel = Move("assign in parallel", ("assignments",), _update)
+assign_in_parallel = Move("assign in parallel", ("assignments",), partial(_update, False))
+assign_overrelaxed = Move("overrelaxed assignment", ("assignments",), partial(_update, True))
 
 
-def _from_all(mixture: Mixture, current_is_likely: bool, features: Feature) -> Array:
+def _from_all(
+    mixture: Mixture, current_is_likely: bool, overrelaxes: bool, features: Feature
+) -> Array:
     """Draw each feature's part from among all parts."""
     log_joints = mixture.log_joints()
 
@@ -104,8 +108,9 @@ def _from_all(mixture: Mixture, current_is_likely: bool, features: Feature) -> A
         logs = log_joints(*feature[:3])
         return log_ratios(logs, read(logs, feature.part) if current_is_likely else logs.max())
 
-    is_small = _is_arithmetic(mixture) and mixture.num_parts <= _MOST_UNROLLED_PARTS
-    return _choose(log_weights, mixture.width, is_small, features)
+    is_small = mixture.is_arithmetic and mixture.num_parts <= _MOST_UNROLLED_PARTS
+    overrelaxes &= mixture.num_parts <= _MOST_OVERRELAXED_PARTS
+    return _choose(log_weights, mixture.width, is_small, features, overrelaxes)
 
 
 def _from_shortlists(mixture: Mixture, lists: Shortlists, features: Feature) -> Array:
@@ -119,7 +124,7 @@ def _from_shortlists(mixture: Mixture, lists: Shortlists, features: Feature) -> 
         logs = of_listed(feature) + read(log_factors, category * num_blocks + feature.block)
         return log_ratios(logs, read(log_joints(*feature[:3]), feature.part))
 
-    is_small = _is_arithmetic(mixture)
+    is_small = mixture.is_arithmetic
     width = size if is_small else mixture.width
     return _choose(log_weights, width, is_small, features)
 
@@ -167,34 +172,36 @@ def _listed_log_joints(mixture: Mixture, lists: Shortlists) -> LogWeights:
     return log_joints
 
 
-def _is_arithmetic(mixture: Mixture) -> bool:
-    """Return whether the densities need no library calls, so that their loop can be fused."""
-    others = [family for family in mixture.families if isinstance(family, AnyFamily)]
-    return not mixture.descriptor_families and all(family.is_elementwise for family in others)
-
-
-def _choose(log_weights: LogWeights, width: int, fits_one_kernel: bool, features: Feature) -> Array:
+def _choose(
+    log_weights: LogWeights,
+    width: int,
+    fits_one_kernel: bool,
+    features: Feature,
+    overrelaxes: bool = False,
+) -> Array:
     """Draw one index per feature in proportion to its weights, by the best loop for the device."""
-    on_cpu = partial(in_tiles, log_weights, _CPU_TILE_ENTRIES // width)
+    on_cpu = partial(in_tiles, log_weights, overrelaxes, _CPU_TILE_ENTRIES // width)
     return jax.lax.platform_dependent(
         features,
-        cpu=partial(_in_one_kernel, log_weights) if fits_one_kernel else on_cpu,
-        default=partial(in_tiles, log_weights, _TILE_ENTRIES // width),
+        cpu=partial(_in_one_kernel, log_weights, overrelaxes) if fits_one_kernel else on_cpu,
+        default=partial(in_tiles, log_weights, overrelaxes, _TILE_ENTRIES // width),
     )
 
 
-def in_tiles(log_weights: LogWeights, size: int, features: Feature) -> Int[Array, " feature"]:
+def in_tiles(log_weights: LogWeights, overrelaxes: bool, size: int, features: Feature) -> Array:
     """Draw one index per feature in proportion to its weights, vectorised over `size` features."""
 
     def choose(feature: Feature) -> Array:
         weights = capped_exp(log_weights(feature))
+        if overrelaxes:
+            return overrelaxation.choices(weights[None], feature.part, feature.uniform)[0]
         way = pick if len(weights) <= _MOST_UNROLLED_PARTS else pick_by_totals
         return way(weights, feature.uniform)
 
     return jax.lax.map(choose, features, batch_size=max(size, 1))
 
 
-def _in_one_kernel(log_weights: LogWeights, features: Feature) -> Array:
+def _in_one_kernel(log_weights: LogWeights, overrelaxes: bool, features: Feature) -> Array:
     """Do the work of `in_tiles` in one fused loop, for a CPU.
 
     Within a tile, the weights are vectorised over parts and the choices are vectorised over
@@ -216,7 +223,11 @@ def _in_one_kernel(log_weights: LogWeights, features: Feature) -> Array:
         table = jax.lax.fori_loop(0, size, fill, table, unroll=2 if len(uniforms) > SMALL else 1)
         table = capped_exp(table) if by_tile else table
         levels = jax.lax.dynamic_slice_in_dim(uniforms, first, size)
-        chosen = pick_each(table, levels)
+        if overrelaxes:
+            current = jax.lax.dynamic_slice_in_dim(features.part, first, size)
+            chosen = overrelaxation.choices(table, current, levels)
+        else:
+            chosen = pick_each(table, levels)
         return jax.lax.dynamic_update_slice_in_dim(assignments, chosen, first, 0), table
 
     table = jnp.zeros((size, *like.shape), like.dtype)

@@ -7,6 +7,7 @@ from jaxtyping import Array, PRNGKeyArray
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.sweep import Move, State
 from sharedparts.model.call import Draw
+from sharedparts.model.numerics import overrelaxation
 from sharedparts.model.numerics.variates import dirichlet
 from sharedparts.model.structure import Step
 
@@ -29,15 +30,19 @@ def dirichlet_draw(step: Step) -> Move:
         return {name: shares}
 
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
-        return state.with_values(as_site(dirichlet(key, concentration(problem, state)))), 1.0
+        found = concentration(problem, state)
+        if step.overrelaxed:
+            return state.with_values(
+                {name: overrelaxation.dirichlet(key, found, state.draw[name])}
+            ), 1.0
+        return state.with_values(as_site(dirichlet(key, found))), 1.0
 
     def mode(problem: Problem, state: State) -> Draw:
         found = concentration(problem, state)
         return as_site(found / found.sum(axis=-1, keepdims=True))
 
-    return Move(
-        "beta draw" if step.kind == "beta" else "Dirichlet draw", step.sites, update, mode=mode
-    )
+    kind = "beta draw" if step.kind == "beta" else "Dirichlet draw"
+    return Move("overrelaxed " * step.overrelaxed + kind, step.sites, update, mode=mode)
 
 
 def site_counts(step: Step, problem: Problem, state: State) -> Array:

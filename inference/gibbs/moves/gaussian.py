@@ -33,13 +33,14 @@ from sharedparts.inference.sweep import Move, State
 from sharedparts.inference.symmetries import category_shifted, origin_path
 from sharedparts.model.call import Draw
 from sharedparts.model.factors import Gaussians
-from sharedparts.model.numerics import streams
+from sharedparts.model.numerics import overrelaxation, streams
 from sharedparts.model.numerics.matrices import cholesky, product, solve_lower
 from sharedparts.model.numerics.variates import log_gammas
 from sharedparts.model.structure import Step
 
 # Per image and part, `category_shift` costs about as much as assigning this many features.
 _SHIFT_COST = 4
+_LEAST_OVERRELAXED_DOF = 8
 
 
 class NormalConditional(NamedTuple):
@@ -125,12 +126,23 @@ class InverseWishartConditional(NamedTuple):
         count = jnp.sum(of_volume * identity, axis=(-2, -1)) / identity.shape[-1]
         return cls(prior.dof + count, prior.scale - (of_squares + of_squares.mT) / 2)
 
-    def draw_root(self, key: PRNGKeyArray, normals: Float[Array, "*batch size size"]) -> Array:
-        """Return an R such that R Rᵀ is a draw, by Bartlett's decomposition of the precision."""
-        size = self.scale.shape[-1]
-        log_squares = log_gammas(key, (self.dof[..., None] - jnp.arange(size)) / 2) + jnp.log(2)
-        bartlett = jnp.tril(normals, -1) + jnp.exp(log_squares / 2)[..., None] * jnp.eye(size)
-        return solve_lower(bartlett, _stable_cholesky(self.scale).mT).mT
+    def shapes(self) -> Float[Array, "*batch size"]:
+        """Return the shapes of the gamma variates in Bartlett's decomposition of the precision."""
+        return (self.dof[..., None] - jnp.arange(self.scale.shape[-1])) / 2
+
+    def root(self, logs: Float[Array, "*batch size"], normals: Array) -> Array:
+        """Return an R such that R Rᵀ is a draw, given the logs of those variates, and normals."""
+        diagonal = jnp.exp((logs + jnp.log(2)) / 2)[..., None] * jnp.eye(logs.shape[-1])
+        return solve_lower(jnp.tril(normals, -1) + diagonal, _stable_cholesky(self.scale).mT).mT
+
+    def variates_of(self, cov: Array, offset: Float[Array, "*batch size"]) -> tuple[Array, Array]:
+        """Invert `root`. The normals on the diagonal are those that R turns into `offset`."""
+        scale_root, identity = _stable_cholesky(self.scale), _identities(cov)
+        half = solve_lower(_stable_cholesky(cov), scale_root)
+        bartlett = _stable_cholesky(product(half.mT, half))
+        of_offset = product(bartlett.mT, solve_lower(scale_root, offset[..., None]))
+        logs = jnp.log(jnp.sum(bartlett * identity, axis=-1) ** 2 / 2)
+        return logs, jnp.tril(bartlett, -1) + of_offset * identity
 
     def mode(self) -> Array:
         """Return the point estimate of the covariance, scale / (dof + dimension).
@@ -171,7 +183,18 @@ def covariance_draw(step: Step) -> Move:
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
         centres, roots, found = covariance_conditional(step, problem, state)
         normals = streams.normal(key, found.scale.shape)
-        root = found._replace(dof=found.dof - len(means)).draw_root(key, normals)
+        found = found._replace(dof=found.dof - len(means))
+        logs = log_gammas(key, shapes := found.shapes())
+        if step.overrelaxed:
+            gaps = ((state.draw[mean] - centres[mean]) / roots[mean] for mean in means)
+            old_logs, old_normals = found.variates_of(state.draw[name], sum(gaps, 0 * shapes))
+            # The covariance of a part with few features may be too nearly singular to invert.
+            is_known = (found.dof > _LEAST_OVERRELAXED_DOF)[..., None]
+            logs = jnp.where(is_known, overrelaxation.gammas(key, shapes, old_logs, logs), logs)
+            normals = jnp.where(
+                is_known[..., None], overrelaxation.normals(old_normals, normals), normals
+            )
+        root = found.root(logs, normals)
         # Bartlett's factor does not use the normals on the diagonal, so they can serve for μ.
         offset = product(root, jnp.sum(normals * _identities(normals), -1, keepdims=True))[..., 0]
         values = {mean: centres[mean] + roots[mean] * offset for mean in means}
@@ -181,7 +204,8 @@ def covariance_draw(step: Step) -> Move:
         centres, _, found = covariance_conditional(step, problem, state)
         return centres | {name: found.mode()}
 
-    return Move("normal-" * len(means) + "inverse-Wishart draw", step.sites, update, mode=mode)
+    kind = "overrelaxed " * step.overrelaxed + "normal-" * len(means) + "inverse-Wishart draw"
+    return Move(kind, step.sites, update, mode=mode)
 
 
 def covariance_conditional(
