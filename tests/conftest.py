@@ -6,16 +6,29 @@ import pytest
 
 import sharedparts
 
+NUM_TURNS = 6
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--turn",
+        type=int,
+        help=f"Of the tests marked `rotating`, run only the share whose turn this is, modulo {NUM_TURNS}.",
+    )
+
 
 def pytest_configure(config):
-    """Compiling takes most of the time, so tests share compiled code. A size turns locking on."""
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.cache.mkdir("jax"))
-        os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**30)
-        # A folder's conftest may have imported JAX already. Entries written without the size
-        # lack their access times, and would make a later run that has the size fail.
-        if jax := sys.modules.get("jax"):
-            jax.config.update("jax_compilation_cache_max_size", 2**30)
+    """Compiling takes most of the time, so all tests and their processes share compiled code."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
+
+
+def pytest_collection_modifyitems(config, items):
+    if (turn := config.getoption("turn")) is None:
+        return
+    rotating = [item for item in items if item.get_closest_marker("rotating")]
+    resting = {item for number, item in enumerate(rotating) if (number - turn) % NUM_TURNS}
+    config.hook.pytest_deselected(items=list(resting))
+    items[:] = [item for item in items if item not in resting]
 
 
 def pytest_runtest_teardown(item):

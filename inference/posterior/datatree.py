@@ -18,6 +18,7 @@ from sharedparts.inference.start.optima import AGREEMENT, MINOR_SHARE
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
 from sharedparts.model.corpus import appearances_at, measurements
+from sharedparts.model.mixture import Features
 from sharedparts.model.parameters import Parameters, site_dims
 from sharedparts.model.program import at_each_draw
 from sharedparts.model.structure import Site, Structure
@@ -292,7 +293,5 @@ def _training_fit(problem: Problem, draws: Draw, corpus: Corpus) -> np.ndarray:
     )
 
 
-def _mean_log_likelihood(
-    problem: Problem, features: tuple[jax.Array, ...], draw: Draw
-) -> jax.Array:
+def _mean_log_likelihood(problem: Problem, features: Features, draw: Draw) -> jax.Array:
     return jnp.mean(problem.mixture(draw).fast_log_likelihoods(features))

@@ -29,16 +29,13 @@ def with_search(
     draws, unvisited = sites_in(tree, structure), []
     for bank in np.unique(record.get("bank", [])):
         own = record["bank"] == bank
-        nearest = set()
+        # Without all the sites, the chains can only be taken to have stayed in the best optimum.
+        nearest, optima = {0}, record["responsibilities"][own]
         if draws.keys() >= {*structure.latent}:
             latent = {name: draws[name] for name in structure.latent}
-            for probed in _probed(call, structure, latent, record["probes"][own][0]):
-                nearest.add(
-                    np.argmax([similarity(probed, x) for x in record["responsibilities"][own]])
-                )
-        unvisited += [
-            x for n, x in enumerate(record["optimum_nats"][own]) if n not in (nearest or {0})
-        ]
+            probed = _probed(call, structure, latent, record["probes"][own][0])
+            nearest = {int(np.argmax([similarity(x, each) for each in optima])) for x in probed}
+        unvisited += [x for n, x in enumerate(record["optimum_nats"][own]) if n not in nearest]
     by_chain = {name: ("search", record[name]) for name in ("nats_behind", "reached")}
     tree["search"] = xr.Dataset(by_chain | {"unvisited": ("optimum", np.sort(unvisited))})
     return tree

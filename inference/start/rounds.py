@@ -25,6 +25,7 @@ _STEPS_AFTER_GROWING, _STEPS_BETWEEN_REMOVALS, _STEPS_TO_JUDGE, _STEPS_TO_SETTLE
 # A fit that is further behind than this, in nats, after `_STEPS_TO_JUDGE` steps is abandoned.
 _HOPELESS = 30.0
 _NUM_DROPS, _NUM_MERGES = 2, 4
+_JITTER = 5.0  # In nats.
 POLISH, _STEPS_TO_POLISH = -1, 80
 
 
@@ -53,7 +54,7 @@ def unsearched(data: Surrogate, capacity: int) -> Optimum:
     return Optimum(em.first_fit(data, capacity), jnp.array(-jnp.inf, float))
 
 
-@compiled
+@partial(compiled, small=0, is_rare=True)  # More optimising doubles the wait, and gains nothing.
 def next_candidate(
     key: PRNGKeyArray, number: Array, data: Surrogate, sizes: Sizes, best: Optimum
 ) -> Optimum:
@@ -116,8 +117,10 @@ def _shrunk(
         score, is_possible = bounds[0] + sizes.log_prior[size], removals[1:, 0] >= 0
         smaller = jnp.where(is_possible, bounds[1:] + sizes.log_prior[size - 1], -jnp.inf)
         removes = (size > target) | ((size > 1) & (smaller.max() > score))
-        noise = streams.uniform(key, smaller.shape, stream=2**20 + 1) * is_possible
-        ranks = jnp.where(is_greedy | (size != target + 1), smaller, noise)
+        noise = streams.uniform(key, smaller.shape, stream=2**20 + 1 + index) * is_possible
+        # Near ties are broken at random, so that the search meets the modes that are about as good.
+        jittered = smaller + noise * (_JITTER + 0.2 * jnp.abs(score - smaller.max()))
+        ranks = jnp.where(is_greedy | (size != target + 1), jittered, noise)
         is_promising = (steps < _STEPS_TO_SETTLE) & (score > bar - _HOPELESS)
         steps = jnp.select(
             [removes & (size - 1 > target), removes, is_promising],

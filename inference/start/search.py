@@ -43,9 +43,11 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 256
 # Scores within this many nats count as equal.
 _TIE = 1.5
 _SHARED_PATIENCE = 2.5
-# When the number of parts is chosen, each must raise the evidence by this many nats per feature.
-PRICE_OF_A_PART = 0.005
-_LIMITS_ON_PARTS = 16, 40
+# When the number of parts is chosen, each must raise the log evidence by this many nats for every
+# feature beyond the first few thousand.
+_PRICE_OF_A_PART, _FREE_FEATURES = 0.006, 3000
+# A round's time grows with the room for parts, so a low limit is tried first.
+_LIMITS_ON_PARTS, _ROUNDS_TO_CHOOSE = (26, 48), 36
 
 
 def can_search(problem: Problem) -> bool:
@@ -67,7 +69,7 @@ def default_rounds(problem: Problem) -> int:
 
 def _patience(num_parts: int) -> int:
     """Return the rounds without gain that make a search stale: enough to replace every part."""
-    return 12 + 3 * num_parts // 2
+    return 22 + num_parts
 
 
 class Search:
@@ -85,12 +87,12 @@ class Search:
 
     def advance(self) -> None:
         """Run one round, from a new random start if the search has gone stale."""
-        start, work = self.blank if self.is_stale else self.current, 30 * self.blank.fit[0].size
+        start = self.blank if self.is_stale else self.current
         with precision(True):  # The setting is local to each thread.
-            found = next_candidate(self.key, self.rounds, self.data, self.sizes, start, size=work)
+            found = next_candidate(self.key, self.rounds, self.data, self.sizes, start)
             # EM may have paused on a ridge, which must not be taken for another mode.
             if self.optima.is_rival(float(found.score), self._probed(found)):
-                found = next_candidate(self.key, POLISH, self.data, self.sizes, found, size=work)
+                found = next_candidate(self.key, POLISH, self.data, self.sizes, found)
             score, gain = float(found.score), float(found.score) - float(start.score)
             self.current = found if gain > 0 else start
             if score > self.score:
@@ -165,8 +167,7 @@ def chosen_num_parts(problem: Problem, announce: Announce) -> int:
                 sizes, on_device = _prior_of_any(data, limit), jax.device_put(data)
                 searches = [Search(jax.random.PRNGKey(n), on_device, sizes) for n in (0, 1)]
                 rounds = _TABLE_BUDGET / 2 // (problem.corpus.num_features * capacity_for(limit))
-                rounds = int(np.clip(rounds, _FEWEST_ROUNDS, 64))
-                rounds = rounds if limit == _LIMITS_ON_PARTS[-1] else _FEWEST_ROUNDS + rounds // 2
+                rounds = int(np.clip(rounds, _FEWEST_ROUNDS, _ROUNDS_TO_CHOOSE))
                 _compete(searches, rounds, announce, "Choosing the number of parts", limit)
                 count = max(searches, key=lambda x: x.score).num_parts
                 if count < limit:
@@ -212,7 +213,9 @@ def _prior_within(num_parts: int) -> Sizes:
 def _prior_of_any(data: Surrogate, limit: int) -> Sizes:
     """Count the numberings, the price and the weights' normalisers, if the number is free."""
     counts = np.arange(capacity_for(limit) + 1).clip(1)
-    found = gammaln(counts + 1) - PRICE_OF_A_PART * np.sum(data.used) * counts
+    found = (
+        gammaln(counts + 1) - _PRICE_OF_A_PART * max(np.sum(data.used) - _FREE_FEATURES, 0) * counts
+    )
     if data.likeness is None:
         totals, lengths = data.alpha * counts, np.bincount(data.rows, data.used, len(data.alpha))
         found += np.sum(gammaln(totals) - gammaln(totals + lengths[:, None]), axis=0)

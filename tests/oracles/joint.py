@@ -33,8 +33,8 @@ FIXED = Priors(
 LEARNED = dataclasses.replace(FIXED, alpha=dist.Gamma(4.0, 3.0), beta=dist.Gamma(5.0, 6.0))
 
 
-def problem_of(model, priors):
-    call = ModelCall(model, (BLANK, NUM_PARTS, priors), {})
+def problem_of(model, priors, blank=BLANK):
+    call = ModelCall(model, (blank, NUM_PARTS, priors), {})
     return read_problem(call, read_structure(call))
 
 

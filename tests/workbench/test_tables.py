@@ -112,7 +112,7 @@ def test_a_tables_defaults_yield_to_what_is_stated_and_last_through_a_file(run, 
     assert run.priors_.part_cov_dof == loaded.priors_.part_cov_dof == 2.5
     assert loaded.priors.part_cov_dof is None
     assert Priors(part_cov_dof=6).for_corpus(run.corpus_).part_cov_dof == 6
-    assert settings.chains_for(SharedParts(num_chains=2), run.corpus_) == 2
+    assert settings.counts_for(SharedParts(num_chains=2), run.corpus_)["num_chains"] == 2
 
 
 def test_a_table_gets_the_same_priors_however_it_is_passed(tables):

@@ -18,9 +18,9 @@ def part_stability(run: HasPosterior | xr.DataTree, *, ax: Axes | None = None) -
     """Show which parts are found by every chain, as bars of their overlap between chains.
 
     Each bar is a part's smallest overlap between any two chains, and the most stable parts come
-    first. A part is said to recur if its overlap is at least 0.9. Parts with too few features to be
-    matched are left out. For a refined run, the plot shows the independent chains from before the
-    refinement.
+    first. A part is said to recur if its overlap is at least 0.9 and the chains' intervals for it
+    are compatible. Parts with too few features to be matched are left out. For a refined run, the
+    plot shows the independent chains from before the refinement.
 
     Args:
         run: A fitted estimator with at least two chains, or a tree from `to_arviz`.

@@ -19,7 +19,9 @@ from sharedparts.inference.reading import read_structure
 from sharedparts.inference.sweep import Move, State, run_sweep
 from sharedparts.model import Corpus, author_topic, lda, shared_parts, unshared_parts
 from sharedparts.model.call import ModelCall
-from sharedparts.model.numerics import streams
+from sharedparts.model.corpus import as_table
+from sharedparts.model.frames import Columns
+from sharedparts.model.numerics import overrelaxation, streams
 from sharedparts.model.numerics.trees import take
 
 KERNELS = [CollapsedGibbs, BlockedGibbs]
@@ -217,3 +219,28 @@ def test_shortlists_keep_the_enumerated_posterior(model, monkeypatch, unoptimise
     visits = np.bincount(last @ [16, 4, 1], minlength=64)
     assert stats.chisquare(visits, 8000 * posterior).pvalue > 1e-3
     assert (last != first).mean() > 0.1
+
+
+@pytest.mark.slow
+def test_geweke_with_the_overrelaxed_updates_of_a_table(unoptimised, monkeypatch):
+    """The priors are strong, since a variate with a small shape is drawn afresh."""
+    strong = {
+        "alpha": [3.0, 5.0],
+        "beta": [0.4, 3.0, 6.0],
+        "part_cov_dof": 9,
+        "reference_cov_dof": 9,
+    }
+    priors = dataclasses.replace(joint.FIXED, **strong)
+    problem = joint.problem_of(shared_parts, priors, as_table(joint.BLANK, (), Columns()))
+    kernel = BlockedGibbs(shared_parts)
+    assert sum("overrelaxed" in move.name for move in kernel.moves(problem.structure)) == 5
+
+    def worst():
+        run = joint.runner(kernel, **unoptimised)
+        scores = joint.geweke(run, problem, shared_parts, priors, replicates=2000, steps=6)
+        return np.abs(list(scores.values())).max()
+
+    assert worst() < 4
+    # A reflection that forgets to shrink the noise is too wide.
+    monkeypatch.setattr(overrelaxation, "normals", lambda current, noise: noise - 0.75 * current)
+    assert worst() > 4

@@ -17,8 +17,9 @@ from sharedparts.inference import (
     register,
     registry,
 )
-from sharedparts.inference.problem import read_problem
-from sharedparts.inference.start import mode_search
+from sharedparts.inference.problem import Problem, read_problem
+from sharedparts.inference.reading.reader import plain_structure
+from sharedparts.inference.start import search
 from sharedparts.model import Corpus, author_topic, shared_parts, unshared_parts
 from sharedparts.model.call import ModelCall
 
@@ -98,11 +99,12 @@ def test_the_start_searches_each_category_of_the_unshared_model(planted, priors,
         assert share_recovered(state.assignments[mine], truth["assignments"][mine]) > 0.95
 
 
-@pytest.mark.parametrize(("num_images", "num_parts"), [(10, 32), (5000, 10)])
+@pytest.mark.parametrize(("num_images", "num_parts"), [(500, 32), (5000, 10)])
 def test_a_large_problem_is_not_searched(num_images, num_parts):
     words = np.zeros((num_images, 100))
     corpus = Corpus.from_arrays(words, np.zeros((*words.shape, 2)), [0] * num_images, 600)
-    assert mode_search.num_rounds(corpus, num_parts, unshared=False) == 0
+    call = ModelCall(shared_parts, (corpus, num_parts), {})
+    assert search.default_rounds(Problem(call.program, plain_structure(call.program))) == 0
 
 
 @pytest.mark.slow

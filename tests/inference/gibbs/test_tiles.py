@@ -17,7 +17,9 @@ def test_each_choice_inverts_the_cumulative_distribution(num_parts, unoptimised)
     unused = jnp.zeros(count, jnp.int32)
     features = Feature(unused, jnp.asarray(logs), unused, unused, jnp.asarray(uniforms))
 
-    choose = jax.jit(lambda features: _in_one_kernel(lambda x: x.point, features), **unoptimised)
+    choose = jax.jit(
+        lambda features: _in_one_kernel(lambda x: x.point, False, features), **unoptimised
+    )
     totals = special.softmax(logs, axis=1).cumsum(axis=1)
     gaps = totals - (1 - uniforms[:, None])
     is_clear = np.abs(gaps).min(axis=1) > 1e-4  # The sampler's exponential is good to 1e-5.

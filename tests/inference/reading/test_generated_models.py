@@ -7,13 +7,15 @@ import pytest
 from audit import audit
 from generated import Recipe, random_recipe
 
-from sharedparts.inference.reading import reader, symmetry
+from sharedparts.inference.reading import symmetry
 from sharedparts.model.numerics import identities
 from sharedparts.model.program import Program
+from sharedparts.model.scoring import scorer
 
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.rotating
 @pytest.mark.parametrize("seed", range(16))
 def test_a_generated_model_gets_no_wrong_answer(seed):
     audit(random_recipe(seed))
@@ -42,7 +44,7 @@ def leave_observed_sites_out_of_scores(patch):
     every = Program.image_sites.fget
     latent = property(lambda self: {n: x for n, x in every(self).items() if n in self.latent})
     patch.setattr(Program, "image_sites", latent)
-    patch.setattr(reader, "obstacle", lambda call: None)
+    patch.setattr(scorer, "obstacle", lambda call: None)
 
 
 @pytest.mark.parametrize(
