@@ -4,7 +4,7 @@ VENV ?= .venv
 UV := .tools/bin/uv
 RUN := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) run --frozen --compile-bytecode --python $(PYTHON)
 
-.PHONY: demo docs test test-slow test-exact test-lowest lint format benchmark lock
+.PHONY: demo docs test test-all test-slow test-jax test-lowest lint format benchmark lock
 
 demo: $(UV)
 	$(RUN) --no-dev sharedparts demo -o demo
@@ -16,14 +16,16 @@ docs: $(UV)
 test: $(UV)
 	$(RUN) pytest -n auto --dist loadfile -m "not slow"
 
-test-slow: $(UV)
-	$(RUN) pytest -n auto --dist worksteal -m slow
+test-all: $(UV)
+	$(RUN) pytest -n auto --dist worksteal
 
-# The slow tests of the samplers' exactness, which are worth running under each version of JAX.
-test-exact: $(UV)
-	$(RUN) pytest -n auto --dist worksteal -m slow tests/inference \
-		-k "with_reference_positions or shortlists_keep or (keeps_the_joint and hierarchy) \
-		or assignments_follow or an_empty_part or the_sum_and_its_derivatives"
+# Any six consecutive turns cover all the rotating tests.
+TURN ?= 0
+test-slow: $(UV)
+	$(RUN) pytest -n auto --dist worksteal -m slow --turn $(TURN) --durations 20
+
+test-jax: $(UV)
+	$(RUN) pytest -n auto --dist worksteal -m every_jax
 
 test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .venv-lowest

@@ -13,7 +13,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--turn",
         type=int,
-        help=f"Of the tests marked `rotating`, run only the share whose turn this is, modulo {NUM_TURNS}.",
+        help=f"Run only this turn's share of the rotating tests. Turns repeat after {NUM_TURNS}.",
     )
 
 

@@ -28,7 +28,7 @@ Paths = Annotated[
 ]
 Parts = Annotated[
     int | None,
-    Option(help="The number of parts.", show_default="chosen from the size of the data, up to 256"),
+    Option(help="The number of parts.", show_default="chosen from the data"),
 ]
 Words = Annotated[int | None, Option(help="The number of visual words.", show_default="600")]
 Features = Annotated[

@@ -78,11 +78,18 @@ class ChainView:
 
     def stability(self, category: int) -> Floats:
         """Each part's least overlap between two chains. It is NaN if they cannot be compared."""
+        return self._between_chains("agreement", category, np.nan)
+
+    def recurs(self, category: int) -> np.ndarray:
+        """Whether each part recurs in every chain. All do if the chains cannot be compared."""
+        return self._between_chains("agreed", category, True)
+
+    def _between_chains(self, name: str, category: int, otherwise: float) -> np.ndarray:
         try:
-            overlaps = alignment_of(self.results.posterior)["agreement"].values
+            values = alignment_of(self.results.posterior)[name].values
         except NothingToDrawError:
-            return np.full(self.weights.shape[1], np.nan)
-        return overlaps[category] if overlaps.ndim == 2 else overlaps
+            return np.full(self.weights.shape[1], otherwise)
+        return values[category] if values.ndim == 2 else values
 
     @cached_property
     def mixture(self) -> Mixture:

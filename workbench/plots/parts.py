@@ -10,7 +10,6 @@ from matplotlib import patheffects
 from matplotlib.axes import Axes
 
 from sharedparts.estimator import SharedParts
-from sharedparts.inference.posterior.datatree import AGREEMENT
 from sharedparts.plots.canvas import AxesArray, distinct_colours, grid_axes
 from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, require_positions
 from sharedparts.plots.framing import Dims, Plane
@@ -100,7 +99,7 @@ def _draw_parts(ax: Axes, state: ChainView, plane: Plane, category: int, most_pa
     weights = state.weights[category]
     parts = state.parameters.of_category(category)
     means, covs = parts.part_mean + state.shift_of(category), parts.part_cov
-    unstable = state.stability(category) < AGREEMENT
+    unstable = ~state.recurs(category)
     heaviest = heaviest_parts(weights, most_parts)
     colours, count = distinct_colours(heaviest), len(heaviest)
     halo = [patheffects.withStroke(linewidth=2.2, foreground="white")]
