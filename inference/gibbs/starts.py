@@ -46,14 +46,21 @@ class Searches:
             surrogates = surrogates_of(problem)
         self._probes = [np.asarray(x.features)[probes_of(np.asarray(x.used))] for x in surrogates]
         if isinstance(keys[0], jax.core.Tracer):
+            self._optima.clear()
             found = [
                 search.searched_under_trace(key, problem, surrogates, rounds, self._add)
                 for key in keys
             ]
         else:
             found, banks = search.searched(keys, problem, surrogates, rounds, announce)
+            # Priors at the edge of their range can overflow the score, but not the samplers.
+            if not all(each.optima.kept for searches in banks for each in searches):
+                return self.starts(keys, problem, given, 0)
             for key, *own in zip(keys, *banks, strict=True):
-                self._optima[_name(jax.random.key_data(key))] = [each.optima for each in own]
+                self._optima.pop(
+                    name := _name(jax.random.key_data(key)), None
+                )  # The latest go last.
+                self._optima[name] = [each.optima for each in own]
         if problem.structure.has_estimates and not problem.structure.relabels:
             announce("Numbering the parts")
             found = [

@@ -24,6 +24,7 @@ Array = Any  # The arrays are NumPy's until the search puts them on a device.
 
 # A concentration that the model learns has no value yet, so the search assumes at least this one.
 _LEAST_GROUP_CONCENTRATION = 6.0
+_LEAST_SCALE = 1e-6
 
 
 class Levels(NamedTuple):
@@ -47,6 +48,8 @@ class Conjugate(NamedTuple):
     @classmethod
     def of(cls, centre: Any, strength: Any, dof: Any, scale: Any) -> "Conjugate":
         point = np.r_[1.0, np.asarray(centre, float)]
+        # A tighter prior would be lost to rounding, and a part of tied points would be singular.
+        scale = np.asarray(scale, float) + _LEAST_SCALE * np.eye(len(point) - 1)
         return cls(strength * np.outer(point, point) + np.pad(scale, (1, 0)), np.float64(dof))
 
 

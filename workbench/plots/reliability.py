@@ -5,9 +5,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from sharedparts.inference.posterior.datatree import AGREEMENT
 from sharedparts.inference.posterior.modes import independent_chains
 from sharedparts.inference.posterior.overview import HasPosterior, counts_in_use, tree_of
+from sharedparts.inference.start.optima import AGREEMENT
 from sharedparts.plots.canvas import NothingToDrawError, colour_of, open_frame, single_axes
 from sharedparts.plots.text import name_ticks
 

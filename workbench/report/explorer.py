@@ -19,7 +19,6 @@ from sharedparts.plots.part_points import points_of
 from sharedparts.plots.parts import heaviest_parts
 from sharedparts.plots.patches import typical_features
 from sharedparts.plots.pixels import has_photos
-from sharedparts.plots.reliability import alignment_of
 from sharedparts.report.album import Album, Backdrop, Strip, backdrop_of
 from sharedparts.report.drawing import Drawing, bounds_of
 
@@ -142,16 +141,13 @@ class Explorer:
 
     def _every_part(self) -> Iterable[Part]:
         state, used, unshared = self.state, uses_part(self.state), self.state.structure.unshared
-        recurs = np.ones(state.weights.shape, bool)
-        with suppress(NothingToDrawError):
-            recurs &= alignment_of(state.results.posterior)["agreed"].values
         for bank in range(len(used) if unshared else 1):
-            overlaps = state.stability(bank)
+            overlaps, recurs = state.stability(bank), state.recurs(bank)
             for number, weights in enumerate((self._of(bank) if unshared else state.weights).T):
                 key, owner = (f"{bank}-{number}", bank) if unshared else (str(number), None)
                 users = [int(x) for x in np.argsort(-weights) if used[x, number] and weights[x]]
                 facts = weights.sum() if unshared else weights.mean(), users, overlaps[number]
-                yield Part(key, number, owner, weights, *facts, not recurs[bank, number])
+                yield Part(key, number, owner, weights, *facts, not recurs[number])
 
     def _fill_in(self, part: Part) -> None:
         state, corpus = self.state, self.state.corpus

@@ -13,7 +13,7 @@ import jinja2
 from sharedparts.comparison.evaluation import Evaluation, Mislabelled, evaluated
 from sharedparts.estimator import SharedParts, results_of
 from sharedparts.features.names import printable
-from sharedparts.inference.posterior.datatree import AGREEMENT
+from sharedparts.inference.start.optima import AGREEMENT
 from sharedparts.inputs.data import Data
 from sharedparts.model.corpus import UNLABELLED
 from sharedparts.plots.canvas import NothingToDrawError
