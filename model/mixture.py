@@ -170,7 +170,7 @@ class Mixture:
             peaks = (logs := log_joints(*features)).max(axis=1)
             return peaks + jnp.log(capped_exp(logs - peaks[:, None]).sum(axis=1))
 
-        return tile_by_tile(of_tile, features)
+        return tile_by_tile(of_tile, features, self.num_parts)
 
 
 def spans(families: Sequence[Family]) -> Iterator[tuple[Family, slice]]:

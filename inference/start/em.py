@@ -158,7 +158,9 @@ def log_evidence_bound(data: Surrogate, fit: Fit) -> Float[Array, ""]:
     """
     sums, active = sums_of(data, fit), fit.active
     alpha = _weights_prior(data, sums.uses, active)
-    found = tile_by_tile(lambda x: entr(x).sum(axis=1), fit.responsibilities).sum(dtype=float)
+    found = tile_by_tile(lambda x: entr(x).sum(axis=1), fit.responsibilities, len(active)).sum(
+        dtype=float
+    )
     found += jnp.sum(gammaln(sums.uses + alpha) - gammaln(alpha))
     for levels, tally in zip(data.categorical, sums.tallies, strict=True):
         beta = levels.concentration[:, None]
@@ -270,7 +272,9 @@ def _expected(
             shares = jnp.where(rivalry[0], shares, 1 / (1 + capped_exp(rest[:, None] - logs)))
         return shares * used[:, None], used * (peaks + jnp.log(totals))[:, 0]
 
-    return tile_by_tile(of_tile, (codes, measured, used, rivalry and rivalry[1]))
+    return tile_by_tile(
+        of_tile, (codes, measured, used, rivalry and rivalry[1]), len(estimates.log_weights.T)
+    )
 
 
 def _shifted(

@@ -166,4 +166,4 @@ def _without(fit: Fit, removal: Int[Array, "2"]) -> Fit:
         freed = jnp.sum(shares * (parts == gone), axis=1, keepdims=True)
         return shares * others + claims * (freed / (claims.sum(axis=1, keepdims=True) + 1e-30))
 
-    return fit._replace(responsibilities=tile_by_tile(of_tile, shares))
+    return fit._replace(responsibilities=tile_by_tile(of_tile, shares, len(parts)))

@@ -17,6 +17,8 @@ from jaxtyping import Array, ArrayLike
 Result = TypeVar("Result")
 Tree = TypeVar("Tree")
 
+_LARGEST_TILE = 2048  # XLA hands the reduction of 4,096 entries or more to library code.
+
 try:
     _tag = importlib.import_module("jax.experimental.xla_metadata").set_xla_metadata
     FUSED = os.environ.get("SHAREDPARTS_FUSED") != "0"
@@ -70,14 +72,15 @@ def kernel_loop(
     return jax.lax.fori_loop(lower, upper, fused, state)
 
 
-def tile_by_tile(function: Callable[[Any], Result], rows: Any, size: int = 32) -> Result:
+def tile_by_tile(function: Callable[[Any], Result], rows: Any, width: int) -> Result:
     """Apply a function that treats each row of its arrays separately.
 
-    On a CPU it runs on `size` rows at a time, so that its intermediate arrays stay in the fastest
-    cache. The function is under the restrictions of `as_one_kernel`.
+    On a CPU it runs on a few rows at a time, so that its intermediate arrays stay in the fastest
+    cache. Their rows have at most `width` entries, and `as_one_kernel`'s restrictions apply.
     """
     count = len(jax.tree.leaves(rows)[0])
-    size = min(size, count)
+    if not (size := min(32, count, _LARGEST_TILE // width)):
+        return function(rows)
 
     def visit(index: Array, found: Result) -> Result:
         first = jnp.minimum(index * size, count - size)  # The last tile overlaps the one before.
