@@ -60,58 +60,19 @@ def next_candidate(
 ) -> Optimum:
     """Perturb the best optimum so far, and return the one to which that leads.
 
-    The first round grows the full number of parts from one. Of the others, one in three adds
-    several parts and removes the least useful. That misses a part which looks useful only until its
-    neighbours have adapted, so the other rounds replace each part in turn. The round `POLISH` only
-    runs many more steps of EM.
+    The round `POLISH` changes nothing, and only runs many more steps of EM.
     """
-    key, capacity = jax.random.fold_in(key, number - POLISH), len(sizes.log_prior) - 1
-    levels, active = streams.uniform(key, (3,), stream=2**20), best.fit.active
-    count, is_first = active.sum(), best.score == -jnp.inf
-    room = jnp.minimum(capacity - count, jnp.clip(count, 2, jnp.maximum(count // 4, 6)))
-    extra = jnp.where(is_first, capacity - 1, 1 + (jnp.sqrt(levels[0]) * room).astype(int))
-    # Below the limit, parts are added for as long as that raises the score.
-    replaces = (
-        (number > 0) & (number % 3 > 0) & (count > 1) & ((count == sizes.limit) | (number % 3 > 1))
-    )
-    target = count + jnp.select([is_first, replaces, levels[1] < 0.8], [extra, 0, extra], 0)
-    gone = jnp.searchsorted(active.cumsum(), (number - number // 3) % count + 1)
-    shares = _without(best.fit, jnp.full(2, jnp.where(replaces, gone, -1))).responsibilities
-    # Some replacements add nothing, to try one part fewer.
-    extra = jnp.where(replaces, (count == sizes.limit) | (levels[1] < 0.6), extra)
-    extra *= number != POLISH
-    fit = grown(key, data, best.fit, shares, extra, jnp.where(replaces, 0.25, 0.6))
-    is_greedy, fewest_steps = (
-        is_first | (levels[2] < 0.7),
-        jnp.where(number == POLISH, _STEPS_TO_POLISH, 0),
-    )
-    return _shrunk(
-        key, data, sizes, fit, jnp.clip(target, 1, sizes.limit), is_greedy, best.score, fewest_steps
-    )
-
-
-def _shrunk(
-    key: PRNGKeyArray,
-    data: Surrogate,
-    sizes: Sizes,
-    fit: Fit,
-    target: Array,
-    is_greedy: Array,
-    bar: Array,
-    fewest_steps: Array,
-) -> Optimum:
-    """Run EM and remove parts, until at most `target` are left and each raises the score.
-
-    The last of the forced removals is a random one of the likeliest, unless `is_greedy`, since the
-    best would often just undo the growth. EM is run to its end only if it may beat the score `bar`.
-    """
+    key = jax.random.fold_in(key, number - POLISH)
+    levels = streams.uniform(key, (3,), stream=2**20)
+    fit, target = _perturbed(key, number, levels, data, sizes, best)
+    # The best removal would often just undo the growth, so some rounds end with a random one.
+    is_greedy = (best.score == -jnp.inf) | (levels[2] < 0.7)
 
     def stage(state: tuple[Array, Array, Optimum]) -> tuple[Array, Array, Optimum]:
         """Run EM, and then remove a part, or plan more steps, or plan none and so finish."""
         index, steps, (fit, _) = state
-        fit = em.climbed(
-            jax.random.fold_in(key, index), data, fit, fewest_steps * (index == 0), steps
-        )
+        fewest_steps = _STEPS_TO_POLISH * ((number == POLISH) & (index == 0))
+        fit = em.climbed(jax.random.fold_in(key, index), data, fit, fewest_steps, steps)
         size, removals = fit.active.sum(), _removals(fit)
         bounds = jax.lax.map(lambda x: em.log_evidence_bound(data, _without(fit, x)), removals)
         score, is_possible = bounds[0] + sizes.log_prior[size], removals[1:, 0] >= 0
@@ -121,19 +82,40 @@ def _shrunk(
         # Near ties are broken at random, so that the search meets the modes that are about as good.
         jittered = smaller + noise * (_JITTER + 0.2 * jnp.abs(score - smaller.max()))
         ranks = jnp.where(is_greedy | (size != target + 1), jittered, noise)
-        is_promising = (steps < _STEPS_TO_SETTLE) & (score > bar - _HOPELESS)
+        fit = _without(fit, removals[jnp.where(removes, 1 + ranks.argmax(), 0)])
+        is_promising = (steps < _STEPS_TO_SETTLE) & (score > best.score - _HOPELESS)
         steps = jnp.select(
             [removes & (size - 1 > target), removes, is_promising],
             [_STEPS_BETWEEN_REMOVALS, _STEPS_TO_JUDGE, _STEPS_TO_SETTLE],
         )
-        return (
-            index + 1,
-            steps,
-            Optimum(_without(fit, removals[removes * (1 + ranks.argmax())]), score),
-        )
+        return index + 1, steps, Optimum(fit, score)
 
     first = jnp.array(0), jnp.array(_STEPS_AFTER_GROWING, int), Optimum(fit, jnp.zeros(()))
     return jax.lax.while_loop(lambda state: state[1] > 0, stage, first)[2]
+
+
+def _perturbed(
+    key: PRNGKeyArray, number: Array, levels: Array, data: Surrogate, sizes: Sizes, best: Optimum
+) -> tuple[Fit, Array]:
+    """Return the fit with which a round begins, and the most parts with which it may end.
+
+    The first round grows the full number of parts from one. Of the others, one in three adds
+    several parts, so that the least useful can be removed. That misses a part which looks useful
+    only until its neighbours have adapted, so the other rounds replace each part in turn.
+    """
+    active, is_first = best.fit.active, best.score == -jnp.inf
+    count, capacity = active.sum(), len(active)
+    room = jnp.minimum(capacity - count, jnp.clip(count, 2, jnp.maximum(count // 4, 6)))
+    extra = jnp.where(is_first, capacity - 1, 1 + (jnp.sqrt(levels[0]) * room).astype(int))
+    # Below the limit, more rounds add parts, and some replace a part by none.
+    is_full = count == sizes.limit
+    replaces = (number > 0) & (count > 1) & (number % 3 > jnp.where(is_full, 0, 1))
+    target = count + jnp.select([is_first, replaces, levels[1] < 0.8], [extra, 0, extra], 0)
+    extra = jnp.where(replaces, is_full | (levels[1] < 0.6), extra) * (number != POLISH)
+    gone = jnp.searchsorted(active.cumsum(), (number - number // 3) % count + 1)
+    shares = _without(best.fit, jnp.full(2, jnp.where(replaces, gone, -1))).responsibilities
+    fit = grown(key, data, best.fit, shares, extra, share_of_splits=jnp.where(replaces, 0.25, 0.6))
+    return fit, jnp.clip(target, 1, sizes.limit)
 
 
 def _removals(fit: Fit) -> Int[Array, "candidate 2"]:

@@ -68,7 +68,7 @@ def default_rounds(problem: Problem) -> int:
 
 
 def _patience(num_parts: int) -> int:
-    """Return the rounds without gain that make a search stale: enough to replace every part."""
+    """Return the rounds without gain that make a search stale. Most replace one part."""
     return 22 + num_parts
 
 
