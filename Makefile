@@ -19,7 +19,7 @@ test: $(UV)
 test-all: $(UV)
 	$(RUN) pytest -n auto --dist worksteal
 
-# Any six consecutive turns cover all the rotating tests.
+# Any ten consecutive turns cover all the rotating tests.
 TURN ?= 0
 test-slow: $(UV)
 	$(RUN) pytest -n auto --dist worksteal -m slow --turn $(TURN) --durations 20

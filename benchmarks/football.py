@@ -88,7 +88,15 @@ if __name__ == "__main__":
             test,
         )
     warnings.simplefilter("once")
-    for name, settings in {"the defaults": {}, "aligned": {"reference": False}}.items():
+    many = {
+        "num_parts": 74,
+        "inference": "gibbs-em",
+        "num_warmup": 100,
+        "num_samples": 100,
+        "search_rounds": 0,
+    }
+    fits = {"the defaults": {}, "74 parts": many, "74 aligned parts": many | {"reference": False}}
+    for name, settings in fits.items():
         run = SharedParts(columns=COLUMNS, progress=False, **settings).fit(train)
         report(name, run.log_likelihood(test), test)
     small, large = (seconds_to_read(train, copies) for copies in (4, 40))

@@ -18,8 +18,7 @@ from matplotlib.figure import Figure
 from sklearn.metrics import balanced_accuracy_score
 
 from sharedparts import SharedParts
-from sharedparts.model import Corpus
-from sharedparts.model.distributions import RowCategorical
+from sharedparts.model import Corpus, observe, per_category
 
 SIZES = 1, 3, 5, 15, 30
 FEATURES_PER_IMAGE = 640
@@ -30,13 +29,11 @@ def unshared_topics(corpus, num_parts, priors, reference):
     """`unshared_parts` without positions."""
     with numpyro.plate("category", corpus.num_categories):
         weights = numpyro.sample("part_weights", dist.Dirichlet(priors.alpha * np.ones(num_parts)))
-    with numpyro.plate("part", num_parts), numpyro.plate("owner", corpus.num_categories):
+    with numpyro.plate("part", num_parts), numpyro.plate("category", corpus.num_categories):
         words = numpyro.sample(
             "word_probs", dist.Dirichlet(priors.beta * np.ones(corpus.num_words))
         )
-    table, category = (weights[..., None] * words).sum(1), corpus.category_index[corpus.image_index]
-    with numpyro.plate("feature", corpus.num_features):
-        numpyro.sample("word", RowCategorical(table, category), obs=corpus.words)
+    observe(corpus, per_category(weights), per_category(dist.Categorical(words)))
 
 
 def fitted(corpus, model, num_parts, seed):

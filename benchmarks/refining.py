@@ -34,7 +34,7 @@ def fits(run):
 
 def report(name, run, test=None, means="part_mean"):
     began = time.monotonic()
-    refined = run.refine()
+    refined = run.refine(time_budget=600)
     seconds, posterior = time.monotonic() - began, refined.posterior_["posterior"].to_dataset()
     r_hat, ess = (f(posterior[[means]])[means] for f in (arviz_stats.rhat, arviz_stats.ess))
     print(
@@ -77,7 +77,9 @@ def football():
         "10 parts with reference positions": {},
         "20 aligned parts": {"num_parts": 20, "reference": False},
     }.items():
-        run = SharedParts(**{"num_parts": 10, "num_chains": 4, "progress": False} | settings)
+        short = {"num_warmup": 100, "num_samples": 100, "search_rounds": 0, "progress": False}
+        short["inference"] = "auto" if "model" in settings else "gibbs-em"
+        run = SharedParts(**{"num_parts": 10} | short | settings)
         own = "model" in settings
         report(name, run.fit(train), None if own else test, "mean" if own else "part_mean")
 

@@ -6,7 +6,7 @@ import pytest
 
 import sharedparts
 
-NUM_TURNS = 6
+NUM_TURNS = 10
 
 
 def pytest_addoption(parser):
@@ -25,7 +25,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if (turn := config.getoption("turn")) is None:
         return
-    rotating = [item for item in items if item.get_closest_marker("rotating")]
+    rotating = [x for x in items if all(map(x.get_closest_marker, ["slow", "rotating"]))]
     resting = {item for number, item in enumerate(rotating) if (number - turn) % NUM_TURNS}
     config.hook.pytest_deselected(items=list(resting))
     items[:] = [item for item in items if item not in resting]

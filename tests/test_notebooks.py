@@ -36,6 +36,7 @@ def test_a_notebook_is_stored_small_and_with_clean_outputs(path):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)

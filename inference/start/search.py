@@ -197,7 +197,10 @@ def _compete(
             tries = sum(x.rounds_without_gain for x in level) / _patience(leader.num_parts)
             done = [x for x in level if x.is_stale or tries >= _SHARED_PATIENCE]
             going = [x for x in searches if x not in done and x.rounds < most_rounds]
-            if not going or leader.num_parts >= enough:
+            # If no two searches agree by now, there are too many good modes for all to find one.
+            is_late = max(x.rounds for x in searches) >= 2 * _patience(leader.num_parts)
+            gaps = np.diff(np.sort([x.score for x in searches])) if is_late else np.zeros(0)
+            if not going or leader.num_parts >= enough or (len(gaps) > 1 and gaps.min() > _TIE):
                 return
             announce(f"{title}, round {max(x.rounds for x in going) + 1} of at most {most_rounds}")
             # The first round compiles, which two threads would do twice.

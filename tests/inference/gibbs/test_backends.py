@@ -11,7 +11,7 @@ from sharedparts.model import shared_parts
 from sharedparts.model.call import ModelCall
 from sharedparts.model.numerics import loops
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotating]
 
 
 def swept(kernel, corpus):

@@ -16,7 +16,7 @@ from numpyro.infer import MCMC
 from sharedparts.inference import BlockedGibbs, CollapsedGibbsEM
 from sharedparts.model import Corpus, Priors, author_topic, observe, shared_parts, simulate
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotating]
 # Nine images, so that the devices' shares differ and one gets padding.
 CORPUS, TRUTH = simulate(images_per_category=3, features_per_image=21)
 GIVEN = {"assignments": np.arange(CORPUS.num_features) % 4}

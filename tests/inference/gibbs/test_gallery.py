@@ -1,6 +1,5 @@
 """The edits of `oracles/gallery.py` against their likelihoods in NumPy, which lack `observe`."""
 
-from operator import attrgetter
 
 import gallery
 import jax
@@ -13,12 +12,18 @@ from scipy import special
 from sharedparts.inference.gibbs.moves import assign_in_parallel, shortlists
 from sharedparts.model import log_likelihood
 
-NAME = attrgetter("__name__")
+
+def cases(*edits):
+    """One edit is tested at every turn, and the others rotate."""
+    return [
+        pytest.param(
+            x, id=x.__name__, marks=() if x is gallery.image_weights else pytest.mark.rotating
+        )
+        for x in edits
+    ]
 
 
-@pytest.mark.parametrize(
-    "edit", [*gallery.EDITS, gallery.category_logits, gallery.marked], ids=NAME
-)
+@pytest.mark.parametrize("edit", cases(*gallery.EDITS, gallery.category_logits, gallery.marked))
 @pytest.mark.slow
 def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit):
     right, wrong, acceptance = literal.geweke(edit, replicates=4000)
@@ -30,6 +35,7 @@ def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_move_does_not(edit
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_so_it_does_with_shortlists_and_batches_of_features(monkeypatch):
     """A core of one part and two blocks, and enough features for batches to be filled."""
     for name, value in {"CORE": 1, "BLOCK": 1, "FEWEST_PARTS": 3, "FEWEST_CATEGORIES": 2}.items():
@@ -44,7 +50,7 @@ def test_so_it_does_with_shortlists_and_batches_of_features(monkeypatch):
     assert min(acceptance.values()) > 0.2
 
 
-@pytest.mark.parametrize("edit", gallery.EDITS, ids=NAME)
+@pytest.mark.parametrize("edit", cases(*gallery.EDITS))
 @pytest.mark.slow
 def test_the_likelihood_and_the_score_of_a_new_image(edit):
     corpus, truth, _ = literal.planted(edit, literal.blank(edit, (3, 16), (0, 1), 6), 3)

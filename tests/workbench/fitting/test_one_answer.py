@@ -121,6 +121,7 @@ def test_ordered_parts_are_in_their_order():
     np.testing.assert_allclose(east, [[35, 50, 65]] * 4, atol=2.5)
 
 
+@pytest.mark.rotating
 def test_football_gives_one_answer_under_two_seeds(real_data):
     frame = pd.read_csv(real_data / "football" / "train.csv", usecols=range(5))
     corpus = Corpus.from_frame(frame, image="group", word="type", label="category")

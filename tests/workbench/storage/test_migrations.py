@@ -111,7 +111,9 @@ def test_each_goes_on_from_where_it_stopped(name):
     # An edited model's log joint includes every site, and varies far more from draw to draw.
     allowed = np.maximum(0.1 * np.abs(before[:, -1:]), 5 * before.std())
     assert np.all(np.abs(after[:, -2:] - before[:, -1:]) < allowed)
-    assert run.posterior_["posterior"]["draw"][-1] >= count
+    assert after.shape[1] == count + 2
+    if path.stem != "refined":  # That run's draws are thinned.
+        assert run.posterior_["posterior"].sizes["draw"] == 8
 
 
 @pytest.mark.slow
