@@ -45,6 +45,7 @@ def test_the_likelihood_ratio_is_the_sum_over_all_hypotheses():
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_hypotheses_follow_their_enumerated_posterior():
     """One part, whose positions in the images where it is present have a closed-form evidence."""
     words, positions = [[0, 1], [0, 1], [1, 1]], np.random.default_rng(0).normal(0, 0.4, (3, 2, 2))
@@ -79,6 +80,7 @@ def test_hypotheses_follow_their_enumerated_posterior():
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_a_planted_constellation_is_recovered_among_clutter():
     rng, shape = np.random.default_rng(0), np.array([[-2, -1], [2, -1], [0, 0], [0, 2]]) / 10
     presence, own_words = np.array([0.95, 0.9, 0.8, 0.6]), np.arange(8).reshape(4, 2)

@@ -69,6 +69,7 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.mark.every_jax
 def test_a_changed_number_compiles_nothing_and_changes_the_posterior(monkeypatch):
     with compilations() as first:
         check_level(fit(model := with_level(1.0)).posterior_["posterior"]["level"], 1.0)
@@ -109,6 +110,7 @@ def test_a_number_decides_whether_a_site_is_conjugate(floor):
     assert stats.kstest(draws, lambda x: np.interp(x, grid, totals / totals[-1])).pvalue > 1e-3
 
 
+@pytest.mark.rotating
 def test_a_multiple_of_r_is_not_taken_for_the_papers_model():
     """Both models have the same graph, and only the first suits the paper's sampler and scorer."""
 
@@ -182,6 +184,8 @@ print(events.count("/jax/compilation_cache/cache_misses"))
 """
 
 
+@pytest.mark.rotating
+@pytest.mark.every_jax
 def test_jaxs_variable_turns_on_a_disk_cache_that_is_never_stale(tmp_path):
     environment = {name: x for name, x in os.environ.items() if not name.startswith("JAX_")}
     for centre, function, compiles in [(1, "sin", True), (2, "sin", False), (2, "cos", True)]:
@@ -204,6 +208,8 @@ print(run.fit(simulate()[0]).posterior_["posterior"].sizes["draw"])
 """
 
 
+@pytest.mark.rotating
+@pytest.mark.every_jax
 def test_a_fit_survives_an_unknown_option_a_missing_private_name_and_an_unusable_cache(tmp_path):
     (tmp_path / "file").touch()
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "file" / "cache")}

@@ -61,6 +61,7 @@ def impossible(corpus):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.filterwarnings("ignore:Out-of-support")
 @pytest.mark.parametrize(
     ("model", "cause"),
@@ -148,6 +149,7 @@ def test_a_score_may_not_depend_on_the_other_images_that_are_scored():
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_awkward_names_of_sites_plates_and_categories_are_saved(tmp_path):
     names = "draw", "a/b", "a.b", "theta_0", "<odd>", "caf\udce9"
 
@@ -168,6 +170,7 @@ def test_awkward_names_of_sites_plates_and_categories_are_saved(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_a_fit_outlives_a_checkpoint_that_cannot_be_written(tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
@@ -179,6 +182,7 @@ def test_a_fit_outlives_a_checkpoint_that_cannot_be_written(tmp_path, monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_labels_that_have_no_evidence_are_not_given_in_silence():
     empty = Corpus.from_arrays([[2, 3], []], [np.zeros((2, 2)), []], num_words=6)
     with pytest.warns(UserWarning, match="no features"):
@@ -231,6 +235,7 @@ SharedParts(model=model, num_warmup=30, num_samples=30, progress=False).fit(corp
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.skipif(sys.platform != "linux", reason="it confines a process to two cores")
 def test_a_multivariate_normal_per_image_does_not_deadlock_two_cores():
     subprocess.run([sys.executable, "-c", MATRICES_PER_IMAGE], check=True, timeout=900)

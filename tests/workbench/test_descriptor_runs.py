@@ -61,6 +61,7 @@ def test_planted_parts_flips_and_looks_are_found_and_kept(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_parts_of_birds_follow_their_keypoints(real_data):
     run = SharedParts(model="descriptor_parts", progress=False).fit(real_data / "birds" / "train")
     table = run.explain(real_data / "birds" / "test")

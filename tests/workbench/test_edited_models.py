@@ -146,6 +146,7 @@ def test_a_model_that_ignores_the_category_refuses_to_predict(quick, planted):
 
 
 @pytest.mark.parametrize("inference", ["blocked", "nuts", "svi"])
+@pytest.mark.rotating
 def test_positions_with_three_axes(quick, inference):
     corpus, truth = simulate(num_parts=2, images_per_category=4, features_per_image=25)
     heights = np.random.default_rng(0).normal(2 * truth["assignments"], 0.2)

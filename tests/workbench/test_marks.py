@@ -140,6 +140,7 @@ def test_imputation_is_bayess_rule_without_the_features_own_value(run, mark):
     assert len(run.impute(TEST.drop(columns=mark), mark)) == len(TEST)
 
 
+@pytest.mark.rotating
 def test_imputation_averages_over_an_images_own_sites():
     options = {"model_kwargs": {"shifts": True}, "columns": COLUMNS, "progress": False}
     run = SharedParts(2, model=marked, **options).fit(TRAIN)

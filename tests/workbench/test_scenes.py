@@ -55,6 +55,7 @@ def quantities(sites, z, words, positions, marks):
     return np.array(found, float)
 
 
+@pytest.mark.rotating
 def test_the_sampler_keeps_the_joint_distribution_and_a_wrong_prior_does_not():
     rng, count = np.random.default_rng(0), 2000
     marks = {"object": [["a", "b", "a", "b"][:n] for n in LENGTHS]}

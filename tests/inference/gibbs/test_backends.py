@@ -39,6 +39,7 @@ def _forget_what_was_traced():
 
 @pytest.mark.skipif(not loops.FUSED, reason="the experimental features are off already")
 @pytest.mark.parametrize("kernel", [BlockedGibbs, CollapsedGibbs, CollapsedGibbsEM])
+@pytest.mark.every_jax
 def test_without_the_experimental_features(kernel, planted, monkeypatch):
     fused_text, fused = swept(kernel(shared_parts), planted[0])
     monkeypatch.setattr(loops, "FUSED", False)
@@ -49,6 +50,7 @@ def test_without_the_experimental_features(kernel, planted, monkeypatch):
 
 
 @pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.every_jax
 def test_the_accelerators_path_on_the_cpu(listed, planted, monkeypatch):
     for name, value in {"CORE": 2, "BLOCK": 1, "_is_suited": lambda _: listed}.items():
         monkeypatch.setattr(shortlists, name, value)

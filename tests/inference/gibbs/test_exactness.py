@@ -61,6 +61,7 @@ def log_joint(model, parts, corpus=CORPUS, priors=PRIORS):
     "model", [shared_parts, pytest.param(unshared_parts, marks=pytest.mark.slow), author_topic, lda]
 )
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.every_jax
 def test_assignments_follow_the_enumerated_posterior(kernel, model, unoptimised):
     everything = np.array(list(itertools.product([0, 1], repeat=5)))
     log_joints = np.array([log_joint(model, parts) for parts in everything])
@@ -222,6 +223,7 @@ def test_shortlists_keep_the_enumerated_posterior(model, monkeypatch, unoptimise
 
 
 @pytest.mark.slow
+@pytest.mark.every_jax
 def test_geweke_with_the_overrelaxed_updates_of_a_table(unoptimised, monkeypatch):
     """The priors are strong, since a variate with a small shape is drawn afresh."""
     strong = {

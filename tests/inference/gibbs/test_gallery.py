@@ -1,6 +1,5 @@
 """The edits of `oracles/gallery.py` against their likelihoods in NumPy, which lack `observe`."""
 
-
 import gallery
 import jax
 import literal

@@ -55,6 +55,7 @@ def test_planted_parts_are_recovered_and_one_seed_gives_one_result(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.rotating
 def test_an_empty_part_and_identical_positions_give_finite_draws(kernel, planted, sweeps, priors):
     (corpus, _), kernel = planted, kernel(shared_parts)
     flat = corpus.with_observations(corpus.words * 0, corpus.positions * 0 + 3)
@@ -70,6 +71,7 @@ def test_an_empty_part_and_identical_positions_give_finite_draws(kernel, planted
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("num_parts", "kernels"), [(5, KERNELS), (1, [BlockedGibbs])])
+@pytest.mark.rotating
 def test_tiny_corpora_give_finite_draws(num_parts, kernels, sweeps):
     """More parts than features, or just one; one image a category; an image with no features."""
     corpus = Corpus.from_arrays([[0, 1], [], [1]], [[(0, 0), (1, 2)], [], [(1, 1)]], list("abc"))

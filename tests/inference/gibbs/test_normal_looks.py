@@ -59,6 +59,7 @@ def quantities(draw, z, descriptors, positions):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_the_sampler_keeps_the_joint_distribution_and_not_that_of_noisier_data():
     kernel, z = BlockedGibbs(descriptor_parts), np.zeros(CORPUS.num_features, int)
     first = kernel.init(jax.random.PRNGKey(0), 0, {"assignments": z}, ARGS, KWARGS)

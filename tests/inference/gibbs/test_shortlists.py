@@ -11,6 +11,7 @@ from sharedparts.model.call import ModelCall
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize("kernel", [BlockedGibbs, CollapsedGibbsEM])
 def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
     sizes = {"num_categories": 8, "images_per_category": 8, "features_per_image": 200}
@@ -35,6 +36,7 @@ def test_many_parts_keep_their_numbers_and_their_own_priors(kernel):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_the_warm_up_ends_with_the_models_own_alpha():
     sizes = {"num_categories": 8, "images_per_category": 2, "features_per_image": 100}
     corpus, _ = simulate(num_parts=100, num_words=20, **sizes)

@@ -28,7 +28,7 @@ from sharedparts.inference.reading import read_structure
 from sharedparts.model import author_topic, lda, shared_parts, simulate, unshared_parts
 from sharedparts.model.call import ModelCall
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.rotating]
 CORPUS, TRUTH = simulate(
     num_categories=2, num_parts=3, num_words=6, images_per_category=4, features_per_image=30
 )

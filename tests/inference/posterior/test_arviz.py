@@ -48,6 +48,7 @@ def _close_figures():
     plt.close("all")
 
 
+@pytest.mark.every_jax
 def test_summaries(tree):
     assert azs.summary(tree, group="overview").index.tolist() == [
         "log_joint",
@@ -83,6 +84,7 @@ def test_loo_pit_is_uniform_under_the_true_model(tree):
         assert stats.kstest(values[name].values.ravel(), "uniform").pvalue > 1e-3
 
 
+@pytest.mark.rotating
 def test_loo_and_prior_sensitivity_notice_a_prior_that_is_too_strong(tree):
     wide = to_arviz(sampled(Priors(part_cov_dof=100, part_cov_scale=12.0)), **GROUPS)
     assert azs.loo(tree).n_data_points == len(CORPUS)
@@ -95,6 +97,7 @@ def test_loo_and_prior_sensitivity_notice_a_prior_that_is_too_strong(tree):
 
 
 @pytest.mark.parametrize("site", ["reference", "word_probs"])
+@pytest.mark.rotating
 def test_a_site_can_be_dropped(tree, site):
     mcmc = sampled(extra_fields=(f"~draw.{site}",))
     dropped = to_arviz(mcmc)

@@ -56,6 +56,7 @@ def leave_observed_sites_out_of_scores(patch):
     ],
     ids=lambda x: getattr(x, "__name__", ""),
 )
+@pytest.mark.rotating
 def test_the_audit_finds_a_fault(fault, recipe, check, monkeypatch):
     assert audit(recipe) is None
     fault(monkeypatch)

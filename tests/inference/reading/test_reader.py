@@ -50,6 +50,7 @@ def start(kernel):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize(
     "model", [models.shared_parts, models.unshared_parts, models.author_topic, models.lda]
 )
@@ -59,6 +60,7 @@ def test_the_built_in_models_pass_the_checks_that_they_are_spared(model):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize(
     "replacements",
     [
@@ -77,6 +79,7 @@ def test_the_collapsed_samplers_point_to_the_blocked_one(replacements):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize(
     ("handler", "cause"),
     [
@@ -93,6 +96,7 @@ def test_features_that_do_not_count_once_are_refused(handler, cause):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_a_discrete_site_that_images_share_is_refused_by_name():
     model = edited(*added("r = r * numpyro.sample('moves', dist.Bernoulli(0.5))"))
     with pytest.raises(UnsupportedModelError, match=r"site 'moves'.*Sum it out"):
@@ -102,6 +106,7 @@ def test_a_discrete_site_that_images_share_is_refused_by_name():
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize(
     "place",
     ["OWN_ARRAY[:, None, None] + part_mean", "r[:, None] - r.mean(axis=0) + part_mean"],
@@ -114,6 +119,7 @@ def test_a_model_that_treats_a_lone_image_differently_cannot_score(place):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_an_axis_over_parts_is_found_and_only_a_symmetry_is_relabelled():
     boosted = WEIGHTS, f"{WEIGHTS} * boost"
     prior = "boost = numpyro.sample('boost', dist.LogNormal({}).to_event(1))"
@@ -125,6 +131,7 @@ def test_an_axis_over_parts_is_found_and_only_a_symmetry_is_relabelled():
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 @pytest.mark.parametrize("kernel", [CollapsedGibbs, CollapsedGibbsEM])
 def test_a_scope_and_a_deterministic_site_change_no_draw(kernel):
     def draws(model):

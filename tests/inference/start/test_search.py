@@ -30,6 +30,7 @@ def searched(problem, seeds, rounds=60):
     return [np.asarray(start["assignments"]) for start in starts], searches
 
 
+@pytest.mark.every_jax
 def test_the_bound_of_certain_assignments_is_their_marginal_likelihood():
     corpus = planted_table(2, seed=0, num_points=60, num_axes=3)[0]
     stated = Priors(alpha=0.7, beta=0.3, part_cov_dof=4, part_mean_strength=0.2, origin=[9, 0, 5])
@@ -70,6 +71,7 @@ def test_the_bound_of_certain_assignments_is_their_marginal_likelihood():
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_the_planted_number_of_parts_is_chosen():
     numbers = [2, 3, 4, 5, 7, 8, 10, 12, 14, 15]
     tables = (planted_table(count, seed=100 + count)[0] for count in numbers)

@@ -45,6 +45,7 @@ def test_other_numbers_give_the_same_graph_and_their_own_values():
     ],
     ids=["power", "slice", "order", "jit", "array", "loop", "branch", "checkpoint", "callback"],
 )
+@pytest.mark.every_jax
 def test_compiled_code_is_never_reused_for_another_function(make):
     run = jax.jit(lambda traced: traced(X))
     for k in (1, 2):
@@ -63,6 +64,7 @@ def test_a_function_is_traced_as_it_is_now():
 
 
 @pytest.mark.parametrize("kind", ["jvp", "vjp"])
+@pytest.mark.every_jax
 def test_a_custom_derivative_is_part_of_a_graph(kind):
     def graph_with(sign):
         if kind == "jvp":

@@ -6,6 +6,7 @@ import pytest
 from sharedparts.model.numerics.loops import as_one_kernel, increment, read, tile_by_tile
 
 
+@pytest.mark.every_jax
 def test_one_kernel_survives_vmap_and_an_input_that_goes_unused():
     def histogram(values, unused):
         def visit(index, counts):
@@ -19,6 +20,7 @@ def test_one_kernel_survives_vmap_and_an_input_that_goes_unused():
 
 
 @pytest.mark.parametrize("width", [3, 256, 5000])
+@pytest.mark.every_jax
 def test_tiles_give_the_whole_result_at_any_width(width):
     rows = np.random.default_rng(0).normal(size=(70, width)).astype(np.float32)
     found = jax.jit(lambda x: tile_by_tile(lambda tile: tile.max(axis=1), x, width))(rows)

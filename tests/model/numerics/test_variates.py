@@ -9,6 +9,7 @@ from sharedparts.model.numerics.variates import log_gammas, pick, pick_each, rel
 
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.every_jax
 def test_streams_are_those_of_jax(make_key):
     key = make_key(7)
     ours, theirs = streams.split(key, 3), jax.random.split(key, 3)

@@ -105,6 +105,7 @@ def test_compare_prints_an_object_for_each_algorithm(command, planted, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_compare_prints_a_column_for_each_algorithm(command, planted):
     save_corpus(planted[0], "train.nc")
     arguments = "compare", "train.nc", *QUICK, "--inference", "gibbs-em,blocked"

@@ -80,6 +80,7 @@ def test_a_photo_and_its_reflection_are_held_out_together(planted, folds):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_cross_validation_scores_every_image_once(quick, planted):
     rows = {"default": quick(), "blurred": quick(priors=Priors(beta=1000.0))}
     table = compare(rows, planted[0], folds=2)

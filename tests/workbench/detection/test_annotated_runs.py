@@ -71,6 +71,7 @@ def test_a_box_on_a_difficult_object_counts_neither_way(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_annotations_are_all_that_detection_needs(tmp_path):
     train = voc(discs(tmp_path / "a", 24, 0), tmp_path / "train")
     test = coco(discs(tmp_path / "b", 8, 1), tmp_path / "test")

@@ -27,6 +27,7 @@ def fit(corpus, *args, **settings):
     return SharedParts(*args, **{"reference": False, "progress": False} | settings).fit(corpus)
 
 
+@pytest.mark.every_jax
 def test_the_defaults_choose_the_parts_converge_and_last_through_a_file(tmp_path):
     run = fit(stands([(10, 10), (90, 30)]))
     assert (run.num_parts_, run.inference_, run.num_samples) == (2, "blocked", None)

@@ -155,6 +155,7 @@ def known_spread(corpus, num_parts):
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_refined_intervals_have_their_stated_coverage():
     """Overlapping parts that are drawn from the prior, so that 80% intervals cover 80%."""
     rng, covered = np.random.default_rng(0), []
@@ -175,6 +176,7 @@ def test_refined_intervals_have_their_stated_coverage():
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_a_model_that_gibbs_refuses_is_refined_by_nuts():
     def tempered(corpus):
         with numpyro.plate("part", 2):

@@ -55,6 +55,7 @@ def test_a_photos_rows_are_in_its_pixels_and_add_up_to_its_margin(toy_run, toys)
 
 
 @pytest.mark.slow
+@pytest.mark.rotating
 def test_abstaining_keeps_its_rate_and_catches_foreign_images(quick, tmp_path):
     corpus = simulate(images_per_category=200, features_per_image=30)[0]
     train, test = corpus.split(0.6)

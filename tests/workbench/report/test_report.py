@@ -83,6 +83,7 @@ def test_a_report_does_without_moved_photos_and_test_data(toy_run, tmp_path):
     ],
     ids=["unshared", "author-topic", "lda", "aligned", "svi"],
 )
+@pytest.mark.rotating
 def test_other_runs_get_the_sections_that_apply(quick, planted, tmp_path, settings, sections, text):
     write_report(quick(**settings).fit(planted[0]), tmp_path / "a.html", test=planted[1])
     page = Page(tmp_path / "a.html")

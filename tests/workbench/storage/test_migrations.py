@@ -43,6 +43,7 @@ def path_of(name):
     return Path(__file__).parent / f"{name}.nc"
 
 
+@pytest.mark.every_jax
 def test_version_1_files_open_whole():
     """These files were made from drawn photos. Never remake them: migrate instead."""
     run, corpus = load(VERSION_1 / "run.nc"), load_corpus(VERSION_1 / "corpus.nc")
@@ -68,6 +69,7 @@ def test_a_version_1_run_extends():
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.slow
+@pytest.mark.every_jax
 def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name, tmp_path):
     expected, test = RUNS[name], load_corpus(path_of(name).with_name("held_out.nc"))
     stem = path_of(name).stem
@@ -101,6 +103,7 @@ def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name
 @pytest.mark.parametrize(
     "name", sorted(RUNS.keys() - {"version_1/added", "version_3/without_observe"})
 )
+@pytest.mark.rotating
 def test_each_goes_on_from_where_it_stopped(name):
     path = path_of(name)
     run = load(path, model=MODELS.get(path.stem))
@@ -117,6 +120,7 @@ def test_each_goes_on_from_where_it_stopped(name):
 
 
 @pytest.mark.slow
+@pytest.mark.every_jax
 def test_a_version_2_checkpoint_of_an_edited_model_is_finished(tmp_path):
     finished = load(VERSION_2 / "popular.nc")
     checkpoint = shutil.copy(VERSION_2 / "popular.checkpoint", tmp_path)
@@ -135,6 +139,7 @@ def test_a_version_2_run_refuses_another_function():
 @pytest.mark.slow
 @pytest.mark.parametrize("digest_differs", [False, True])
 @pytest.mark.parametrize("made_with", ["jax_0.10", "jax_0.12"])
+@pytest.mark.every_jax
 def test_a_run_knows_its_function_under_another_version_of_jax(
     made_with, digest_differs, monkeypatch
 ):
