@@ -131,8 +131,10 @@ def surrogates_of(problem: Problem) -> list[Surrogate]:
             count = mark.table.values.shape[-1]
             codes = np.nan_to_num(values, nan=count).astype(np.int32)
             categorical.append(Levels(codes, _concentration(problem, mark.table, 0.5, count)))
-        elif not np.isnan(values).all():
-            gaussian.append(_measured(np.log(values) if mark.is_log else values))
+        else:
+            # A value outside the support counts as missing here. The sampler reports it.
+            values = np.log(np.where(values > 0, values, np.nan)) if mark.is_log else values
+            gaussian += [] if np.isnan(values).all() else [_measured(values)]
 
     alpha = _concentration(problem, mixture.weights, priors.alpha, 1)
     sources, rows, likeness = program.sources(mixture.weights), corpus.category_index, None

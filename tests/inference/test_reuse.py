@@ -196,12 +196,14 @@ def test_jaxs_variable_turns_on_a_disk_cache_that_is_never_stale(tmp_path):
 
 
 HINDERED = """
-import jax, jax._src.config, numpyro
-del jax._src.config.__dict__["persistent_cache_min_compile_time_secs"]
-from sharedparts import SharedParts
+import contextlib, sys, jax, numpyro
+private, sys.modules["jax._src.config"] = sys.modules["jax._src.config"], None
 from sharedparts.model import simulate
 from sharedparts.model.numerics import compilation
+sys.modules["jax._src.config"] = private  # JAX itself still needs it.
+from sharedparts import SharedParts
 
+assert compilation._caching_threshold is contextlib.nullcontext
 compilation._UNOPTIMISED["xla_no_such_option"] = True
 run = SharedParts(2, model="author_topic", num_warmup=2, num_samples=3, progress=False)
 print(run.fit(simulate()[0]).posterior_["posterior"].sizes["draw"])
@@ -210,7 +212,7 @@ print(run.fit(simulate()[0]).posterior_["posterior"].sizes["draw"])
 
 @pytest.mark.rotating
 @pytest.mark.every_jax
-def test_a_fit_survives_an_unknown_option_a_missing_private_name_and_an_unusable_cache(tmp_path):
+def test_a_fit_survives_an_unknown_option_a_missing_private_module_and_an_unusable_cache(tmp_path):
     (tmp_path / "file").touch()
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "file" / "cache")}
     assert int(subprocess.check_output([sys.executable, "-c", HINDERED], env=environment)) == 3

@@ -107,7 +107,7 @@ def test_parts_that_differ_by_their_marks_are_found_and_matched(run):
     np.testing.assert_allclose(means["delay"][0], means["delay"][1], atol=0.1)
     np.testing.assert_allclose(np.sort(means["rate"]), [[1, 4]] * 2, atol=0.4)
     moves = describe_moves(run.posterior_).set_index("sites")["move"]
-    assert (moves["delay"], moves["feet"]) == ("normal draw", "Dirichlet draw")
+    assert (moves["delay"], moves["feet"]) == ("normal draw", "overrelaxed Dirichlet draw")
     with pytest.raises(UnsupportedModelError, match="'seconds' is a mark"):
         SharedParts(2, model=marked, columns=COLUMNS, inference="collapsed").fit(TRAIN)
 
