@@ -64,6 +64,9 @@ class Elliptical:
         def of_entries(position: Array, entries: list[Any]) -> Array:
             mean, (precision, log_peak), *tails, _ = entries
             distance = matrices.quadratic(precision, [position[i] - m for i, m in enumerate(mean)])
+            # An empty part can draw a covariance so nearly singular that rounding makes this hugely
+            # negative, and the part would then take features from far away.
+            distance = jnp.abs(distance)
             if not tails:
                 return log_peak - distance / 2
             per_dof, power, gain = tails[0]

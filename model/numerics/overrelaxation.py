@@ -68,4 +68,5 @@ def choices(
     within = (uniforms - _FRESH) / (1 - _FRESH)
     level = sum(jnp.clip(part - current + within, 0, 1) * x for part, x in enumerate(columns))
     level = jnp.where(within > 0, level, uniforms / _FRESH * totals[-1])
+    level = jnp.minimum(level, totals[-1])  # Rounding must not carry it past every likely part.
     return sum(((total < level).astype(jnp.int32) for total in totals[:-1]), 0 * current)

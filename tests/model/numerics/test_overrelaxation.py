@@ -37,3 +37,12 @@ def test_choices_keep_their_distribution_exactly_and_seldom_stay():
     transitions = np.array([np.bincount(each, minlength=5) for each in moves]) / COUNT
     np.testing.assert_allclose(shares @ transitions, shares, atol=1e-4)
     assert shares @ transitions.diagonal() < (shares @ shares) / 2
+
+
+def test_rounding_never_gives_a_choice_of_negligible_weight():
+    weights = np.random.default_rng(0).random((COUNT, 6), np.float32)
+    weights[:, [0, -1]] = 1e-30
+    for level in np.float32([2**-24, 0.05, 0.05 + 2**-24, 1 - 2**-24]):
+        for current in np.int32([1, 4]):
+            chosen = jax.jit(overrelaxation.choices)(weights, np.full(COUNT, current), level)
+            assert {*np.unique(chosen)} <= {1, 2, 3, 4}
