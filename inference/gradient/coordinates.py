@@ -52,6 +52,12 @@ def potential(problem: Problem, coordinates: Draw) -> Array:
     return -sum((term.sum() for term in terms), jnp.zeros(()))
 
 
+def is_from_search(problem: Problem, given: Draw) -> bool:
+    """Whether `given` holds only what a search finds: assignments, and any reference positions."""
+    others = given.keys() - {"assignments", problem.structure.roles.get("reference")}
+    return "assignments" in given and not others
+
+
 def start(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]:
     """Return a starting point in these coordinates, and a rough posterior variance for each.
 
@@ -59,7 +65,7 @@ def start(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]
     variances come from a short preliminary Gibbs run, which begins at any given assignments.
     """
     missing = [name for name in problem.program.latent if name not in given]
-    if given and missing and "assignments" not in given:
+    if given and missing and not is_from_search(problem, given):
         raise ValueError(
             f"init_params needs a value for every latent site, but has none for {missing[0]!r}. "
             "Add one, or leave out init_params to let the sampler choose its own starting point."

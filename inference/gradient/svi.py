@@ -55,7 +55,7 @@ class MeanFieldSVI(GradientKernel):
     def first_state(
         self, key: PRNGKeyArray, problem: Problem, num_warmup: int, given: Draw
     ) -> SVIState:
-        if given and "assignments" not in given:
+        if given and not coordinates.is_from_search(problem, given):
             raise ValueError("SVI chooses its own starting point, so leave out init_params.")
         if params := problem.program.recording.params:
             raise UnsupportedModelError(

@@ -115,3 +115,5 @@ def test_options_that_cannot_be_honoured_are_named():
         mcmc.run(jax.random.key(0), CORPUS, 4)
     with pytest.raises(ValueError, match="init_params"):
         algorithms()["svi"](shared_parts).init(jax.random.key(0), 1, {"x": 0}, (CORPUS, 4), {})
+    with pytest.raises(ValueError, match="a value for every latent site"):
+        algorithms()["nuts"](shared_parts).init(jax.random.key(0), 1, {"x": 0}, (CORPUS, 4), {})
