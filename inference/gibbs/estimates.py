@@ -63,9 +63,10 @@ def sample_assignments(
             draw = {name: values[-1] for name, values in mcmc.get_samples().items()}
             parts = sample_assignments(jax.random.key(1), draw, corpus)
     """
-    sites = {name: np.asarray(x) for name, x in draw.items()}
-    call, _ = call_for(model, corpus, sites, model_kwargs)
-    if missing := call.program.latent.keys() - sites.keys():
+    # Only the shapes are needed to find the model's arguments, so the draw may be traced.
+    blanks = {name: np.zeros(np.shape(x)) for name, x in draw.items()}
+    call, _ = call_for(model, corpus, blanks, model_kwargs)
+    if missing := call.program.latent.keys() - draw.keys():
         raise ValueError(f"The draw lacks the site {min(missing)!r}. Give a value of every site.")
     return draw_assignments(rng_key, mixture_at(call.program, draw), corpus)
 

@@ -143,6 +143,8 @@ def test_lda_is_told_from_author_topic_with_as_many_images_as_categories():
     assert sample_assignments(key, draw, corpus, model=author_topic).tolist() == [1, 1, 0]
     with pytest.raises(ValueError, match="model="):
         sample_assignments(key, draw, corpus)
+    of_each = jax.jit(jax.vmap(lambda x: sample_assignments(key, x, corpus, model=lda)))
+    assert of_each({name: np.stack([x, x]) for name, x in draw.items()}).tolist() == [[0, 0, 1]] * 2
 
     call = ModelCall(lda, (corpus, 2), {})
     structure = read_structure(call)
