@@ -73,7 +73,11 @@ Chains = Annotated[
     int | None, Option(help="The number of chains.", show_default="2, or 4 for a table")
 ]
 Warmup = Annotated[
-    int | None, Option(help="The number of iterations before the first draw.", show_default="100")
+    int | None,
+    Option(
+        help="The number of iterations before the first draw.",
+        show_default="100, or more for a table",
+    ),
 ]
 SearchRounds = Annotated[
     int | None,
@@ -82,7 +86,10 @@ SearchRounds = Annotated[
         show_default="suits the data",
     ),
 ]
-Draws = Annotated[int | None, Option(help="The number of draws per chain.", show_default="100")]
+Draws = Annotated[
+    int | None,
+    Option(help="The number of draws per chain.", show_default="100, or more for a table"),
+]
 Seed = Annotated[int, Option(help="The random seed.")]
 Mirror = Annotated[bool, Option("--mirror", help="Also use each photo's left-right reflection.")]
 Strict = Annotated[
