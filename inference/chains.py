@@ -212,7 +212,8 @@ class Chains:
             starts = kernel.searches.starts(
                 keys, problem, given, 0 if history else rounds, announce
             )
-            search, kernel.search_rounds = kernel.searches.record(len(keys)), 0
+            search = kernel.searches.record(len(keys))
+            kernel.search_rounds = 0  # A subclass starts through `init`, which would search again.
         if history is None:
             return list(map(start, keys, starts)), search
         # Begin with a new state, and overwrite each field that `history` has. A history that was

@@ -96,10 +96,8 @@ class BlockedGibbs(GibbsKernel):
             order, followed by the user's own moves.
         """
         # A move of the user's might sum the assignments out, or integrate a site out.
-        given_z, replaced = (
-            exact_moves(structure, may_overrelax=not self.own_moves),
-            self._replaced(),
-        )
+        given_z = exact_moves(structure, may_overrelax=not self.own_moves)
+        replaced = self._replaced()
         # A site that another step integrates out must be redrawn afterwards, so its built-in move
         # is kept even if the user asked to replace it.
         replaced -= {

@@ -57,9 +57,9 @@ class Searches:
             if not all(each.optima.kept for searches in banks for each in searches):
                 return self.starts(keys, problem, given, 0)
             for key, *own in zip(keys, *banks, strict=True):
-                self._optima.pop(
-                    name := _name(jax.random.key_data(key)), None
-                )  # The latest go last.
+                # `record` reads the last entries, so a key that is used again must move to the end.
+                name = _name(jax.random.key_data(key))
+                self._optima.pop(name, None)
                 self._optima[name] = [each.optima for each in own]
         if problem.structure.has_estimates and not problem.structure.relabels:
             announce("Numbering the parts")
@@ -69,13 +69,11 @@ class Searches:
         return [each | given for each in found]
 
     def record(self, num_chains: int) -> Draw:
-        """Return the `record_of` the latest searches, which is empty if there were none."""
+        """Summarise the latest searches with `record_of`. Without any, the result is empty."""
         chains = list(self._optima.values())[-num_chains:]
-        return (
-            record_of([*zip(self._probes, zip(*chains, strict=True), strict=True)])
-            if chains
-            else {}
-        )
+        if not chains:
+            return {}
+        return record_of([*zip(self._probes, zip(*chains, strict=True), strict=True)])
 
     def _add(self, key: Any, bank: Any, score: Any, probed: Any) -> None:
         own = self._optima.setdefault(_name(key), [Optima() for _ in self._probes])

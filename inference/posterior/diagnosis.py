@@ -304,9 +304,9 @@ def _different_modes(tree: xr.DataTree, unmixed: list[Mixing], agreement: Agreem
 
 
 def _unvisited(tree: xr.DataTree) -> tuple[float, ...]:
-    return (
-        tuple(np.asarray(tree["search"]["unvisited"]).tolist()) if "search" in tree.children else ()
-    )
+    if "search" not in tree.children:
+        return ()
+    return tuple(np.asarray(tree["search"]["unvisited"]).tolist())
 
 
 def _about_searches(tree: xr.DataTree) -> Iterator[str]:

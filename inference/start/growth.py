@@ -35,9 +35,8 @@ def grown(
             lambda: jnp.broadcast_to(0.9 * newcomers[:, ranked[num_born], None], shares.shape),
         )
         taken, vacant = shares * claims, shares.max(axis=0).argmin()
-        return jnp.where(
-            columns == vacant, taken.sum(1)[:, None], shares - taken
-        ), num_born + ~is_split
+        shares = jnp.where(columns == vacant, taken.sum(1)[:, None], shares - taken)
+        return shares, num_born + ~is_split
 
     return fit._replace(responsibilities=jax.lax.fori_loop(0, count, add_one, (shares, 0))[0])
 

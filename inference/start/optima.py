@@ -57,11 +57,10 @@ class Optima:
 
     def is_rival(self, score: float, probed: Probed) -> bool:
         """Whether an optimum scores at least nearly as well as the best, and has new parts."""
-        is_close = score > (self.kept[0][0] - CLOSE if self.kept else -np.inf)
-        return is_close and not any(have_same_parts(probed, other) for _, other in self.kept)
+        return self._is_close(score) and not any(have_same_parts(probed, x) for _, x in self.kept)
 
     def add(self, score: float, probed: Probed) -> None:
-        if not score > (self.kept[0][0] - CLOSE if self.kept else -np.inf):
+        if not self._is_close(score):
             return
         same = [have_same_parts(probed, other) for _, other in self.kept]
         if any(other >= score for other, _ in itertools.compress(self.kept, same)):
@@ -69,6 +68,9 @@ class Optima:
         others = (each for each, is_same in zip(self.kept, same, strict=True) if not is_same)
         ranked = sorted([(score, probed), *others], key=lambda each: -each[0])[:_MOST_KEPT]
         self.kept = [each for each in ranked if each[0] > ranked[0][0] - CLOSE]
+
+    def _is_close(self, score: float) -> bool:
+        return score > (self.kept[0][0] - CLOSE if self.kept else -np.inf)
 
 
 def record_of(banks: Sequence[tuple[np.ndarray, Sequence[Optima]]]) -> dict[str, np.ndarray]:

@@ -42,6 +42,7 @@ _TABLE_BUDGET, _BUDGET = 8e7, 8e6
 _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 256
 # Scores within this many nats count as equal.
 _TIE = 1.5
+# Searches that tie stop once their rounds without gain add up to this many times `_patience`.
 _SHARED_PATIENCE = 2.5
 # When the number of parts is chosen, each must raise the log evidence by this many nats for every
 # feature beyond the first few thousand.

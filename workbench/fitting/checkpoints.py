@@ -46,8 +46,8 @@ class Checkpoint:
         with opened(self.path, "checkpoint") as tree:
             saved = json.loads(tree.attrs["settings"])
             for name, value in self._task.recipe.items():
-                is_open = name == "num_samples" and self._task.recipe["most_draws"]
-                if saved.get(name) != value and not is_open:
+                may_have_grown = name == "num_samples" and self._task.recipe["most_draws"]
+                if saved.get(name) != value and not may_have_grown:
                     raise self._mismatch(
                         f"other settings: {name} was {saved.get(name)}, not {value}"
                     )

@@ -141,14 +141,15 @@ def features_for(settings: Settings) -> str | FeatureType | None:
 def counts_for(settings: Settings, corpus: Corpus) -> dict[str, int | None]:
     """Return the numbers of chains and iterations, with defaults that suit the kind of data.
 
-    `most_draws` is set if the number of samples is only that of a first round.
+    If the chains are to run until they converge, `num_samples` is the length of their first round
+    and `most_draws` is the most that they keep. Otherwise `most_draws` is None.
     """
     defaults = _TABLE_COUNTS if corpus.columns else _COUNTS
     if corpus.columns and settings.inference not in ("auto", "blocked", "collapsed", "gibbs-em"):
         defaults = _TABLE_GRADIENT_COUNTS
     stated = {name: int(x) for name in defaults if (x := getattr(settings, name)) is not None}
-    is_open = corpus.columns and settings.num_samples is None
-    return defaults | stated | {"most_draws": _MOST_DRAWS if is_open else None}
+    runs_until_converged = corpus.columns and settings.num_samples is None
+    return defaults | stated | {"most_draws": _MOST_DRAWS if runs_until_converged else None}
 
 
 def recipe(settings: Settings) -> dict[str, Any]:

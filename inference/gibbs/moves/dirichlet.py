@@ -32,9 +32,8 @@ def dirichlet_draw(step: Step) -> Move:
     def update(key: PRNGKeyArray, problem: Problem, state: State) -> tuple[State, float]:
         found = concentration(problem, state)
         if step.overrelaxed:
-            return state.with_values(
-                {name: overrelaxation.dirichlet(key, found, state.draw[name])}
-            ), 1.0
+            reflected = overrelaxation.dirichlet(key, found, state.draw[name])
+            return state.with_values({name: reflected}), 1.0
         return state.with_values(as_site(dirichlet(key, found))), 1.0
 
     def mode(problem: Problem, state: State) -> Draw:
