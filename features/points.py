@@ -19,8 +19,10 @@ _ROUNDED_NAME = r"\d([.,]\d+)?E\+\d\d"
 
 def read_points(table: Path, columns: Columns) -> pd.DataFrame:
     """Read the table, indexed by line number. Cells stay text unless they must hold numbers."""
-    frame, separator = _cells(table, [columns.image, columns.word, *columns.position])
-    for name in (x for x in (columns.image, columns.word, columns.label) if x in frame):
+    frame, separator = _cells(table, [*columns.group, *columns.position])
+    for name in dict.fromkeys(
+        x for x in (*columns.group, columns.word, columns.label) if x in frame
+    ):
         cells = frame[name].map(lambda cell: unicodedata.normalize("NFC", cell))
         rounded = cells.str.fullmatch(_ROUNDED_NAME)
         _refuse(

@@ -261,8 +261,15 @@ def advanced(kernel: Any, problem: Problem, state: Any, count: int) -> tuple[Any
 
 
 def work_of(corpus: Corpus, structure: Structure) -> int:
-    """Estimate the cost of a sweep as features × (parts + entries per descriptor)."""
-    return corpus.num_features * (structure.num_parts + corpus.num_entries)
+    """Estimate the cost of a sweep as features × (parts + entries per descriptor).
+
+    Integrating out each image's own weights makes it about three times as high.
+    """
+    return (
+        corpus.num_features
+        * (structure.num_parts + corpus.num_entries)
+        * (3 if structure.urn else 1)
+    )
 
 
 def _capacity(kernel: Any, state: Any) -> int:

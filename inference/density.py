@@ -43,6 +43,7 @@ from sharedparts.model.marks import Mark
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.position_families import PositionFamily, has_statistics
+from sharedparts.model.rows import Owner
 from sharedparts.model.structure import Structure
 from sharedparts.model.tabulation import Tabulated
 
@@ -124,7 +125,7 @@ def likelihood_terms(
             summed = partial(_feature_terms, mixture, family, span, observed)
             cells = shards.map(summed, statistics.batches)
         padding = [(0, 0), (span.start, mixture.num_parts - span.stop), (0, 0)]
-        rows = owner if isinstance(family, Diagonal) else "image"
+        rows = owner if isinstance(family, Diagonal) else _rows_of_cells(mixture, family)
         terms[name] = Term(jnp.pad(cells, padding[: cells.ndim]), (rows, "component"))
 
     for name, family, span in families_of(mixture):
@@ -248,10 +249,18 @@ def _gaussian_form(
 
     Means are measured from the anchors (see `Statistics`), which limits rounding error in float32.
     """
-    size, sums = anchors.shape[-1], sums[:, span]
+    size, sums, anchors = anchors.shape[-1], sums[:, span], anchors[:, span]
+    loc, cov = family.loc.by_image(mixture.categories), family.cov.by_image(mixture.categories)
+    if _rows_of_cells(mixture, family) == "all":
+        sums, anchors = sums.sum(axis=0, keepdims=True), anchors[:1]
     count, mean = sums[..., 0], sums[..., 1 : 1 + size] / jnp.maximum(sums[..., :1], 1)
     scatter = [[count] * size for _ in range(size)]
     for power, (i, j) in enumerate(combinations_with_replacement(range(size), 2), start=1 + size):
         scatter[i][j] = scatter[j][i] = sums[..., power] - sums[..., 1 + i] * mean[..., j]
-    loc = family.loc.by_image(mixture.categories) - anchors[:, span]
-    return Gaussians(loc, family.cov.by_image(mixture.categories), mean, count, scatter)
+    return Gaussians(loc - anchors, cov, mean, count, scatter)
+
+
+def _rows_of_cells(mixture: Mixture, family: PositionFamily) -> Owner:
+    """Say whose cells a family's term has. Images that share all its parameters are pooled."""
+    is_shared = has_statistics(family) and family.loc.owner == family.cov.owner == "all"
+    return "all" if is_shared and len(mixture.categories) > 1 else "image"

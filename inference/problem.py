@@ -142,13 +142,15 @@ class Problem:
         return draw | {structure.roles[r]: x for r, x in by_role.items() if structure.samples(r)}
 
     def holding(self, structure: Structure, values: Draw) -> Problem:
-        """Return a copy of a conjugate problem in which more sites are held fixed.
+        """Return a copy of the problem in which more sites are held fixed.
 
         Args:
             structure: The new structure, which must no longer list those sites as sampled.
             values: The values at which to hold them, by site name.
         """
-        held, priors = self.held | values, self.priors
+        held, priors = self.held | values, self.conjugate_priors
+        if priors is None:
+            return dataclasses.replace(self, structure=structure, held=held)
         by_role = {role: held[name] for role, name in structure.roles.items() if name in held}
         fixed = Parameters.of(by_role, structure.unshared)
 

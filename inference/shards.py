@@ -225,6 +225,9 @@ def _pooled_scales(corpus: Corpus, gathered: Callable[[Any], np.ndarray]) -> dic
     found = {"spread": np.sqrt(variance.mean() or 1.0), "centre": centre}
     if corpus.axis_spreads is not None:
         found["axis_spreads"] = np.sqrt(np.where(variance > 0, variance, 1))
+        found["least_scatter"] = of_all(corpus.least_scatter).min(axis=0)
+    # The first process's marks stand for all, since they only set weak priors.
+    found["mark_summaries"] = jax.tree.map(lambda x: of_all(x)[0, 0], corpus.mark_summaries)
     if corpus.descriptor_scale is not None:
         squares = of_all(corpus.descriptor_scale)[:, 0] ** 2
         found["descriptor_scale"] = np.sqrt(np.average(squares, weights=counts))

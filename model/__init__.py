@@ -8,6 +8,7 @@ from sharedparts.model.priors import Priors
 from sharedparts.model.scene_model import scene_parts
 from sharedparts.model.scoring.likelihood import log_likelihood
 from sharedparts.model.simulation import simulate
+from sharedparts.model.table_model import varying_weights
 
 __all__ = [
     "Corpus",
@@ -22,4 +23,5 @@ __all__ = [
     "shared_parts",
     "simulate",
     "unshared_parts",
+    "varying_weights",
 ]

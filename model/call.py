@@ -14,13 +14,22 @@ from sharedparts.model.numerics.precision import float64_is_on, precision
 from sharedparts.model.priors import check_static
 from sharedparts.model.program import Draw, Program
 from sharedparts.model.scene_model import scene_parts
+from sharedparts.model.table_model import varying_weights
 
 __all__ = ["NAMED_MODELS", "Draw", "Model", "ModelCall"]
 
 Model = Callable[..., object]
 
 # The models that the estimator, the command and run files can refer to by name.
-_BUILT_IN = shared_parts, unshared_parts, author_topic, lda, descriptor_parts, scene_parts
+_BUILT_IN = (
+    shared_parts,
+    varying_weights,
+    unshared_parts,
+    author_topic,
+    lda,
+    descriptor_parts,
+    scene_parts,
+)
 NAMED_MODELS: dict[str, Model] = {model.__name__: model for model in _BUILT_IN}
 
 

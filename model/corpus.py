@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -19,6 +20,7 @@ from sharedparts.model import frames
 from sharedparts.model.frames import ColumnNames, Columns
 from sharedparts.model.numerics.precision import needs_float64
 from sharedparts.model.provenance import Provenance
+from sharedparts.model.scales import Summary, least_scatter, spread_of
 from sharedparts.model.validation import (
     checked_covariates,
     checked_descriptors,
@@ -34,7 +36,10 @@ UNLABELLED = "(no label)"  # The one category of a fit to images without labels.
 # The name of the mark that says which object of a scene a feature belongs to.
 OBJECT = "object"
 # The fields that summarise the training data, and that a fitted model keeps for any new images.
-SCALES = "spread", "centre", "axis_spreads", "descriptor_scale"
+SCALES = (
+    *("spread", "centre", "descriptor_scale", "axis_spreads", "least_scatter"),
+    *("covariate_summaries", "mark_summaries"),
+)
 
 
 class NoDescriptorsError(ValueError):
@@ -84,6 +89,11 @@ class Corpus:
         mark_values: The `marks` as numbers. A text value is replaced by the index of its level.
         levels: The contents of `mark_levels`, as (name, levels) pairs.
         axis_spreads: For a table of points, the standard deviation along each axis.
+        least_scatter: For a table of points, the default `part_cov_scale` along each axis. It is
+            small enough not to widen the tightest cluster, and allows for rounded positions.
+        covariate_summaries: The `mean` and the `sd` of each covariate, for standardising it.
+        mark_summaries: The same for each numeric mark, with its `kind`: "binary", "positive" or
+            "real". Those of a positive mark describe its logarithm.
     """
 
     words: Any
@@ -106,6 +116,9 @@ class Corpus:
     mark_values: dict[str, Any] = dataclasses.field(default_factory=dict)
     levels: tuple[tuple[str, tuple[Any, ...]], ...] = _static(())
     axis_spreads: Any = None
+    least_scatter: Any = None
+    covariate_summaries: dict[str, Summary] = dataclasses.field(default_factory=dict)
+    mark_summaries: dict[str, Summary] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # JAX also rebuilds a corpus from placeholders or from batched arrays, whose shapes would
@@ -186,13 +199,16 @@ class Corpus:
         lengths = [len(image_words) for image_words, _ in images]
         if num_words is None:
             num_words = flat_words.max(initial=0) + 1
+        vectors = checked_descriptors(names, lengths, descriptors)
         corpus = cls(
             words=flat_words if has_words else None,
             positions=flat_positions,
             **_layout(lengths),
-            **_described(checked_descriptors(names, lengths, descriptors)),
+            descriptors=vectors,
+            num_entries=0 if vectors is None else vectors.shape[1],
             category_index=category_index,
-            **_located(flat_positions),
+            spread=None,
+            centre=None,
             categories=known,
             num_words=int(num_words) * has_words,
             provenance=Provenance(tuple(names), "", vocabulary, _sizes(image_sizes, len(names))),
@@ -216,8 +232,8 @@ class Corpus:
         num_words: int | None = None,
         *,
         categories: Iterable[Hashable] | None = None,
-        image: Hashable | None = None,
-        word: Hashable | None = None,
+        image: ColumnNames | None = None,
+        word: Hashable | EllipsisType | None = ...,
         position: ColumnNames | None = None,
         label: Hashable | None = None,
         covariates: ColumnNames | None = None,
@@ -241,8 +257,10 @@ class Corpus:
             num_words: The size of the vocabulary. If you give it, integer types are read as codes
                 from 0 to `num_words - 1` rather than as names.
             categories: The distinct labels in order. By default they are sorted.
-            image: The column that names each point's group. The default is "image".
-            word: The column of the points' types, as text or numbers. The default is "word".
+            image: The column that names each point's group. The default is "image". Several
+                columns name a group together, as a subject and a condition do.
+            word: The column of the points' types, as text or numbers, or None for points without
+                types. The default is "word", if there is one.
             position: The columns of the position, one per axis. The default is "x" and "y".
             label: The column of the groups' categories. The default is "label", if there is one.
             covariates: Columns of numbers that are constant within each group.
@@ -252,6 +270,8 @@ class Corpus:
             A corpus with one image per group, in order of first appearance. The points within a
             group keep their order.
         """
+        if word is ...:
+            word = "word" if "word" in frame else None
         keywords = image, word, position, label, covariates, marks
         columns = Columns.of(dict(zip(Columns._fields, keywords, strict=True)))
         if label is None and "label" in frame and "label" not in columns.used:
@@ -284,7 +304,9 @@ class Corpus:
             )
         headings, images = self.columns or Columns(), self.image_index
         words = np.asarray(self.word_names)[self.words] if self.word_names else self.words
-        found = {headings.image: np.asarray(self.names)[images], headings.word: words}
+        keys = np.array(frames.group_keys(self.names, headings))[images]
+        found = dict(zip(headings.group, keys.T, strict=True))
+        found |= {} if headings.word is None else {headings.word: words}
         found |= dict(zip(headings.position, self.positions.T, strict=True))
         if self.categories:
             found["label" if headings.label is None else headings.label] = self.labels[images]
@@ -418,9 +440,8 @@ class Corpus:
             covariates={name: np.asarray(rows)[images] for name, rows in self.covariates.items()},
         )
         sizes = None if self.image_sizes is None else _sizes(self.image_sizes[images], len(images))
-        return with_provenance(
-            chosen, names=tuple(self.names[m] for m in images), image_sizes=sizes
-        )
+        names = tuple(self.names[m] for m in images)
+        return with_scales(with_provenance(chosen, names=names, image_sizes=sizes))
 
     def split(self, test_size: float = 0.25, *, seed: int = 0) -> tuple[Corpus, Corpus]:
         """Split the images at random into a training and a test corpus, stratified by category.
@@ -562,7 +583,7 @@ class Corpus:
                 corpus = corpus.with_covariates(year=[2001, 2004, 2004])
         """
         added = _covariates(self.names, covariates)
-        return dataclasses.replace(self, covariates=self.covariates | added)
+        return with_scales(dataclasses.replace(self, covariates=self.covariates | added))
 
     def with_categories(self, categories: Sequence[Hashable]) -> Corpus:
         """Renumber the categories, for example to make a test corpus match a training corpus.
@@ -589,20 +610,41 @@ def with_provenance(corpus: Corpus, **changes: Any) -> Corpus:
 def with_features(corpus: Corpus, is_kept: NDArray[np.bool_]) -> Corpus:
     """Return the same images with only the features for which `is_kept` is true."""
     lengths = np.bincount(corpus.image_index[is_kept], minlength=len(corpus))
-    return _with_layout(corpus, is_kept, lengths)
+    return with_scales(_with_layout(corpus, is_kept, lengths))
 
 
 def _with_layout(corpus: Corpus, features: NDArray[Any], lengths: ArrayLike) -> Corpus:
     """Keep the chosen features, as images of these lengths."""
-    if corpus.positions is None:
-        return dataclasses.replace(corpus, **_layout(lengths))
-    kept = with_observations_at(corpus, features)
+    return dataclasses.replace(with_observations_at(corpus, features), **_layout(lengths))
+
+
+def with_scales(corpus: Corpus) -> Corpus:
+    """Compute the `SCALES` from the corpus's own data. Without observations it keeps them."""
+    if (positions := corpus.positions) is None:
+        return corpus
+    positions, found = np.asarray(positions), dict[str, Any]()
+    found["spread"] = spread_of(positions)
+    found["centre"] = positions.mean(axis=0) if len(positions) else np.zeros(corpus.num_axes)
+    if corpus.columns:
+        found["axis_spreads"] = spreads = np.array([spread_of(x[:, None]) for x in positions.T])
+        found["least_scatter"] = least_scatter(positions, spreads)
+    if (vectors := corpus.descriptors) is not None:
+        squares = np.einsum("ij,ij->i", vectors, vectors).sum(dtype=float)
+        found["descriptor_scale"] = np.sqrt(squares / vectors.size) if squares else np.float64(1)
+    numeric = corpus.mark_values.keys() - corpus.mark_levels.keys()
     return dataclasses.replace(
-        as_table(kept, kept.word_names, kept.columns),
-        **_located(kept.positions),
-        **_layout(lengths),
-        **_described(kept.descriptors),
+        corpus,
+        **found,
+        covariate_summaries={
+            name: Summary.of_covariate(x) for name, x in corpus.covariates.items()
+        },
+        mark_summaries={name: Summary.of_mark(corpus.mark_values[name]) for name in numeric},
     )
+
+
+def with_scales_of(train: Corpus, corpus: Corpus) -> Corpus:
+    """Give a corpus the training corpus's `SCALES`, so that a model treats it as in the fit."""
+    return dataclasses.replace(corpus, **{name: getattr(train, name) for name in SCALES})
 
 
 def with_observations_at(corpus: Corpus, indices: NDArray[Any]) -> Corpus:
@@ -618,16 +660,12 @@ def with_marks(corpus: Corpus, marks: Mapping[str, Any]) -> Corpus:
     for name, flat in marks.items():
         values[name], levels[name] = frames.coded_mark(name, flat)  # type: ignore[assignment]
     pairs = tuple(sorted(pair for pair in levels.items() if pair[1] is not None))
-    return dataclasses.replace(corpus, mark_values=values, levels=pairs)
+    return with_scales(dataclasses.replace(corpus, mark_values=values, levels=pairs))
 
 
 def as_table(corpus: Corpus, word_names: Sequence[Any], columns: Columns | None) -> Corpus:
     """Name the corpus's words, and make it a table of points if `columns` is given."""
-    spreads = (
-        None if columns is None else np.array([_spread(x[:, None]) for x in corpus.positions.T])
-    )
-    corpus = with_provenance(corpus, word_names=tuple(word_names), columns=columns)
-    return dataclasses.replace(corpus, axis_spreads=spreads)
+    return with_scales(with_provenance(corpus, word_names=tuple(word_names), columns=columns))
 
 
 def measurements(corpus: Corpus, marks: Sequence[str]) -> Any:
@@ -679,33 +717,10 @@ def _layout(lengths: Any) -> dict[str, Any]:
     }
 
 
-def _described(descriptors: NDArray[np.float32] | None) -> dict[str, Any]:
-    """Compute the fields of a corpus that depend on its descriptors."""
-    if descriptors is None:
-        return {}
-    squares = np.einsum("ij,ij->i", descriptors, descriptors).sum(dtype=float)
-    scale = np.sqrt(squares / descriptors.size) if squares else np.float64(1.0)
-    size = descriptors.shape[1]
-    return {"descriptors": descriptors, "num_entries": size, "descriptor_scale": scale}
-
-
-def _located(positions: NDArray[np.float64]) -> dict[str, Any]:
-    """Compute the fields of a corpus that summarise its positions."""
-    centre = positions.mean(axis=0) if len(positions) else np.zeros(positions.shape[1])
-    return {"spread": _spread(positions), "centre": centre}
-
-
 def _sizes(image_sizes: ArrayLike | None, count: int) -> tuple[tuple[float, ...], ...] | None:
     if image_sizes is None:
         return None
     return tuple(map(tuple, np.reshape(image_sizes, (count, 2)).tolist()))
-
-
-def _spread(positions: NDArray[np.float64]) -> np.float64:
-    """Return the root of the axes' mean variance, or 1 if the positions are all identical."""
-    if len(positions) == 0 or (positions == positions[0]).all():
-        return np.float64(1.0)
-    return np.sqrt(positions.var(axis=0).mean())
 
 
 def _random_ranks(groups: ArrayLike, seed: int) -> NDArray[np.intp]:

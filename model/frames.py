@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 
 ColumnNames = Hashable | Sequence[Hashable]
 
+_BETWEEN_KEYS = "|"
+
 
 class Columns(NamedTuple):
     """The names of the columns that a corpus is read from, as given to `Corpus.from_frame`."""
@@ -29,16 +33,20 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, stated: Mapping[str, Any]) -> Columns:
-        """Build from keywords that each name one or more columns. None selects the default."""
+        """Build from keywords that each name one or more columns.
+
+        None selects the default, except that `word=None` means that the points have no types.
+        """
         if unknown := [key for key in stated if key not in cls._fields]:
             raise ValueError(
                 f"{unknown[0]!r} is not a role that a column can have. Choose from "
                 f"{', '.join(cls._fields)}."
             )
-        found = {}
+        found: dict[str, Any] = {"word": None} if stated.get("word", "") is None else {}
         for key, value in ((key, x) for key, x in stated.items() if x is not None):
             names = tuple(map(plain, [value] if np.ndim(value) == 0 else value))
             takes_many = isinstance(cls._field_defaults[key], tuple)
+            takes_many |= key == "image" and len(names) > 1
             if len(set(names)) < len(names) or (not names and key == "position"):
                 raise ValueError(f"{key} must name distinct columns, not {list(names)}.")
             if not takes_many and len(names) != 1:
@@ -47,8 +55,13 @@ class Columns(NamedTuple):
         return cls(**found)
 
     @property
+    def group(self) -> tuple[Any, ...]:
+        """The columns that together name a group."""
+        return self.image if isinstance(self.image, tuple) else (self.image,)
+
+    @property
     def used(self) -> list[Any]:
-        single = [self.image, self.word, *([] if self.label is None else [self.label])]
+        single = [x for x in (*self.group, self.word, self.label) if x is not None]
         return [*dict.fromkeys([*single, *self.position, *self.covariates, *self.marks])]
 
 
@@ -56,19 +69,10 @@ def read_frame(
     frame: pd.DataFrame, columns: Columns, num_words: int | None
 ) -> tuple[dict[str, Any], tuple[Any, ...], dict[str, Any]]:
     """Return the arguments of `Corpus.from_arrays`, the names of the types, and the marks."""
-    import pandas as pd
-
     check_columns(frame, columns)
-    groups, names = pd.factorize(frame[columns.image])
+    groups, names = groups_in(frame, columns)
     order, ends = np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1]
-    words, word_names = coded(frame[columns.word], f"The column {columns.word!r}")
-    if num_words is not None and not isinstance(word_names[0], str):
-        words, word_names = np.array(word_names)[words], ()
-    elif num_words not in (None, len(word_names)):
-        raise ValueError(
-            f"num_words is {num_words}, but the column {columns.word!r} holds text with "
-            f"{len(word_names)} distinct values, which are the vocabulary. Leave num_words out."
-        )
+    words, word_names = _types_in(frame, columns.word, num_words)
     positions = np.column_stack([numbers_in(frame, x) for x in columns.position])
     arrays = {
         "words": np.split(words[order], ends),
@@ -85,6 +89,50 @@ def read_frame(
     return arrays, word_names, {str(x): frame[x].iloc[order] for x in columns.marks}
 
 
+def groups_in(frame: pd.DataFrame, columns: Columns) -> tuple[NDArray[np.intp], list[str]]:
+    """Return each row's group, numbered in order of first appearance, and the groups' names."""
+    groups = frame.groupby(list(columns.group), sort=False, observed=True).ngroup().to_numpy()
+    firsts = frame[list(columns.group)].iloc[np.unique(groups, return_index=True)[1]]
+    keys = [[*map(name_of, key)] for key in firsts.itertuples(index=False, name=None)]
+    return groups, [key[0] if len(key) == 1 else _joined(key) for key in keys]
+
+
+def name_of(value: Any) -> str:
+    """Return a value as a name. Whole numbers that have become floats keep their old names."""
+    value = plain(value)
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _joined(key: Sequence[str]) -> str:
+    """Name a group by its columns' values, quoting them where `group_keys` needs that."""
+    csv.writer(text := io.StringIO(), delimiter=_BETWEEN_KEYS).writerow(key)
+    return text.getvalue().removesuffix("\r\n")
+
+
+def group_keys(names: Sequence[str], columns: Columns) -> list[list[str]]:
+    """Return each group's values in the columns that name it, as text."""
+    if len(columns.group) == 1:
+        return [[name] for name in names]
+    return list(csv.reader(names, delimiter=_BETWEEN_KEYS))
+
+
+def _types_in(
+    frame: pd.DataFrame, column: Hashable, num_words: int | None
+) -> tuple[NDArray[np.intp], tuple[Any, ...]]:
+    """Return each row's word, and the words' names. Points without types all have word 0."""
+    if column is None:
+        return np.zeros(len(frame), np.intp), ()
+    words, names = coded(frame[column], f"The column {column!r}")
+    if num_words is not None and not isinstance(names[0], str):
+        return np.array(names)[words], ()
+    if num_words not in (None, len(names)):
+        raise ValueError(
+            f"num_words is {num_words}, but the column {column!r} holds text with {len(names)} "
+            "distinct values, which are the vocabulary. Leave num_words out."
+        )
+    return words, names
+
+
 def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
     """Check that each column used is present exactly once, and warn about unused columns."""
     header = list(frame.columns)
@@ -97,8 +145,8 @@ def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
         raise ValueError(f"The frame has two columns called {repeated[0]!r}. Rename one.")
     if len(frame) == 0:
         raise ValueError("The frame has no rows.")
-    for role in ("image", "word"):
-        if (blank := frame[name := getattr(columns, role)].isna().to_numpy()).any():
+    for role, name in [*(("group", x) for x in columns.group), ("type", columns.word)]:
+        if name is not None and (blank := frame[name].isna().to_numpy()).any():
             raise ValueError(
                 f"Row {frame.index[blank][0]} of the frame names no {role}: its {name!r} is "
                 "missing. Fill it in, or remove the row."
@@ -138,8 +186,9 @@ def one_per_group(
         group = groups[row := differs.argmax()]
         pair = [plain(values[firsts[group]]), plain(values[row])]
         raise ValueError(
-            f"Image {names[group]} has several {what}: {pair}. Give all the rows of an image the "
-            "same value."
+            f"The group {names[group]} has several {what}: {pair}. If it was observed under "
+            "several conditions, name the groups by both columns, as in image=['subject', "
+            "'condition']. Otherwise give all its rows the same value."
         )
     return values[firsts]
 

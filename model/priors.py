@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike
 from numpyro.distributions import Distribution
 
 from sharedparts.model.corpus import Corpus, check_has_words
+from sharedparts.model.scales import BROADEST
 
 
 @jax.tree_util.register_pytree_node_class
@@ -35,8 +36,8 @@ class Priors:
         part_cov_dof: ν_p, the degrees of freedom of the inverse-Wishart prior on a part's
             covariance, in SciPy's convention.
         part_cov_scale: Δ_p, the scale matrix of that prior. A number means that multiple of the
-            identity. By default it is proportional to the variance of the positions, which for a
-            table of points is taken separately for each axis.
+            identity. By default it is proportional to the variance of the positions. For a
+            table of points it is the corpus's `least_scatter`.
         part_mean_strength: κ_p. The prior covariance of a part's mean is the part's covariance
             divided by this number.
         reference_cov_dof: ν_o, the degrees of freedom of the inverse-Wishart prior on the
@@ -126,13 +127,15 @@ def _defaults(corpus: Corpus) -> dict[str, Any]:
     """Return the default of every field. A scale is a multiple of the positions' variance."""
     is_table = corpus.axis_spreads is not None
     variance = (corpus.axis_spreads if is_table else corpus.spread) ** 2
+    # A part's mean adds this times its squared distance from the origin to the part's scatter.
+    strength = (corpus.least_scatter / variance).min().clip(0, BROADEST) / 20 if is_table else 0.01
     return {
         # A table's defaults are weak enough to allow tight parts, far from its centre.
         "alpha": 0.5 if is_table else 1.0,
         "beta": 0.1 if is_table else 0.2,
         "part_cov_dof": corpus.num_axes + 0.5 if is_table else 6.0,
-        "part_cov_scale": (0.02 if is_table else 0.36) * variance,
-        "part_mean_strength": 0.001 if is_table else 0.01,
+        "part_cov_scale": corpus.least_scatter if is_table else 0.36 * variance,
+        "part_mean_strength": strength,
         "reference_cov_dof": 6.0,
         "reference_cov_scale": 0.1 * variance,
         "reference_mean_strength": 0.01,

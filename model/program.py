@@ -124,6 +124,12 @@ class Program:
             sources_of(nodes) & {*jax.tree.leaves(getattr(self.traced.graph.inputs[0], field))}
         )
 
+    def used_columns(self) -> set[str]:
+        """Name the marks and covariates on which the model's density depends."""
+        corpus = self.traced.graph.inputs[0]
+        found = sources_of([site.log_prob for site in self.sites.values()])
+        return {name for name, x in (corpus.mark_values | corpus.covariates).items() if x in found}
+
     def lookups(self) -> list[tuple[Node, list[int]]]:
         """Find array indices computed from covariates alone, with their largest valid values."""
         found = []

@@ -62,7 +62,7 @@ class Step(NamedTuple):
     """One update in a Gibbs sweep, which is conditional on the features' assignments to parts.
 
     Attributes:
-        kind: The type of update. The first five are draws from a closed-form conditional, and
+        kind: The type of update. The first six are draws from a closed-form conditional, and
             "none" means that no update is known.
         sites: The sites that it updates.
         terms: The terms of the log density that depend on those sites.
@@ -74,6 +74,8 @@ class Step(NamedTuple):
             may have a ridge.
         powers: For a joint rescaling, the power of the common factor that multiplies each site.
         overrelaxed: Whether the blocked sampler reflects the old values, instead of redrawing.
+        is_urn: Whether the site holds each image's own Dirichlet weights, which the blocked sampler
+            integrates out while it draws the assignments.
     """
 
     kind: Literal[
@@ -82,6 +84,7 @@ class Step(NamedTuple):
         "normal-inverse-wishart",
         "inverse-wishart",
         "normal",
+        "tables",
         "hmc",
         "slice",
         "marginal slice",
@@ -100,6 +103,7 @@ class Step(NamedTuple):
     ridge: bool = False
     powers: tuple[int, ...] = ()
     overrelaxed: bool = False
+    is_urn: bool = False
 
     @property
     def integrated_phrase(self) -> str:
@@ -189,6 +193,11 @@ class Structure:
     @property
     def image_sites(self) -> list[str]:
         return [name for name in self.latent if "image" in self.sites[name].dims]
+
+    @property
+    def urn(self) -> str | None:
+        """The site of the images' own Dirichlet weights, if the `steps` have one."""
+        return next((step.sites[0] for step in self.steps if step.is_urn), None)
 
     @property
     def dims(self) -> dict[str, tuple[str, ...]]:

@@ -14,10 +14,11 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "model": [
         "numerics",
-        "validation frames provenance corpus matching",
+        "validation scales frames provenance corpus matching",
         "defaults priors distributions rows tabulation",
         "position_families appearances marks",
-        "mixture parameters structure observation models descriptor_model scene_model simulation",
+        "mixture parameters structure observation models descriptor_model scene_model simulation "
+        "table_model",
         "factors fingerprints tracing program call",
         "scoring",
     ],
@@ -46,7 +47,7 @@ LAYERS = {
         "storage",
         "inputs",
         "fitting",
-        "recognition",
+        "recognition densities",
         "detection",
         "estimator comparison",
         "plots boxes",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Literal, overload
 
@@ -16,6 +16,8 @@ from scipy.special import logsumexp
 from sklearn import get_config
 from sklearn.exceptions import NotFittedError
 
+from sharedparts.densities.answers import density_at, share_of
+from sharedparts.densities.population import Region
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.annotations.annotated import AnnotatedPhotos
 from sharedparts.features.listing import PhotoData, is_test_split
@@ -86,13 +88,16 @@ class SharedParts(Conventions):
             descriptors. For "scene_parts" this is the number of parts per object.
         num_words: The number of visual words in the vocabulary that is learned from photos.
         features: How features are extracted from photos. See `sharedparts.features.Vocabulary`.
-        model: "shared_parts", "descriptor_parts", "scene_parts", "unshared_parts", "author_topic",
-            "lda", or your own NumPyro function of a corpus. Your function is also passed
-            `num_parts`, `priors` and `reference`, if it accepts them.
+        model: "shared_parts", "varying_weights", "descriptor_parts", "scene_parts",
+            "unshared_parts", "author_topic", "lda", or your own NumPyro function of a corpus. Your
+            function is also passed `num_parts`, `priors` and `reference`, if it accepts them.
+            "auto" takes "varying_weights" for a table of points, and the paper's "shared_parts"
+            for other data or under a collapsed sampler. `model_` records the choice.
         priors: A `Priors`, or a dict of its fields. Fields that are left out get defaults that
             suit the data.
         reference: Whether each image has a latent reference position, which shifts all its parts.
-            False gives the model for images that are already aligned.
+            None takes the model's own default: true for "shared_parts", and false for
+            "varying_weights".
         inference: A name from `sharedparts.inference.algorithms()`. "auto" takes the exact
             "blocked", or "gibbs-em" for the paper's model on other data than a table of points.
             `inference_` records the choice.
@@ -206,7 +211,7 @@ class SharedParts(Conventions):
         check_settings(1, whole=True, num_samples=num_samples)
         fitted, now = self._results.task.recipe, settings.recipe(self)
         chosen = {name for name in ("num_chains", "num_warmup", "num_samples") if now[name] is None}
-        chosen |= {"inference"} if self.inference == "auto" else set()
+        chosen |= {name for name in ("model", "inference") if now[name] == "auto"}
         if changed := [name for name in now if name not in chosen and fitted[name] != now[name]]:
             raise ValueError(
                 f"{changed[0]} has changed since the fit, so the chains cannot be extended. Call "
@@ -460,6 +465,57 @@ class SharedParts(Conventions):
         why = explained(self._results, corpus, chain, between)
         return explanation_frame(why, corpus, self.corpus_.categories)
 
+    def share(
+        self,
+        region: Region | Mapping[Any, Region],
+        *,
+        word: Any = None,
+        cluster: Hashable | None = None,
+    ) -> xr.DataArray:
+        """Estimate the share of a group's points that lies in a region, in each category.
+
+        The share is averaged over the category's groups, each of which counts once. Its uncertainty
+        treats the group as the unit of replication, by a Bayesian bootstrap. All chains are pooled.
+        It is the integral of `density`, unless the observed points show that the parts miss the
+        region. It then follows the groups' observed shares.
+        Every call uses the same draws and bootstrap weights, so results can be combined.
+
+        Args:
+            region: A function from an array of positions (point × axis) to one Boolean per point,
+                or a dict of such functions.
+            word: A type or a list of types. The share is then that of the points which both lie in
+                the region and have one of these types.
+            cluster: One of the columns that name the groups. Groups with the same value in it, such
+                as one subject under two conditions, are not taken to be independent. None takes the
+                one such column that is not the label, if there is exactly one.
+
+        Returns:
+            At most 1,000 draws, with the dimensions chain, draw, category and, for a dict, region.
+
+        Example::
+
+            share = run.share(lambda x: x[:, 0] > 70)
+            contrast = share.sel(category="forward") - share.sel(category="defender")
+            print(contrast.quantile([0.05, 0.95]))
+        """
+        return share_of(self._results, region, word, cluster)
+
+    def density(
+        self, positions: Any, *, word: Any = None, cluster: Hashable | None = None
+    ) -> xr.DataArray:
+        """Estimate each category's density of points., in the units of the positions.
+
+        Args:
+            positions: An array with one row per point, or a DataFrame with the position's columns.
+            word: A type or a list of types. The density then integrates to the share of these.
+            cluster: As in `share`.
+
+        Returns:
+            The same draws as `share` gives, in the table's units, with the dimensions chain, draw,
+            category and point.
+        """
+        return density_at(self._results, positions, word, cluster)
+
     def impute(self, data: Data, mark: str, *, feature_weight: float = 1) -> pd.DataFrame:
         """Predict a mark, which is an extra variable observed per feature, from the other data.
 
@@ -626,6 +682,13 @@ class SharedParts(Conventions):
     def num_parts_(self) -> int:
         """The number of parts, not counting any clutter component."""
         return self._results.structure.num_parts or self._results.task.num_parts
+
+    @property
+    def model_(self) -> str | Model:
+        """The name of the built-in model that was used, or else your own function."""
+        task = self._results.task
+        name = task.recipe["model"]
+        return name if name in NAMED_MODELS else task.model or name
 
     @property
     def inference_(self) -> str:

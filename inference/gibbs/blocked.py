@@ -13,6 +13,7 @@ from sharedparts.inference.gibbs.moves.assign_in_parallel import (
     assign_in_parallel,
     assign_overrelaxed,
 )
+from sharedparts.inference.gibbs.moves.urns import assign_by_urn
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.inference.shards import FEATURE_FIELDS, check_alike, divided, without_features
@@ -100,19 +101,21 @@ class BlockedGibbs(GibbsKernel):
         replaced = self._replaced()
         # A site that another step integrates out must be redrawn afterwards, so its built-in move
         # is kept even if the user asked to replace it.
+        urn = None if structure.urn in replaced else structure.urn
         replaced -= {
             x.sites[0]
             for step in structure.steps
-            if step.kind in ("slice", "hmc")
+            if step.kind in ("tables", "slice", "hmc")
             for x in step.integrated
         }
         # Discrete sites are drawn with the assignments summed out, so the assignments must be
         # redrawn immediately after them.
         discrete = [move for move in given_z if structure.sites[move.sites[0]].kind == "discrete"]
         reflects = any(x.overrelaxed for x in structure.steps) and not (discrete or self.own_moves)
+        given_weights = assign_overrelaxed if reflects else assign_in_parallel
         usual = [
             *discrete,
-            assign_overrelaxed if reflects else assign_in_parallel,
+            assign_by_urn(urn, reflects) if urn else given_weights,
             *(move for move in given_z if move not in discrete),
         ]
         return [*(move for move in usual if not replaced.issuperset(move.sites)), *self.own_moves]

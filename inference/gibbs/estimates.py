@@ -194,8 +194,9 @@ def sets_the_parts(problem: Problem, given: Draw) -> bool:
     structure = problem.structure
     fixed = [name for name in (*given, *problem.held) if name != "assignments"]
     of_parts = [structure.roles.get(role) for role in ("word_probs", "part_mean")]
-    dims = structure.dims
-    return any(name in of_parts or (not structure.roles and "part" in dims[name]) for name in fixed)
+    if structure.roles:
+        return any(name in of_parts for name in fixed)
+    return any(name in problem.held or "part" in structure.dims[name] for name in fixed)
 
 
 _mixture = run_rarely(Problem.mixture)

@@ -14,6 +14,7 @@ from sharedparts.inference.gibbs.moves.gaussian import (
 )
 from sharedparts.inference.gibbs.moves.hmc import hamiltonian_step
 from sharedparts.inference.gibbs.moves.slices import slice_step
+from sharedparts.inference.gibbs.moves.urns import table_draw
 from sharedparts.inference.sweep import Move
 from sharedparts.model.structure import Step, Structure
 
@@ -24,6 +25,7 @@ _MAKERS = {
     "inverse-wishart": covariance_draw,
     "normal": normal_draw,
     "category shift": category_shift,
+    "tables": table_draw,
     "hmc": hamiltonian_step,
     "discrete": discrete_draw,
 }

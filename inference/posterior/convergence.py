@@ -110,6 +110,9 @@ def _columns(
     # thousands of entries of no interest.
     if "word" in dims and is_site:
         array = (array * array).sum("word", skipna=False, dtype=float)
+    # Each image's weights are a few counts and noise, and thousands of them would fail by chance.
+    if "image" in dims and _PARTS & {*dims} and is_site:
+        array = array.mean("image", skipna=False, dtype=float)
     kept = xr.DataArray(True)
     if "alignment" in tree.children and (axes := sorted(_PARTS & {*dims})):
         minor = tree["alignment"].to_dataset()["minor"].drop_vars(["part"], errors="ignore")

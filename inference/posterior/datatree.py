@@ -215,6 +215,8 @@ def named_dataset(
         {keys[name]: (["chain", "draw", *map(_text, dims[name])], x) for name, x in values.items()}
     )
     names: dict[str, Any] = {"category": corpus.categories, "word": corpus.word_names}
+    names |= {"covariate": sorted(corpus.covariates)}
+    names |= {f"mark_{name}": levels for name, levels in corpus.levels}
     names |= dict.fromkeys(["axis", "other_axis"], corpus.axis_names)
     names = {dim: [_text(x, "/") if isinstance(x, str) else x for x in names[dim]] for dim in names}
     names["draw"] = numbers

@@ -1,7 +1,7 @@
 """Convergence diagnostics that end in a verdict and advice in plain words."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -144,8 +144,10 @@ def diagnose(tree: xr.DataTree) -> Diagnosis:
     return diagnosis_given(tree, Agreement())
 
 
-def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
-    """Diagnose a run, taking into account how well its chains' predictions agree."""
+def diagnosis_given(
+    tree: xr.DataTree, agreement: Agreement, of_model: Sequence[str] = ()
+) -> Diagnosis:
+    """Diagnose a run, given how well its chains' predictions agree, and any notes on its model."""
     structure, stats = structure_of_tree(tree), tree["sample_stats"].to_dataset()
     long_enough = tree["posterior"].sizes["draw"] >= _FEWEST_DRAWS
     mixing = mixing_of(tree, structure) if long_enough else []
@@ -183,7 +185,7 @@ def diagnosis_given(tree: xr.DataTree, agreement: Agreement) -> Diagnosis:
     wrapper = textwrap.TextWrapper(_LINE_WIDTH, break_on_hyphens=False)
     return Diagnosis(
         verdict,
-        "\n".join(wrapper.fill(text) for text in (cause, remedy, *notes) if text),
+        "\n".join(wrapper.fill(text) for text in (cause, remedy, *notes, *of_model) if text),
         approximate,
         r_hat,
         _worst(np.fmin, label_free, "ess_bulk"),

@@ -23,7 +23,7 @@ from sharedparts.inference.reading.outline import Outline
 from sharedparts.inference.reading.planning import Planner
 from sharedparts.inference.sweep import State
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.corpus import SCALES, Corpus, with_provenance
+from sharedparts.model.corpus import Corpus, with_provenance, with_scales_of
 from sharedparts.model.mixture import Features, Mixture
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import compiled
@@ -58,6 +58,11 @@ def imputed(
     call, train = scorer.call(), scorer.train
     check_new_images(call, corpus)
     problem, own = _problem_for(call, structure, corpus), structure.image_sites
+    if feature_weight != 1:  # An urn counts each feature once.
+        steps = tuple(x._replace(is_urn=False) for x in problem.structure.steps)
+        problem = dataclasses.replace(
+            problem, structure=dataclasses.replace(problem.structure, steps=steps)
+        )
     num_states, number = len(scorer.states[structure.latent[0]]), structure.marks.index(mark)
     kernel = BlockedGibbs(call.model).without_model()
     log_shares = np.zeros((len(corpus), num_states, 1))
@@ -97,10 +102,9 @@ def imputed(
 def _problem_for(call: ModelCall, structure: Structure, corpus: Corpus) -> Problem:
     """The model on the new images, with a plan that updates only their own sites."""
     train = call.corpus
-    kept = "categories", *SCALES
     corpus = dataclasses.replace(
-        with_provenance(corpus, columns=train.columns),
-        **{name: getattr(train, name) for name in kept},
+        with_scales_of(train, with_provenance(corpus, columns=train.columns)),
+        categories=train.categories,
         category_index=np.zeros(len(corpus), np.int32),
         covariates={x: corpus.covariates[x].astype(y.dtype) for x, y in train.covariates.items()},
     )

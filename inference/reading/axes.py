@@ -40,6 +40,8 @@ def with_named_axes(program: Program, structure: Structure) -> Structure:
     }
     if not structure.relabels:  # Otherwise every latent axis that runs over the parts is named.
         uses |= {"part": mixture, "component": mixture}
+    for site in program.latent.values():
+        sizes |= dict(zip(site.facts.declared[::-1], site.value.shape[::-1], strict=False))
     users = {dim: _ancestors(program, nodes) for dim, nodes in uses.items()}
 
     for name, (kind, dims) in structure.sites.items():

@@ -14,7 +14,7 @@ from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.outline import Outline
 from sharedparts.model.call import Draw
 from sharedparts.model.factors import Counts, Dirichlet, Gaussians, InverseWishart
-from sharedparts.model.fingerprints import WEIGHTS_TOTAL
+from sharedparts.model.fingerprints import WEIGHTS, WEIGHTS_TOTAL
 from sharedparts.model.numerics.identities import (
     PRIME,
     Expression,
@@ -24,6 +24,7 @@ from sharedparts.model.numerics.identities import (
     identical,
     multiply,
     random_residues,
+    total,
 )
 from sharedparts.model.structure import Step
 
@@ -49,7 +50,10 @@ class ClosedForms:
                 for name, form in forms.items()
                 if isinstance(form, Gaussians)
             }
-            return found | {name: vars(x) for name, x in forms.items() if isinstance(x, Counts)}
+            for name, form in forms.items():
+                if isinstance(form, Counts | Dirichlet):
+                    found[name] = vars(form)
+            return found
 
         self.outline, self.sites = outline, problem.program.sites
         self.expression = Expression(parameters, outline.like, outline.base)
@@ -61,7 +65,8 @@ class ClosedForms:
         if isinstance(form, Dirichlet):
             is_beta = self.sites[name].facts.support != "simplex"
             if self._enters_as_probabilities(name, others, is_beta):
-                return Step("beta" if is_beta else "dirichlet", (name,), terms)
+                is_urn = self._is_the_weights(name, others)
+                return Step("beta" if is_beta else "dirichlet", (name,), terms, is_urn=is_urn)
         if isinstance(form, InverseWishart) and self._covariance_indices(name, others) is not None:
             return Step("inverse-wishart", (name,), terms)
         if isinstance(form, Gaussians):
@@ -71,6 +76,16 @@ class ClosedForms:
                 ):
                     return Step("normal", (name,), terms, block)
         return None
+
+    def has_table_counts(self, name: str, terms: tuple[str, ...], urn: str) -> bool:
+        """Whether a Dirichlet site enters only an urn's concentration, and keeps its total."""
+        site = self.sites[name]
+        is_dirichlet = isinstance(site.form, Dirichlet) and site.facts.support == "simplex"
+        if not is_dirichlet or {*terms} != {name, urn}:
+            return False
+        on_simplex = (self.outline.random(name, seed) for seed in "ab")
+        totals = [total(self._at({name: x}, [urn], "concentration")[urn], -1) for x in on_simplex]
+        return identical(*totals) and self._is_proportional(name, [urn], "concentration", False)
 
     def is_normal(
         self, path: Callable[[Residues], Draw], point: Residues, terms: Sequence[str], block: int
@@ -123,16 +138,32 @@ class ClosedForms:
         """Whether each probability is a constant times at most one entry of the site."""
         if WEIGHTS_TOTAL in terms or not self._have(terms, "probs"):
             return False
-        # The sampler finds a Dirichlet site's counts by evaluating the model away from the simplex,
-        # so the identity must hold there too.
-        old, new = (random_residues(self.outline.base[name].shape, seed) for seed in "ab")
+        counts = (self._at({name: x}, terms, "counts") for x in self._off_the_simplex(name))
+        return identical(*counts) and self._is_proportional(name, terms, "probs", is_beta)
+
+    def _off_the_simplex(self, name: str) -> list[Residues]:
+        """Return two values of a site. The sampler finds counts at values that do not sum to 1."""
+        return [random_residues(self.outline.base[name].shape, seed) for seed in "ab"]
+
+    def _is_proportional(
+        self, name: str, terms: Sequence[str], parameter: str, is_beta: bool
+    ) -> bool:
+        old, new = self._off_the_simplex(name)
         allowed = [1, *divide(new, old).ravel()]
         allowed += [*divide(1 - new, (1 - old) % PRIME).ravel()] if is_beta else []
-        before, after = (self._at({name: x}, terms, "probs") for x in (old, new))
-        return identical(*(self._at({name: x}, terms, "counts") for x in (old, new))) and all(
+        before, after = (self._at({name: x}, terms, parameter) for x in (old, new))
+        return all(
             np.all(np.isin(divide(after[x], before[x]), allowed) | (after[x] == before[x]))
             for x in terms
         )
+
+    def _is_the_weights(self, name: str, terms: Sequence[str]) -> bool:
+        """Whether the site is in the plate "image", and serves as the parts' weights alone."""
+        if list(terms) != [WEIGHTS] or self.sites[name].facts.plates != ("image",):
+            return False
+        value = self.outline.random(name, "other")
+        weights = self._at({name: value}, terms, "probs")[WEIGHTS]
+        return weights.shape == value.shape and identical(weights, value)
 
     def _covariance_indices(self, name: str, terms: Sequence[str]) -> Indices | None:
         """Find which matrix Λ of the site enters each term as A Λ Aᵀ, or return None if that fails.

@@ -86,9 +86,10 @@ class Planner:
             yield from integrated
             redrawn += integrated
         draws = [step for step in self._joined(conjugate) if step not in redrawn]
-        # On a table, the slowest directions are those between overlapping parts.
+        # On a table, the slowest directions are those between overlapping parts. An urn is stale
+        # after the assignments have been drawn, so it has no value to reflect.
         if self.problem.corpus.columns and not held:
-            draws = [x._replace(overrelaxed=x.kind in _OVERRELAXED) for x in draws]
+            draws = [x._replace(overrelaxed=x.kind in _OVERRELAXED and not x.is_urn) for x in draws]
         yield from sorted(draws, key=lambda step: _ORDER.index(step.kind))
         yield from self._funnel_steps(non_conjugate, conjugate)
         yield from (step for step in general if not step.integrated)
@@ -162,6 +163,9 @@ class Planner:
             count_terms = {*child.terms} - {*child.sites}
             if child.sites[0] in terms and not count_terms & involved:
                 integrated, involved = (*integrated, child), involved | {*child.terms}
+        urns = [x.sites[0] for x in integrated if x.is_urn and len(sites) == 1]
+        if urns and self.closed_forms.has_table_counts(sites[0], terms, urns[0]):
+            return Step("tables", sites, terms, integrated=integrated)
         if sum(self.sites[name].value.size for name in sites) == 1:
             return Step("slice", sites, terms, integrated=integrated)
         plates = (x for x in ("image", "part", "category") if self._independent(sites, x, fewest=2))

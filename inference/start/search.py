@@ -46,7 +46,7 @@ _TIE = 1.5
 _SHARED_PATIENCE = 2.5
 # When the number of parts is chosen, each must raise the log evidence by this many nats for every
 # feature beyond the first few thousand.
-_PRICE_OF_A_PART, _FREE_FEATURES = 0.006, 3000
+_PRICE_OF_A_PART, _FREE_FEATURES = 0.0045, 3000
 # A round's time grows with the room for parts, so a low limit is tried first.
 _LIMITS_ON_PARTS, _ROUNDS_TO_CHOOSE = (26, 48), 36
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -109,7 +110,18 @@ def log_rising(start: Array, steps: Array) -> Array:
 
     That term is left out because it is large, and would use up float32's precision.
     """
-    return jnp.where(steps > 0, -betaln(start, jnp.where(steps > 0, steps, 1)), 0)
+    if jnp.result_type(start, steps) != jnp.float32:
+        return jnp.where(steps > 0, -betaln(start, jnp.where(steps > 0, steps, 1)), 0)
+    # Stirling's series, three steps further up, is exact to float32's precision and vectorises.
+    low, count = start + 3, jnp.where(steps > 0, steps, 1)
+    high = low + count
+
+    def remainder(x: Array) -> Array:
+        return (1 / 12 - (1 / 360 - 1 / 1260 / x**2) / x**2) / x
+
+    stepped_over = math.prod((start + i) / (start + i + count) for i in range(3))
+    found = (low - 0.5) * jnp.log1p(count / low) + count * jnp.log1p(low / count)
+    return jnp.where(steps > 0, found + jnp.log(stepped_over) + remainder(high) - remainder(low), 0)
 
 
 @log_rising.defjvp

@@ -71,6 +71,21 @@ def image_weights(corpus, num_parts, priors=None):
     observe(corpus, own, words, dist.MultivariateNormal(r + mean, cov))
 
 
+def correlated_weights(corpus, num_parts, priors=None, num_factors=2):
+    _, words, mean, cov, _ = stock(corpus, num_parts, priors, weights=False, reference=False)
+    spread = sample("spread", dist.LogNormal(-0.5, 0.5))
+    with plate("category", corpus.num_categories):
+        logits = sample("logits", dist.Normal(jnp.zeros(num_parts), 2).to_event(1))
+    with plate("part", num_parts):
+        loadings = sample("loadings", dist.Normal(jnp.zeros(num_factors), 1).to_event(1))
+    with plate("image", corpus.num_images):
+        factors = sample("factors", dist.Normal(jnp.zeros(num_factors), 1).to_event(1))
+        expected = jax.nn.softmax(logits[corpus.category_index] + factors @ loadings.T)
+        own = sample("image_weights", dist.Dirichlet(num_parts / spread**2 * expected))
+    numpyro.deterministic("part_weights", jax.nn.softmax(logits))
+    observe(corpus, own, words, dist.MultivariateNormal(mean, cov))
+
+
 def image_scale(corpus, num_parts, priors=None):
     theta, words, mean, cov, r = stock(corpus, num_parts, priors)
     spread = sample("spread", dist.LogNormal(-1.5, 0.5))

@@ -107,7 +107,7 @@ def fit(
             "blocked, or gibbs-em for the paper's model on photos."
         ),
     ] = "auto",
-    reference: options.Reference = True,
+    reference: options.Reference = None,
     prior: options.Prior = None,
     background: Annotated[
         Path | None, Option(help="Photos with no object, to learn a background model from.")
@@ -291,7 +291,7 @@ def compare(
     words: options.Words = None,
     features: options.Features = None,
     model: options.Model = None,
-    reference: options.Reference = True,
+    reference: options.Reference = None,
     prior: options.Prior = None,
     chains: options.Chains = None,
     warmup: options.Warmup = None,
@@ -305,6 +305,8 @@ def compare(
     """Compare inference algorithms by their speed and their results on held-out data."""
     from dataclasses import replace
 
+    from sharedparts.runs.settings import COLLAPSED_SAMPLERS
+
     if plot is not None:
         options.check_picture(plot)
     base = options.estimator(
@@ -314,6 +316,8 @@ def compare(
     source = options.opened(base, data, images, labelled=True)
     options.check_vocabulary(source, words, features)
     names = ",".join(inference or sharedparts.inference.algorithms()).split(",")
+    if model is None and {*names} & {*COLLAPSED_SAMPLERS}:  # All must fit the same model.
+        base.model = "shared_parts"
     estimators = {name: replace(base, inference=name) for name in names}
     held_out = None if test is None else options.opened(base, test, images, labelled=True)
     table = sharedparts.compare(estimators, source, held_out, time_budget=time_budget, folds=folds)
@@ -322,7 +326,7 @@ def compare(
     else:
         print(table.rename_axis(None).T.to_string(float_format="{:.4g}".format))
     if plot is not None:
-        options.save_picture(lambda ax: sharedparts.plots.held_out_against_time(table, ax=ax), plot)
+        options.save_picture(lambda: sharedparts.plots.held_out_against_time(table), plot)
 
 
 @app.command()
@@ -410,6 +414,40 @@ def segment(
     options.check_folder(output)
     written = write_masks(options.loaded(run, strict), paths, output.expanduser())
     say(f"Wrote {len(written)} masks in {output}")
+
+
+@app.command()
+def maps(
+    run: options.Run,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="The folder to write the maps in.")
+    ],
+    between: Annotated[
+        tuple[str, str] | None,
+        Option(metavar="A B", help="The two categories to compare.", show_default="every pair"),
+    ] = None,
+    word: Annotated[
+        list[str] | None, Option(help="Map only the points of this type. Repeat for more.")
+    ] = None,
+    dims: Annotated[
+        tuple[str, str] | None,
+        Option(metavar="X Y", help="The two axes to draw. The maps are summed over any others."),
+    ] = None,
+    at: Annotated[
+        list[str] | None,
+        Option(metavar="AXIS=VALUE", help="Slice along this axis instead, such as z=-6."),
+    ] = None,
+    cluster: Annotated[
+        str | None, Option(help="The column of image whose groups are not independent.")
+    ] = None,
+) -> None:
+    """Map each category's density, and where two categories credibly differ."""
+    from sharedparts.cli.map_files import write_maps
+
+    options.check_folder(output)
+    fitted, folder = sharedparts.load(run), output.expanduser()
+    for path in write_maps(fitted, folder, between, word, at, dims=dims, cluster=cluster):
+        say(f"Wrote {path}")
 
 
 @app.command()

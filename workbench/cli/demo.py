@@ -1,19 +1,18 @@
 """The `demo` command, which runs the whole pipeline on drawn toys, from pixels to a report."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sharedparts import plots
 from sharedparts.boxes import plot_boxes
+from sharedparts.cli.options import save_picture
 from sharedparts.comparison.evaluation import evaluate
 from sharedparts.estimator import SharedParts
 from sharedparts.features import DenseSift
-from sharedparts.plots.canvas import offscreen
 from sharedparts.report.page import write_report
-from sharedparts.storage.files import PathName, check_writable, replacing
+from sharedparts.storage.files import PathName, check_writable
 from sharedparts.toy_scenes.scenes import draw_scenes
 from sharedparts.toys.pictures import SIDE, draw_toys
 
@@ -63,11 +62,10 @@ def run_demo(folder: PathName, seed: int = 0) -> None:
     print(f"Drawn in a cluttered scene: {_listed(scene)}")
     print(f"Found there:                {_listed(boxes)}", flush=True)
 
-    with offscreen():
-        _save(plots.category_parts(run), folder / "parts.png")
-        _save(plots.part_patches(run), folder / "patches.png")
-        _save(plots.traces(run), folder / "traces.png")
-        _save(plot_boxes(boxes, scene.attrs["images"][0]), folder / "detection.png")
+    save_picture(lambda: plots.category_parts(run), folder / "parts.png")
+    save_picture(lambda: plots.part_patches(run), folder / "patches.png")
+    save_picture(lambda: plots.traces(run), folder / "traces.png")
+    save_picture(lambda: plot_boxes(boxes, scene.attrs["images"][0]), folder / "detection.png")
     write_report(run, folder / "report.html", test=test, negatives=negatives)
     print("\nWrote")
     for name, meaning in _OUTPUTS.items():
@@ -108,8 +106,3 @@ def _claimed(folder: Path) -> Path:
 
 def _listed(boxes: pd.DataFrame) -> str:
     return ", ".join(sorted(boxes["label"])) or "nothing"
-
-
-def _save(axes: Any, path: Path) -> None:
-    with replacing(path) as temporary:
-        np.ravel(axes)[0].figure.savefig(temporary, dpi=110, bbox_inches="tight")

@@ -13,8 +13,6 @@ import sharedparts
 from sharedparts.storage.files import check_writable, replacing
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
     from sharedparts.estimator import SharedParts
     from sharedparts.inputs.data import Source
 
@@ -41,16 +39,17 @@ Features = Annotated[
 Model = Annotated[
     str | None,
     Option(
-        help="The model: shared-parts, descriptor-parts, scene-parts, unshared-parts, "
-        "author-topic or lda.",
-        show_default="shared-parts",
+        help="The model: shared-parts, varying-weights, descriptor-parts, scene-parts, "
+        "unshared-parts, author-topic or lda.",
+        show_default="varying-weights for a table, and otherwise shared-parts",
     ),
 ]
 Reference = Annotated[
-    bool,
+    bool | None,
     Option(
         help="Give each image a latent reference position, which shifts all its parts. Use "
-        "--no-reference for images that are already aligned."
+        "--no-reference for images that are already aligned.",
+        show_default="on for shared-parts, off for varying-weights",
     ),
 ]
 Prior = Annotated[
@@ -66,7 +65,7 @@ Column = Annotated[
         metavar="ROLE=NAME",
         help="Read DATA as a table of points, and name the column that has a role, such as "
         "image=group, word=type or position=x,y. The other roles are label, covariates and "
-        "marks. Repeat for each role.",
+        "marks. Repeat for each role. Leave word out for points without types.",
     ),
 ]
 Chains = Annotated[
@@ -116,6 +115,9 @@ Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
 Negatives = Annotated[Path | None, Option(help="Photos with no object, to test detection on.")]
 
 
+_ROLES_OF_SEVERAL = "image", "position", "covariates", "marks"
+
+
 def given(**values: object) -> dict[str, Any]:
     """The options that the user set, so that the rest keep the library's defaults."""
     return {name: value for name, value in values.items() if value is not None}
@@ -126,7 +128,7 @@ def estimator(
     words: int | None,
     features: str | None,
     model: str | None,
-    reference: bool,
+    reference: bool | None,
     prior: list[str] | None,
     chains: int | None,
     warmup: int | None,
@@ -151,7 +153,7 @@ def columns(stated: list[str] | None) -> dict[str, list[str]] | None:
         role, _, names = (part.strip() for part in text.partition("="))
         if not names:
             raise ValueError(f"Cannot read --column {text}. Write ROLE=NAME, such as image=group.")
-        several = names.split(",") if role in ("position", "covariates", "marks") else [names]
+        several = names.split(",") if role in _ROLES_OF_SEVERAL else [names]
         found.setdefault(role, []).extend(name.strip() for name in several)
     return found or None
 
@@ -224,13 +226,14 @@ def check_picture(path: Path) -> None:
         raise ValueError(f"Cannot draw {path}. Name a .png, .pdf or .svg file.")
 
 
-def save_picture(draw: Callable[["Axes"], object], path: Path) -> None:
-    from matplotlib.figure import Figure
+def save_picture(draw: Callable[[], Any], path: Path) -> None:
+    """Call a plotting function off the screen, and write its figure."""
+    import numpy as np
 
-    figure = Figure(layout="constrained")
-    draw(figure.subplots())
-    with replacing(path) as temporary:
-        figure.savefig(temporary, dpi=150)
+    from sharedparts.plots.canvas import offscreen
+
+    with offscreen(), replacing(path) as temporary:
+        np.ravel(draw())[0].figure.savefig(temporary, dpi=130, bbox_inches="tight")
 
 
 def say(*cells: object) -> None:

@@ -29,6 +29,7 @@ from sharedparts.model import Corpus
 from sharedparts.model.call import NAMED_MODELS, Draw
 from sharedparts.model.corpus import OBJECT, UNLABELLED, as_one_category, with_marks
 from sharedparts.model.defaults import Defaults
+from sharedparts.model.frames import Columns
 from sharedparts.model.numerics.trees import stacked, take
 from sharedparts.runs.results import Background, Results, Task
 from sharedparts.runs.settings import (
@@ -39,6 +40,7 @@ from sharedparts.runs.settings import (
     needs_descriptors,
     priors_of,
     recipe,
+    with_model_chosen,
 )
 from sharedparts.storage.files import PathName
 
@@ -86,7 +88,7 @@ def _described(settings: Settings, source: PhotoList) -> Corpus:
 def task_for(settings: Settings, corpus: Corpus) -> Task:
     if corpus.num_features == 0:
         raise ValueError("The corpus has no features, so there is nothing to fit.")
-    priors = priors_of(settings).for_corpus(corpus)
+    settings, priors = with_model_chosen(settings, corpus), priors_of(settings).for_corpus(corpus)
     check_scales(priors, corpus)
     stated = recipe(settings) | counts_for(settings, corpus)
     with status_line(settings.progress) as announce:
@@ -104,12 +106,26 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
             sites = call.program.of_kind("continuous", "deterministic").values()
         check_memory(stated, sum(site.value.size for site in sites), *sizes)
         structure = task.structure()
+        _check_uses_columns(task, settings)
         task.recipe["inference"] = resolved(settings.inference, structure, bool(corpus.columns))
     if structure.scoring == "none" and structure.observes and structure.has_mixture:
         warnings.warn(
             f"This fit will not be able to score new images: {structure.obstacle}", stacklevel=3
         )
     return task
+
+
+def _check_uses_columns(task: Task, settings: Settings) -> None:
+    """Refuse a mark or covariate that the user has named, and that the model ignores."""
+    named = Columns.of({x: (settings.columns or {}).get(x) for x in ("marks", "covariates")})
+    with (call := task.fitted_call()).reading():
+        used = call.program.used_columns()
+    for role, names in {"mark": named.marks, "covariate": named.covariates}.items():
+        if ignored := [name for name in names if str(name) not in used]:
+            raise ValueError(
+                f"The model does not use the {role} {ignored[0]!r}. Take it out of columns, or "
+                "choose a model that uses it, such as varying_weights."
+            )
 
 
 def clutter_for(task: Task, reader: Reader, source: Source) -> Corpus:

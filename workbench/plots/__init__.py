@@ -13,6 +13,7 @@ from sharedparts.plots.held_out import (
     precision_recall_curves,
     roc_curves,
 )
+from sharedparts.plots.maps import density, difference
 from sharedparts.plots.one_image import photo_parts
 from sharedparts.plots.parts import category_parts
 from sharedparts.plots.patches import part_patches
@@ -25,6 +26,8 @@ from sharedparts.plots.variation import group_check
 __all__ = [
     "category_parts",
     "confusion_matrix",
+    "density",
+    "difference",
     "explanation",
     "group_check",
     "held_out_against_time",

@@ -1,7 +1,5 @@
 """Simulating replicated data from the model, for the predictive checks."""
 
-import dataclasses
-
 import jax
 import numpy as np
 from numpyro.infer import Predictive
@@ -9,7 +7,7 @@ from numpyro.infer import Predictive
 from sharedparts.inference.posterior.datatree import sites_in
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.corpus import SCALES, with_features
+from sharedparts.model.corpus import with_features, with_scales_of
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.precision import precision
@@ -54,8 +52,7 @@ def simulated(
     call: ModelCall, corpus: Corpus, draws: Draw, sites: list[str], count: int | None = None
 ) -> Draw:
     """Simulate the named sites for a corpus. Sites missing from `draws` come from the prior."""
-    scales = {x: getattr(call.corpus, x) for x in SCALES}
-    blank = dataclasses.replace(corpus.without_observations(), **scales)
+    blank = with_scales_of(call.corpus, corpus.without_observations())
 
     def predict(corpus: Corpus, draws: Draw) -> Draw:
         predictive = Predictive(call.run_on, draws or None, num_samples=count, return_sites=sites)

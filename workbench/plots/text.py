@@ -28,7 +28,7 @@ def shortened(name: object, longest: int = _LONGEST) -> str:
 
 def image_noun(corpus: Corpus, otherwise: str = "image") -> str:
     """What to call one of the corpus's images: for a table of points, its column's heading."""
-    return shortened(corpus.columns.image) if corpus.columns else otherwise
+    return shortened(" and ".join(map(str, corpus.columns.group))) if corpus.columns else otherwise
 
 
 def literal(text: Text) -> Text:

@@ -10,6 +10,7 @@ from scipy.stats import chi
 from sharedparts.inference.posterior.diagnosis import Agreement, Diagnosis, diagnosis_given
 from sharedparts.inference.posterior.modes import is_refined
 from sharedparts.recognition.folds import cross_validated_scores
+from sharedparts.recognition.weight_intervals import notes_on_weights
 from sharedparts.runs.results import Results
 
 _NUM_REFITS = 100
@@ -18,7 +19,8 @@ _NUM_REFITS = 100
 def diagnosis_of(results: Results) -> Diagnosis:
     """Return the run's diagnosis, which is computed once per fit."""
     if "diagnosis" not in results.cache:
-        results.cache["diagnosis"] = diagnosis_given(results.posterior, agreement_of(results))
+        found = diagnosis_given(results.posterior, agreement_of(results), notes_on_weights(results))
+        results.cache["diagnosis"] = found
     return results.cache["diagnosis"]
 
 

@@ -10,6 +10,7 @@ from sharedparts.inference.posterior.imputation import imputed
 from sharedparts.inputs.data import Data, Reader
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import with_marks
+from sharedparts.model.frames import groups_in
 from sharedparts.model.numerics.precision import precision
 from sharedparts.runs.results import Results
 
@@ -25,7 +26,7 @@ def imputation_frame(
     table = reader.frame_of(data) if reader.kind_of(data) == "table" else None
     source = reader.open(data if table is None else table, labelled=False)
     if table is not None and isinstance(source, Corpus) and source.columns:
-        groups = pd.factorize(table[source.columns.image])[0]
+        groups = groups_in(table, source.columns)[0]
         source = with_marks(source, {_ROW: np.argsort(groups, kind="stable")})
     corpus, index = reader.in_words_of(train, source), None
     if table is not None:

@@ -29,6 +29,8 @@ _TABLE_COUNTS = {"num_chains": 4, "num_warmup": 500, "num_samples": 1000}
 _TABLE_GRADIENT_COUNTS = {"num_chains": 4, "num_warmup": 150, "num_samples": 125}
 # Chains that run until they converge are thinned to this many draws, which are quick to summarise.
 _MOST_DRAWS = 500
+# These can sample only the paper's model.
+COLLAPSED_SAMPLERS = "collapsed", "gibbs-em"
 
 
 @dataclass(eq=False)
@@ -38,9 +40,9 @@ class Settings:
     num_parts: int | None = None
     num_words: int = 600
     features: str | FeatureType | None = None
-    model: str | Model = "shared_parts"
+    model: str | Model = "auto"
     priors: Priors | Mapping[str, Any] | None = None
-    reference: bool = True
+    reference: bool | None = None
     inference: str = "auto"
     num_chains: int | None = None
     num_warmup: int | None = None
@@ -81,7 +83,7 @@ def check(settings: Settings) -> None:
 
 def _check_arguments(model: Model, recipe: dict[str, Any]) -> None:
     """Refuse a setting that was stated, but that the model does not accept."""
-    unstated = {"num_parts": None, "priors": priors_as_data(Priors()), "reference": True}
+    unstated = {"num_parts": None, "priors": priors_as_data(Priors()), "reference": None}
     if twice := unstated.keys() & recipe["model_kwargs"].keys():
         raise ValueError(f"{min(twice)} is a setting of its own. Take it out of model_kwargs.")
     stated = {name for name in unstated if recipe[name] != unstated[name]}
@@ -90,12 +92,23 @@ def _check_arguments(model: Model, recipe: dict[str, Any]) -> None:
         raise ValueError(f"The model takes no argument {min(ignored)!r}, so that would be ignored.")
 
 
+def with_model_chosen(settings: Settings, corpus: Corpus) -> Settings:
+    """Replace the model "auto" by the one that suits the data and that the sampler can fit."""
+    if settings.model != "auto":
+        return settings
+    varies = corpus.columns and settings.inference not in COLLAPSED_SAMPLERS
+    return dataclasses.replace(settings, model="varying_weights" if varies else "shared_parts")
+
+
 def model_of(settings: Settings) -> Model:
+    """Return the model function. Until the data is known, "auto" stands for the paper's model."""
     if callable(settings.model):
         return settings.model
+    if settings.model == "auto":
+        return NAMED_MODELS["shared_parts"]
     if (name := str(settings.model).replace("-", "_")) not in NAMED_MODELS:
         raise ValueError(
-            f"Unknown model {settings.model!r}. Choose from {', '.join(NAMED_MODELS)}."
+            f"Unknown model {settings.model!r}. Choose from auto, {', '.join(NAMED_MODELS)}."
         )
     return NAMED_MODELS[name]
 
@@ -145,7 +158,7 @@ def counts_for(settings: Settings, corpus: Corpus) -> dict[str, int | None]:
     and `most_draws` is the most that they keep. Otherwise `most_draws` is None.
     """
     defaults = _TABLE_COUNTS if corpus.columns else _COUNTS
-    if corpus.columns and settings.inference not in ("auto", "blocked", "collapsed", "gibbs-em"):
+    if corpus.columns and settings.inference not in ("auto", "blocked", *COLLAPSED_SAMPLERS):
         defaults = _TABLE_GRADIENT_COUNTS
     stated = {name: int(x) for name in defaults if (x := getattr(settings, name)) is not None}
     runs_until_converged = corpus.columns and settings.num_samples is None
@@ -180,7 +193,11 @@ def model_arguments(
     """Return those of the settings that the model accepts, as its keyword arguments."""
     accepted = inspect.signature(model).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
-    arguments = {"num_parts": num_parts, "priors": priors, "reference": bool(recipe["reference"])}
+    arguments: dict[str, Any] = {"num_parts": num_parts, "priors": priors}
+    if recipe["reference"] is not None:
+        arguments["reference"] = bool(recipe["reference"])
+    elif "reference" in accepted and accepted["reference"].default is inspect.Parameter.empty:
+        arguments["reference"] = True
     arguments |= stated_arguments(recipe)
     return {name: x for name, x in arguments.items() if name in accepted or takes_any}
 
@@ -201,7 +218,7 @@ def _argument_as_data(name: str, value: object) -> object:
 
 
 def _model_name(settings: Settings) -> str:
-    if isinstance(settings.model, str) and settings.model.startswith("custom:"):
+    if isinstance(settings.model, str) and settings.model.startswith(("auto", "custom:")):
         return settings.model
     model = model_of(settings)
     name = getattr(getattr(model, "func", model), "__name__", type(model).__name__)

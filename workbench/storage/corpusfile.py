@@ -5,20 +5,22 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 import xarray as xr
 
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.in_memory import path_and_box
 from sharedparts.model import Corpus
-from sharedparts.model.corpus import as_table, with_provenance
+from sharedparts.model.corpus import SCALES, as_table, with_provenance
 from sharedparts.model.frames import Columns
 from sharedparts.storage.files import PathName
 from sharedparts.storage.netcdf import Groups, opened, write_groups
 from sharedparts.storage.schema import as_arrays, as_dataset
 
-_COVARIATE, _MARK = "covariate.", "mark."
+_COVARIATE, _MARK, _SCALE = "covariate.", "mark.", "scale."
 
 
 def save_corpus(corpus: Corpus, path: PathName) -> None:
@@ -87,6 +89,8 @@ def corpus_dataset(corpus: Corpus, path: PathName) -> xr.Dataset:
     }
     named = {_COVARIATE + name: rows for name, rows in corpus.covariates.items()}
     named |= {_MARK + name: values for name, values in corpus.mark_values.items()}
+    # Categories that were added to a run do not change the scales with which it was fitted.
+    named |= dict(zip(*_scales(corpus)[:2], strict=True))
     attrs = texts | {"num_words": corpus.num_words}
     return xr.Dataset(variables, attrs=attrs).assign(as_dataset(named))
 
@@ -123,6 +127,11 @@ def read_corpus(
     corpus = dataclasses.replace(corpus, mark_values=_under(_MARK, arrays), levels=levels)
     columns = Columns.of(dict(zip(Columns._fields, columns, strict=True))) if columns else None
     corpus = as_table(corpus, word_names, columns)
+    names, computed, layout = _scales(corpus)
+    saved = layout.unflatten(
+        arrays.get(name, x)[()] for name, x in zip(names, computed, strict=True)
+    )
+    corpus = dataclasses.replace(corpus, **saved)
     if vocabulary is None or not (relative := [x for x in corpus.names if not os.path.isabs(x)]):
         return corpus
     stated = json.loads(group.attrs.get("folders", "[]"))
@@ -130,6 +139,13 @@ def read_corpus(
     first = path_and_box(relative[0])[0]
     found = (folder for folder in folders if os.path.isfile(os.path.join(folder, first)))
     return with_provenance(corpus, folder=next(found, folders[0]))
+
+
+def _scales(corpus: Corpus) -> tuple[list[str], list[np.ndarray], Any]:
+    """Flatten the corpus's `SCALES` into names, arrays and the layout that restores them."""
+    pairs, layout = jax.tree.flatten_with_path({name: getattr(corpus, name) for name in SCALES})
+    names = [_SCALE + jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in pairs]
+    return names, [np.asarray(x) for _, x in pairs], layout
 
 
 def _under(prefix: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,7 +13,7 @@ from sharedparts.storage.schema import FORMAT_VERSION, as_arrays, as_dataset, pa
 
 _PRIORS_OF_VERSION_3 = {"alpha": 1.0, "beta": 0.2, "part_cov_dof": 6.0, "part_mean_strength": 0.01}
 _PRIORS_OF_VERSION_3 |= {"reference_cov_dof": 6.0, "reference_mean_strength": 0.01}
-_TABLE_PRIORS_OF_VERSION_3 = {"alpha": 0.5, "beta": 0.1, "part_mean_strength": 0.001}
+_TABLE_PRIORS_OF_VERSION_3 = {"alpha": 0.5, "beta": 0.1}
 
 
 def migrated(tree: xr.DataTree) -> xr.DataTree:
@@ -90,19 +91,28 @@ def _from_version_3(tree: xr.DataTree) -> xr.DataTree:
     if tree.attrs["sharedparts_file"] == "run":
         facts = json.loads(tree.attrs["run"])
         is_table = bool(json.loads(tree["corpus"].attrs.get("columns", "null")))
-        defaults = _PRIORS_OF_VERSION_3
+        defaults: dict[str, Any] = _PRIORS_OF_VERSION_3
         if is_table:
             dof = tree["corpus"].sizes["axis"] + 0.5
             defaults = defaults | _TABLE_PRIORS_OF_VERSION_3 | {"part_cov_dof": dof}
         used = {name: facts["priors"][name] for name in defaults}
-        facts["settings"] |= added
+        if is_table:  # Today these two follow the tightest cluster.
+            used["part_cov_scale"] = facts["priors"]["part_cov_scale"]
+            defaults["part_mean_strength"] = None
+        facts["settings"] = _with_own_reference(facts["settings"]) | added
         facts["settings"]["priors"] |= _without(defaults, used)
         tree.attrs["run"] = json.dumps(facts)
     elif tree.attrs["sharedparts_file"] == "checkpoint":
-        settings = json.loads(tree.attrs["settings"]) | added
+        settings = _with_own_reference(json.loads(tree.attrs["settings"])) | added
         settings["priors"] = _without(_PRIORS_OF_VERSION_3, settings["priors"])
         tree.attrs |= {"settings": json.dumps(settings), "planned_samples": settings["num_samples"]}
     return tree
+
+
+def _with_own_reference(settings: dict[str, Any]) -> dict[str, Any]:
+    """Leave `reference` to the model, where that gives the same as the old default of true."""
+    is_built_in = not settings["model"].startswith("custom:")
+    return settings | {"reference": None} if is_built_in and settings["reference"] else settings
 
 
 def _without(defaults: dict[str, float], priors: dict[str, object]) -> dict[str, object]:

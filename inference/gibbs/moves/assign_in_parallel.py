@@ -67,14 +67,20 @@ class Feature(NamedTuple):
 LogWeights = Callable[[Feature], Float[Array, " choice"]]
 
 
+def is_current_likely(problem: Problem) -> bool:
+    """Whether weights may be taken relative to the current part's, to save finding the largest.
+
+    That is unsafe after a discrete site such as a flip has been drawn with z summed out, because
+    the current part may then have a negligible probability.
+    """
+    return all(step.kind != "discrete" for step in problem.structure.steps)
+
+
 def _update(
     overrelaxes: bool, key: PRNGKeyArray, problem: Problem, state: State
 ) -> tuple[State, float]:
     mixture, lists = problem.mixture(state.draw), Shortlists.of(problem, state.draw)
-    # Weights are computed relative to the current part's, which saves finding the largest. That is
-    # unsafe after a discrete site such as a flip has been drawn with z summed out, because the
-    # current part may then have a negligible probability.
-    current_is_likely = all(step.kind != "discrete" for step in problem.structure.steps)
+    current_is_likely = is_current_likely(problem)
 
     def assign(shard: Shard) -> Int[Array, " feature"]:
         parts = shard.own(state.assignments)

@@ -36,8 +36,9 @@ _TARGET_ACCEPTANCE = 0.8
 # independent draw. Sites that trade off against each other form a ridge that the blocks of the
 # curvature may not whiten, so their trajectories are longer by the given factor.
 _QUARTER_PERIOD, _RIDGE_FACTOR = jnp.pi / 2, 4
-_MOST_LEAPFROG_STEPS = 24
-# Outside the likelihood a gradient is very cheap, so those trajectories use more and shorter steps.
+_MOST_LEAPFROG_STEPS, _PRODUCTS_PER_SWEEP = 24, 3
+# A gradient that involves neither the likelihood nor an urn is very cheap, so those trajectories
+# use more and shorter steps.
 _LARGEST_STEP_SIZE, _LARGEST_CHEAP_STEP_SIZE = 1.1, 0.3
 
 
@@ -93,18 +94,21 @@ def _update(
     # The running means use a decreasing rate, so that they soon forget the first sweeps.
     rate = jnp.where(state.adapting, 4 / (tuning.num_adapted + 4), 0)
 
-    def blended(old: Array, new: Array) -> Array:
+    def blended(old: Array, new: Array, rate: Array = rate) -> Array:
         return jnp.where(jnp.isfinite(new), old + rate * (new - old), old)
 
     if _enters_likelihood(step):
         precisions = expand(target, tuning.anchor).precisions
     else:
+        # The curvature costs a gradient per entry of a block, so a large one is seldom measured.
+        interval = 1 + sum(table.shape[1] for table in blocks) // _PRODUCTS_PER_SWEEP
         latest = jax.lax.cond(
-            state.adapting,
+            state.adapting & (tuning.num_adapted % interval == 0),
             lambda: expand(target, target.point).precisions,
             lambda: tuning.precisions,
         )
-        precisions = jax.tree.map(blended, tuning.precisions, latest)
+        weighted = partial(blended, rate=jnp.minimum(interval * rate, 1))
+        precisions = jax.tree.map(weighted, tuning.precisions, latest)
         tuning = tuning._replace(precisions=precisions)
 
     # All random numbers come from one call, because each call adds to the compile time. There is
@@ -130,7 +134,8 @@ def _update(
     probability = acceptance(log_odds)
     moved = jnp.where((for_acceptance < probability)[row_of_coordinate], point, target.point)
     after = state.with_values(target.values({}, target.layout.unravel(moved)))
-    largest = jnp.log(_LARGEST_STEP_SIZE if _enters_likelihood(step) else _LARGEST_CHEAP_STEP_SIZE)
+    is_costly = _enters_likelihood(step) or any(x.is_urn for x in step.integrated)
+    largest = jnp.log(_LARGEST_STEP_SIZE if is_costly else _LARGEST_CHEAP_STEP_SIZE)
     error = probability.mean() - _TARGET_ACCEPTANCE
     tuning = tuning._replace(
         log_step_size=jnp.minimum(tuning.log_step_size + jnp.sqrt(rate) * error / 2, largest),
