@@ -23,6 +23,7 @@ from sharedparts.features.photos import (
     read_photo,
 )
 from sharedparts.features.progress import progress_bar
+from sharedparts.model import Corpus
 
 Result = TypeVar("Result")
 
@@ -53,6 +54,19 @@ def describe_photo(
     if len(views[0][0]) == 0:
         raise UnusablePhotoError(f"{path}: it has no features. It is too plain or too small.")
     return (width, height), views
+
+
+def is_reflection(corpus: Corpus, image: int) -> bool:
+    """Whether an image is a photo's reflection, and not the same photo listed again.
+
+    A reflection follows its original under the same name, and has other features.
+    """
+    first = image
+    while first > 0 and corpus.names[first - 1] == corpus.names[image]:
+        first -= 1
+    spans = [slice(*corpus.offsets[number : number + 2]) for number in (first, image)]
+    arrays = (x for x in (corpus.positions, corpus.words, corpus.descriptors) if x is not None)
+    return not all(np.array_equal(x[spans[0]], x[spans[1]]) for x in arrays)
 
 
 def _dithered(points: Points, step: int, image: Pixels) -> Points:

@@ -1,36 +1,40 @@
 """Find photos and their labels in folders, lists and tables."""
 
+import dataclasses
 import os
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 
+from sharedparts.features import tables
 from sharedparts.features.in_memory import InMemory, Picture, is_one_picture, path_and_box
 from sharedparts.features.names import identity_of, printable
 from sharedparts.features.photos import SkippedPhotoWarning, is_photo
-from sharedparts.features.tables import TABLE_SUFFIXES, frame_columns, has_one_column, read_table
+from sharedparts.features.table_files import is_table_file
 
 PathName = str | os.PathLike[str]
 
 # Folders that archivers, file servers and Python leave behind, besides the hidden ones.
 STRAY_FOLDERS = {"__MACOSX", "@eaDir", "__pycache__", "$RECYCLE.BIN"}
-_TEST = "test|testing|eval|holdout"
-_SPLIT = rf"(train|training|trainval|val|valid|validation|dev|{_TEST})([-_ ]?(set|data|dev|\d+))*"
+_HELD_OUT = "val|valid|validation|dev|test|testing|eval|holdout"
+_SPLIT = rf"(train|training|trainval|{_HELD_OUT})([-_ ]?(set|data|dev|\d+))*"
 
 
 @dataclass(frozen=True)
 class PhotoList:
-    """The paths of photos, and a label for each if they have labels."""
+    """The paths of photos, a label for each if they have labels, and any splits, by path."""
 
     paths: list[str]
     labels: list[Any] | None = None
+    split_of: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.labels is not None and len(self.labels) != len(self.paths):
@@ -38,6 +42,28 @@ class PhotoList:
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    def for_use(self, training: bool) -> Self:
+        """Keep only the training photos, or only the held-out ones, if there are both kinds."""
+        held_out = {x for x, split in self.split_of.items() if re.match(_HELD_OUT, split.lower())}
+        if len(held_out) in (0, len({*self.split_of} | {path_and_box(x)[0] for x in self.paths})):
+            return self
+        splits = ", ".join(sorted({self.split_of[path] for path in held_out}))
+        warnings.warn(
+            f"The data has {len(held_out)} photos in held-out splits ({splits}). "
+            + ("They are not trained on." if training else "Only they are scored."),
+            stacklevel=3,
+        )
+        return self.only(lambda path: (path in held_out) != training)
+
+    def only(self, is_kept: Callable[[str], bool]) -> Self:
+        rows = [n for n, name in enumerate(self.paths) if is_kept(path_and_box(name)[0])]
+        return dataclasses.replace(
+            self,
+            paths=[self.paths[row] for row in rows],
+            labels=self.labels and [self.labels[row] for row in rows],
+            split_of={path: split for path, split in self.split_of.items() if is_kept(path)},
+        )
 
 
 Photos: TypeAlias = PathName | Picture | Iterable[PathName | Picture] | pd.DataFrame
@@ -59,7 +85,7 @@ def labelled_photos(data: PathName | pd.DataFrame, *, strict: bool = False) -> P
             f"{source} is one photo with no label. Give a folder with one subfolder per category, "
             "or a CSV of paths and labels."
         )
-    return PhotoList(*read_table(source, need_labels=True))
+    return _of_file(source, need_labels=True)
 
 
 def training_photos(data: Photos, *, strict: bool = False) -> PhotoList:
@@ -69,7 +95,9 @@ def training_photos(data: Photos, *, strict: bool = False) -> PhotoList:
     if not isinstance(data, str | os.PathLike):
         return find_photos(data, strict=strict)
     source = existing(data)
-    is_bare = source.is_dir() or (not is_photo(source) and has_one_column(source))
+    is_bare = source.is_dir() or (
+        not is_photo(source) and tables.read_listing(source).shape[1] == 1
+    )
     return (photo_list if is_bare else labelled_photos)(source, strict=strict)
 
 
@@ -88,8 +116,8 @@ def find_photos(paths: Photos, *, strict: bool = False) -> PhotoList:
             if not (inside := list(photos_under(source, strict).values())):
                 raise ValueError(f"There are no photos in {source} or its subfolders.")
             found += inside
-        elif source.suffix.lower() in TABLE_SUFFIXES:
-            found += read_table(source, need_labels=False)[0]
+        elif is_table_file(source):
+            found += _of_file(source, need_labels=False).paths
         else:
             found.append(str(source))
     if not found:
@@ -100,7 +128,7 @@ def find_photos(paths: Photos, *, strict: bool = False) -> PhotoList:
 def photo_list(data: PhotoData, *, strict: bool = False) -> PhotoList:
     """Photos from anything that names some, with labels wherever the data has them."""
     if isinstance(data, PhotoList):
-        return PhotoList([os.fspath(path) for path in data.paths], data.labels)
+        return PhotoList([*map(os.fspath, data.paths)], data.labels, split_of=data.split_of)
     if isinstance(data, pd.DataFrame):
         return _of_frame(data, need_labels=None)
     if isinstance(data, str | os.PathLike) and not _needs_no_file(data):
@@ -110,8 +138,8 @@ def photo_list(data: PhotoData, *, strict: bool = False) -> PhotoList:
                 has_folders = any(entry.is_dir() for entry in entries_of_folder(source, strict))
             if has_folders:
                 return _by_category(source, strict)
-        elif source.suffix.lower() in TABLE_SUFFIXES:
-            return PhotoList(*read_table(source, need_labels=None))
+        elif is_table_file(source):
+            return _of_file(source, need_labels=None)
     return find_photos(data, strict=strict)
 
 
@@ -136,8 +164,31 @@ def _name_of(entry: Any, number: int) -> str:
 
 def _of_frame(frame: pd.DataFrame, need_labels: bool | None) -> PhotoList:
     """List a frame's photos, keeping every row in order so that results line up with the rows."""
-    photos, labels = frame_columns(frame, need_labels)
-    return PhotoList([_name_of(entry, number) for number, entry in enumerate(photos)], labels)
+    if need_labels is not False and tables.box_columns(tables.header_of(frame)):
+        raise ValueError(
+            "The frame has columns of boxes, but boxes are not read from a DataFrame. Save it as "
+            "a CSV, and pass that file's path."
+        )
+    return _of_rows(tables.photo_columns(frame, need_labels))
+
+
+def _of_file(table: Path, need_labels: bool | None) -> PhotoList:
+    frame = tables.read_listing(table)
+    if need_labels is not False and tables.hints_at_boxes(tables.header_of(frame)):
+        warnings.warn(
+            f"{table} seems to have boxes, which are not used, so each photo is used whole. To "
+            "use the boxes, give them as the four columns xmin, ymin, xmax and ymax.",
+            stacklevel=2,
+        )
+    return _of_rows(tables.with_files_found(table, tables.photo_columns(frame, need_labels)))
+
+
+def _of_rows(rows: pd.DataFrame) -> PhotoList:
+    paths = [_name_of(entry, number) for number, entry in enumerate(rows["path"])]
+    splits = {
+        x: y for x, y in zip(paths, map(str, rows.get("split", ())), strict=False) if is_split(y)
+    }
+    return PhotoList(paths, rows["label"].tolist() if "label" in rows else None, split_of=splits)
 
 
 def _by_category(folder: Path, strict: bool) -> PhotoList:
@@ -176,7 +227,7 @@ def _by_category(folder: Path, strict: bool) -> PhotoList:
         if strict:
             raise ValueError(f"There is no label for {share}:{causes}")
         warnings.warn(f"Skipped {share}:{causes}", SkippedPhotoWarning, stacklevel=3)
-    return PhotoList(paths, labels)
+    return PhotoList(paths, labels, split_of=_splits_under(folder, paths))
 
 
 def is_split(name: str) -> bool:
@@ -184,8 +235,15 @@ def is_split(name: str) -> bool:
     return bool(re.fullmatch(_SPLIT, name.lower()))
 
 
-def is_test_split(name: str) -> bool:
-    return bool(re.match(_TEST, name.lower()))
+def _splits_under(root: Path, paths: list[str]) -> dict[str, str]:
+    """Find each photo's split, which is a folder so named that has another such beside it."""
+    homes = {path: Path(path).relative_to(root).parents for path in paths}
+    named = {folder for each in homes.values() for folder in each if is_split(folder.name)}
+    counts = Counter(folder.parent for folder in named)
+    splits = {folder for folder in named if counts[folder.parent] > 1}
+    return {
+        path: folder.name for path, each in homes.items() for folder in each if folder in splits
+    }
 
 
 def _within_splits(root: Path, folders: list[Path], strict: bool) -> list[Path]:
@@ -196,15 +254,14 @@ def _within_splits(root: Path, folders: list[Path], strict: bool) -> list[Path]:
     inside = [
         [x for x in entries_of_folder(each, strict, (root,)) if x.is_dir()] for each in splits
     ]
-    is_nested = splits == folders and all(inside)
-    reading = "All are read together" if is_nested else "Their names are taken for labels"
-    if len(splits) > 1 or not is_nested:
-        warnings.warn(
-            f"{root} seems to hold the splits {', '.join(x.name for x in splits)}. {reading}. "
-            f"To use only one, give its folder, such as {splits[0]}.",
-            stacklevel=4,
-        )
-    return [folder for each in inside for folder in each] if is_nested else folders
+    if splits == folders and all(inside):
+        return [folder for each in inside for folder in each]
+    if len(splits) == 1:
+        return folders
+    raise ValueError(
+        f"{root} holds the splits {', '.join(x.name for x in splits)}, which are not categories. "
+        f"Give one of their folders, such as {splits[-1]}, or list the photos in a table."
+    )
 
 
 def photos_under(folder: Path, strict: bool, above: tuple[Path, ...] = ()) -> dict[object, str]:

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
 from sharedparts.features.decoding import open_image
+from sharedparts.features.extraction import is_reflection
 from sharedparts.features.listing import PathName, existing, photos_under
-from sharedparts.features.tables import text_of
+from sharedparts.features.table_files import text_of
 from sharedparts.model.corpus import OBJECT, Corpus, with_marks
 
 UNLABELLED_INDEX = 255
@@ -33,15 +34,19 @@ def with_masks(corpus: Corpus, folder: PathName) -> Corpus:
     folder, indices = existing(folder), np.full(corpus.num_features, np.nan)
     photos = [os.path.join(corpus.folder, name) for name in corpus.names]
     masks, names = masks_for(photos, folder), _class_names(folder)
+    values, colours = set[int](), dict[tuple[int, ...], tuple[int, Path]]()
     for image, photo in enumerate(photos):
         if photo in masks:
-            pixels = read_mask(masks[photo], photo, corpus.image_sizes[image])
+            mask = read_mask(masks[photo], photo, corpus.image_sizes[image])
+            pixels = np.asarray(mask).astype(int)
             _check_indices(masks[photo], pixels, names)
-            is_reflection = image > 0 and photo == photos[image - 1]
+            values.update(used := np.unique(pixels).tolist())
+            _check_palette(masks[photo], mask, used, colours)
             span = slice(*corpus.offsets[image : image + 2])
-            indices[span] = _at(
-                pixels[:, ::-1] if is_reflection else pixels, corpus.positions[span]
-            )
+            pixels = pixels[:, ::-1] if is_reflection(corpus, image) else pixels
+            indices[span] = _at(pixels, corpus.positions[span])
+    if values == {0, UNLABELLED_INDEX} and len(names) != 1:  # White is then the second object.
+        indices[indices == UNLABELLED_INDEX] = 1
     indices[indices == UNLABELLED_INDEX] = np.nan
     if not (present := np.unique(indices[~np.isnan(indices)]).astype(int).tolist()):
         raise ValueError(
@@ -55,14 +60,16 @@ def with_masks(corpus: Corpus, folder: PathName) -> Corpus:
 
 
 def masks_for(photos: Sequence[str], folder: Path) -> dict[str, Path]:
-    """Find each photo's mask, which is the PNG with the same name.
+    """Find each photo's mask, which is the picture with the same name.
 
     If several have that name, the one whose folder names best match the photo's is taken.
     """
     if not folder.is_dir():
-        raise ValueError(f"masks must be a folder of PNG files, and {folder} is a file.")
-    files = [Path(x) for x in photos_under(folder, False).values() if x.lower().endswith(".png")]
-    if both := {x.resolve() for x in files} & {Path(x).resolve() for x in photos}:
+        raise ValueError(f"masks must be a folder of masks, and {folder} is a file.")
+    files = [Path(x) for x in photos_under(folder, False).values()]
+    resolved = {Path(x).resolve() for x in photos}
+    files = [x for x in files if x.suffix.lower() == ".png" or x.resolve() not in resolved]
+    if both := {x.resolve() for x in files} & resolved:
         raise ValueError(
             f"{min(both)} is among the photos and among the masks. Give the folder that holds only "
             "the photos."
@@ -85,7 +92,8 @@ def masks_for(photos: Sequence[str], folder: Path) -> dict[str, Path]:
             raise ValueError(f"{best[0]} has two masks: {pairs[best[0]]} and {mask}. Remove one.")
     if not pairs:
         raise ValueError(
-            f"No PNG in {folder} is named like a photo. Give each mask its photo's name, such as "
+            f"No picture in {folder} is named like a photo. Give each mask its photo's name, such "
+            "as "
             f"{Path(photos[0]).stem}.png."
         )
     if unused := sorted({*files} - {*pairs.values()}):
@@ -97,8 +105,8 @@ def masks_for(photos: Sequence[str], folder: Path) -> dict[str, Path]:
     return pairs
 
 
-def read_mask(path: Path, photo: str, size: Sequence[int]) -> NDArray[np.integer]:
-    """Read a mask's indices, for an upright photo of this width and height.
+def read_mask(path: Path, photo: str, size: Sequence[int]) -> Image.Image:
+    """Read a mask, for an upright photo of this width and height.
 
     If the photo is stored on its side and the mask has that stored size, the mask is rotated too.
     """
@@ -107,6 +115,10 @@ def read_mask(path: Path, photo: str, size: Sequence[int]) -> NDArray[np.integer
             mask = ImageOps.exif_transpose(opened)
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"The mask {path} cannot be read ({error}).") from None
+    if opened.format == "JPEG":
+        raise ValueError(
+            f"The mask {path} is a JPEG, whose values are not exact. Export it as PNG."
+        )
     if mask.mode not in ("P", "L", "1", "I", "I;16"):
         raise ValueError(
             f"The mask {path} has colours ({mask.mode}), and not indices. Save it as a palette or "
@@ -122,7 +134,7 @@ def read_mask(path: Path, photo: str, size: Sequence[int]) -> NDArray[np.integer
             f"The mask {path} has {mask.width} × {mask.height} pixels, but its photo has "
             f"{size[0]} × {size[1]}. Save the mask at its photo's size."
         )
-    return np.asarray(mask).astype(int)
+    return mask
 
 
 def _ending(path: Path) -> list[str]:
@@ -150,6 +162,21 @@ def _check_indices(path: Path, pixels: NDArray[np.integer], names: list[str]) ->
             f"{count - 1}{' in classes.txt' * bool(names)}, and 255 means unlabelled. Correct the "
             f"mask{', or add the object to that file' * bool(names)}."
         )
+
+
+def _check_palette(
+    path: Path, mask: Image.Image, used: list[int], seen: dict[tuple[int, ...], tuple[int, Path]]
+) -> None:
+    """Refuse a mask that gives a colour another index than an earlier mask did."""
+    palette = np.reshape(mask.getpalette() or [], (-1, 3))
+    colours = {tuple(palette[index]): index for index in used if index < len(palette)}
+    for colour, index in colours.items() if len(colours) == len(used) else ():
+        earlier, other = seen.setdefault(colour, (index, path))
+        if earlier != index:
+            raise ValueError(
+                f"One colour has the index {index} in the mask {path}, but {earlier} in {other}. "
+                "Objects are known by their indices, so save all the masks with one palette."
+            )
 
 
 def _at(pixels: NDArray[np.integer], positions: NDArray[np.floating]) -> NDArray[np.integer]:

@@ -1,119 +1,77 @@
-"""Read a CSV that has one row per point, as spreadsheets save it."""
+"""Giving the text of a table file the types that its columns' roles call for."""
 
-import unicodedata
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from sharedparts.features.tables import SEPARATORS, rows_of, text_of
-from sharedparts.model.frames import Columns
+from sharedparts.features.table_files import MISSING, read_file
+from sharedparts.model.frames import Columns, heading_key, name_of, refuse_cells, with_headings
 
-_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"}
 _NUMBER = r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
 _THOUSANDS = r"[-+−]?[1-9]\d{0,2}[.,]\d{3}"
 _ROUNDED_NAME = r"\d([.,]\d+)?E\+\d\d"
+_TRUTHS = {"true": True, "false": False}
 
 
-def read_points(table: Path, columns: Columns) -> pd.DataFrame:
-    """Read the table, indexed by line number. Cells stay text unless they must hold numbers."""
-    frame, separator = _cells(table, [*columns.group, *columns.position])
-    for name in dict.fromkeys(
-        x for x in (*columns.group, columns.word, columns.label) if x in frame
-    ):
-        cells = frame[name].map(lambda cell: unicodedata.normalize("NFC", cell))
-        rounded = cells.str.fullmatch(_ROUNDED_NAME)
-        _refuse(
-            table,
-            cells,
-            rounded,
-            "looks like a long number that a spreadsheet has rounded. Export the table again "
-            "from the original data, with this column formatted as text",
-        )
-        frame[name] = _names(cells)
-    numeric = [name for name in (*columns.position, *columns.covariates) if name in frame]
-    for name in (name for name in columns.marks if name in frame):
-        frame[name] = frame[name].mask(frame[name].isin(_MISSING))
-        # One "#DIV/0!" must not turn a column of numbers into levels.
-        if not frame[name].dropna().str.fullmatch(_NUMBER).mean() < 0.5:
+def read_points(path: Path, columns: Columns) -> pd.DataFrame:
+    """Read a table of points, as the DataFrame from which it might have been saved."""
+    wanted = set(map(heading_key, columns.used))
+    frame = read_file(path, lambda row: len(wanted & set(map(heading_key, row))))
+    frame, numeric = with_headings(frame, columns.used), []
+    if "file" not in frame.attrs:  # Parquet has types of its own.
+        return frame
+    for name in (name for name in columns.used if list(frame).count(name) == 1):
+        if name in columns.marks:
+            frame[name] = frame[name].mask(frame[name].isin(MISSING))
+        cells = frame[name].dropna()
+        distinct = cells.drop_duplicates()
+        if distinct.str.lower().isin(_TRUTHS).all():
+            frame[name] = cells.str.lower().map(_TRUTHS)
+        elif name in (*columns.position, *columns.covariates) or (
+            name in columns.marks and distinct.str.fullmatch(f"{_NUMBER}|#[A-Z/0]+[!?]").all()
+        ):
             numeric.append(name)
-    numeric = list(dict.fromkeys(numeric))
-    for numbers in as_numbers(table, [frame[name].dropna() for name in numeric], separator):
-        frame[numbers.name] = numbers
-    return frame
-
-
-def _cells(table: Path, required: Sequence[Any]) -> tuple[pd.DataFrame, str]:
-    """Split the file into cells. The header is the first row with the required columns, under any
-    separator.
-    """
-    text, wanted = text_of(table), {unicodedata.normalize("NFC", str(x)) for x in required}
-    for separator in SEPARATORS:
-        rows = rows_of(table, text, separator)
-        headers = ([unicodedata.normalize("NFC", cell) for cell in cells] for _, cells in rows)
-        if header := next((cells for cells in headers if wanted <= {*cells}), None):
-            break
-    else:
-        raise ValueError(
-            f"{table} has no header with the columns {list(required)}. It starts with "
-            f"{text.strip()[:80]!r}. Check that the header spells these names exactly."
-        )
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise ValueError(f"{table} has two columns called {repeated[0]!r}. Rename one.")
-    # Drop repeated headers, which appear when tables are pasted together.
-    kept = {line: cells for line, cells in rows if cells != header}
-    for line, cells in kept.items():
-        if any("\n" in cell and cell.count(separator) >= len(header) // 2 for cell in cells):
-            raise ValueError(
-                f"{table}, line {line} has a cell that swallows other rows, as happens when a "
-                "quoted cell is never closed. Look for a missing quotation mark."
+        else:
+            fault = (
+                "looks like a long number that a spreadsheet has rounded. Export the table again "
+                "from the original data, with this column formatted as text"
             )
-        if len(cells) > len(header):
-            raise ValueError(
-                f"{table}, line {line} has {len(cells)} cells under {len(header)} headings: "
-                f"{cells}. Put quotes around a cell that contains the separator."
-            )
-        cells += [""] * (len(header) - len(cells))
-    if not kept:
-        raise ValueError(f"{table} lists no points under its header.")
-    return pd.DataFrame(list(kept.values()), list(kept), header, object), separator
+            refuse_cells(distinct, distinct.str.fullmatch(_ROUNDED_NAME), fault)
+            frame[name] = _names(cells, distinct)
+    return with_numbers(frame, numeric)
 
 
-def _names(cells: pd.Series) -> pd.Series:
-    """Convert names to integers, as pandas does, unless that would alter one, such as 007."""
-    is_whole = cells.str.fullmatch(r"0|-?[1-9]\d{0,17}").all()
-    return cells.astype(np.int64) if is_whole else cells.mask(cells == "")
+def _names(cells: pd.Series, distinct: pd.Series) -> pd.Series:
+    """Convert names to numbers, as pandas does, unless that would alter one, such as 007."""
+    numbers = pd.to_numeric(distinct, "coerce")
+    is_unaltered = all(x in (name_of(y), str(y)) for x, y in zip(distinct, numbers, strict=True))
+    return pd.to_numeric(cells) if is_unaltered and numbers.abs().lt(2**53).all() else cells
 
 
-def as_numbers(table: Path, columns: list[pd.Series], separator: str) -> list[pd.Series]:
-    """Parse cells as numbers, which must all follow one unambiguous decimal convention."""
+def with_numbers(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """Parse some columns as numbers, which must all follow one unambiguous decimal convention."""
+    columns = [frame[name].dropna().astype(str) for name in names]
     for cells in columns:
-        _refuse(table, cells, ~cells.str.fullmatch(_NUMBER), "is not a plain number")
+        refuse_cells(cells, ~cells.str.fullmatch(_NUMBER), "is not a plain number")
     commas, points = ([x[x.str.contains(sign, regex=False)] for x in columns] for sign in ",.")
     if any(map(len, points)):
-        line, example = next(item for cells in points for item in cells.items())
+        (_, line), example = next(item for cells in points for item in cells.items())
         fault = (
             "has a comma, for thousands or decimals, where other numbers have a point, such as "
             f"{example!r} on line {line}. Write all numbers with decimal points, and without "
             "separators of thousands"
         )
         for cells in commas:
-            _refuse(table, cells, cells != "", fault)
-    marked = commas if any(map(len, commas)) else points if separator == ";" else []
+            refuse_cells(cells, cells != "", fault)
+    marked = commas if any(map(len, commas)) else points if frame.attrs["separator"] == ";" else []
     if all(cells.str.fullmatch(_THOUSANDS).all() for cells in marked):
-        for cells in marked:
-            fault = (
-                "may have a separator of thousands or of decimals. Save the table with commas "
-                "between cells, decimal points, and no separators of thousands"
-            )
-            _refuse(table, cells, cells != "", fault)
-    return [pd.to_numeric(x.str.replace(",", ".").str.replace("−", "-")) for x in columns]
-
-
-def _refuse(table: Path, cells: pd.Series, faulty: pd.Series, fault: str) -> None:
-    for line, cell in cells[faulty.astype(bool)].head(1).items():
-        raise ValueError(
-            f"{table}, line {line}: {cell[:60]!r} in the column {cells.name!r} {fault}."
+        fault = (
+            "may have a separator of thousands or of decimals. Save the table with commas "
+            "between cells, decimal points, and no separators of thousands"
         )
+        for cells in marked:
+            refuse_cells(cells, cells != "", fault)
+    for cells in columns:
+        plain = cells.str.replace(",", ".").str.replace("−", "-")
+        frame[cells.name] = plain.astype(int if plain.str.fullmatch(r"-?\d{1,18}").all() else float)
+    return frame

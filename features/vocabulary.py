@@ -245,7 +245,7 @@ class Vocabulary:
         features = kinds.feature_type("dense-sift" if self.features is None else self.features)
         if self.descriptors and self.features in (None, "dinov2"):
             features = Dinov2(context=0)
-        photos = self._listed(data)
+        photos = self._listed(data).for_use(training=True)
         usable, kept = [], []
 
         def batches(room: int) -> Iterator[Descriptors]:

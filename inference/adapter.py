@@ -24,6 +24,7 @@ from sharedparts.inference.finiteness import check_finite
 from sharedparts.inference.gibbs.starts import Searches
 from sharedparts.inference.problem import Problem, read_problem
 from sharedparts.inference.reading import read_structure
+from sharedparts.inference.reading.reader import refuse_params
 from sharedparts.model.call import Draw, Model, ModelCall
 from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.precision import float64_is_on
@@ -117,6 +118,7 @@ class ProgramKernel(MCMCKernel):
             The model's structure.
         """
         self.check(structure := read_structure(call))
+        refuse_params(call)
         return structure
 
     def first_problem(self, call: ModelCall, structure: Structure) -> Problem:

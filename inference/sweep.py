@@ -111,9 +111,8 @@ class Move:
         tuning: For a move that adapts, a function `tuning(problem, state)` that returns the initial
             value of `state.tuning[move.label]`. The move may change that value only while
             `state.adapting` is true.
-        mode: An optional function `mode(problem, state)` that returns the conditional mode of the
-            move's sites. The built-in moves use it for the starting point and the point estimate.
-            It is not called for a move of your own.
+        mode: For a built-in move, a function `mode(problem, state)` that returns the conditional
+            mode of its sites, for the starting point and the point estimate.
 
     Example:
         Add a random-walk Metropolis update of the part means::

@@ -36,7 +36,8 @@ def reordered(
         orders: The permutations of the parts. They have the draws' leading axes, followed by an
             axis of categories if each category has its own parts.
         dims: The names of each site's axes.
-        span: The slice of a "component" axis that holds the parts. The rest is not permuted.
+        span: The slice of a "component" axis that holds the parts, once or several times over.
+            The rest is not permuted.
 
     Returns:
         The relabelled draws.
@@ -48,7 +49,8 @@ def reordered(
             if name in ("part", "component"):
                 index = np.tile(np.arange(values.shape[leading + axis]), (*orders.shape[:-1], 1))
                 within = span if name == "component" else slice(None)
-                index[..., within] = orders + (within.start or 0)
+                starts = np.arange(index.shape[-1])[within][:: orders.shape[-1]]
+                index[..., within] = np.concatenate([orders + x for x in starts], axis=-1)
                 spanned = (name, "category") if orders.ndim > leading + 1 else (name,)
                 shape = [
                     n if d in spanned else 1

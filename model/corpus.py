@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -176,6 +176,7 @@ class Corpus:
         if not has_words and descriptors is None:
             raise ValueError("A corpus needs words, descriptors or both.")
         words = [np.zeros(np.shape(x)[:1]) for x in positions] if words is None else list(words)
+        categories = frames.ordered_levels(labels) if categories is None else categories
         labels = None if labels is None else list(labels)
         names = range(len(words)) if names is None else names
         names = [x if isinstance(x, str) and not isinstance(x, np.str_) else str(x) for x in names]
@@ -212,7 +213,7 @@ class Corpus:
             categories=known,
             num_words=int(num_words) * has_words,
             provenance=Provenance(tuple(names), "", vocabulary, _sizes(image_sizes, len(names))),
-            covariates=_covariates(names, covariates or {}),
+            covariates=_covariates(names, covariates or {}, False),
         )
         listed = {name: [*map(list, values)] for name, values in (marks or {}).items()}
         for name, values in listed.items():
@@ -253,10 +254,11 @@ class Corpus:
         rather than photos. A warning lists any columns that are not used.
 
         Args:
-            frame: The table, as a pandas DataFrame.
+            frame: The table, as a pandas, polars or pyarrow frame, or a dict of columns.
             num_words: The size of the vocabulary. If you give it, integer types are read as codes
                 from 0 to `num_words - 1` rather than as names.
-            categories: The distinct labels in order. By default they are sorted.
+            categories: The distinct labels in order. By default they are sorted, unless the labels
+                are an ordered Categorical.
             image: The column that names each point's group. The default is "image". Several
                 columns name a group together, as a subject and a condition do.
             word: The column of the points' types, as text or numbers, or None for points without
@@ -270,6 +272,7 @@ class Corpus:
             A corpus with one image per group, in order of first appearance. The points within a
             group keep their order.
         """
+        frame = frames.with_headings(frames.as_pandas(frame), ["label", *["word"] * (word is ...)])
         if word is ...:
             word = "word" if "word" in frame else None
         keywords = image, word, position, label, covariates, marks
@@ -277,7 +280,8 @@ class Corpus:
         if label is None and "label" in frame and "label" not in columns.used:
             columns = columns._replace(label="label")
         arrays, word_names, flat_marks = frames.read_frame(frame, columns, num_words)
-        corpus = cls.from_arrays(**arrays, categories=categories)
+        arrays |= {} if categories is None else {"categories": categories}
+        corpus = cls.from_arrays(**arrays)
         return as_table(with_marks(corpus, flat_marks), word_names, columns)
 
     def to_frame(self) -> pd.DataFrame:
@@ -419,13 +423,14 @@ class Corpus:
     def __repr__(self) -> str:
         if not hasattr(self.image_index, "shape"):  # JAX fills pytrees with placeholders.
             return "Corpus(...)"
-        held = [_counted(self.num_words, "word", "words")] * bool(self.num_words)
+        nouns = nouns_of(self)
+        held = [_counted(self.num_words, nouns.word)] * bool(self.num_words)
         held += [f"descriptors of length {self.num_entries}"] * bool(self.num_entries)
         counts = [
-            _counted(self.num_images, "image", "images"),
-            _counted(self.num_features, "feature", "features"),
-            _counted(self.num_categories, "category", "categories"),
+            _counted(self.num_images, nouns.image),
+            _counted(self.num_features, nouns.feature),
         ]
+        counts += [_counted(self.num_categories, "category").replace("ys", "ies")]
         return f"Corpus({', '.join(counts + held)})"
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Corpus:
@@ -537,7 +542,11 @@ class Corpus:
         return is_large or needs_float64(self.positions, spread)
 
     def with_observations(
-        self, words: ArrayLike | None, positions: ArrayLike, descriptors: ArrayLike | None = None
+        self,
+        words: ArrayLike | None,
+        positions: ArrayLike,
+        descriptors: ArrayLike | None = None,
+        marks: Mapping[str, ArrayLike] | None = None,
     ) -> Corpus:
         """Replace the observed features, for example with one draw from `Predictive`.
 
@@ -545,9 +554,11 @@ class Corpus:
             words: A flat array with one word per feature, or None.
             positions: A flat array with one position per feature.
             descriptors: A flat array with one descriptor per feature, or None.
+            marks: Flat arrays of the new features' marks, coded as in `mark_values`. A mark that is
+                left out becomes missing.
 
         Returns:
-            A new corpus with these features, and the same images, labels, covariates and marks.
+            A new corpus with these features, and the same images, labels and covariates.
         """
 
         def by_image(flat: ArrayLike) -> list[NDArray[Any]]:
@@ -563,16 +574,24 @@ class Corpus:
             covariates=self.covariates,
             descriptors=None if descriptors is None else by_image(descriptors),
         )
-        kept = {name: getattr(self, name) for name in ("provenance", "mark_values", "levels")}
-        return as_table(dataclasses.replace(made, **kept), self.word_names, self.columns)
+        if unknown := [name for name in marks or () if name not in self.mark_values]:
+            raise ValueError(
+                f"There is no mark {unknown[0]!r}. The marks are {[*self.mark_values]}."
+            )
+        stated = dict.fromkeys(self.mark_values, np.nan) | dict(marks or {})
+        values = {name: np.zeros(self.num_features) + np.asarray(x) for name, x in stated.items()}
+        return with_scales(
+            dataclasses.replace(
+                made, provenance=self.provenance, mark_values=values, levels=self.levels
+            )
+        )
 
     def with_covariates(self, **covariates: ArrayLike) -> Corpus:
         """Add covariates of the images, which a model can read from `corpus.covariates`.
 
         Args:
-            **covariates: Arrays by name, each with one row per image. A pandas Series is matched to
-                the images' `names` by its index. If it has a default index that matches none of the
-                names, its rows are taken in order.
+            **covariates: Arrays by name, each with one row per image. A pandas Series or a dict is
+                matched to the images' `names`.
 
         Returns:
             A new corpus with these covariates as well as the existing ones.
@@ -582,7 +601,7 @@ class Corpus:
 
                 corpus = corpus.with_covariates(year=[2001, 2004, 2004])
         """
-        added = _covariates(self.names, covariates)
+        added = _covariates(self.names, covariates, self.columns is not None)
         return with_scales(dataclasses.replace(self, covariates=self.covariates | added))
 
     def with_categories(self, categories: Sequence[Hashable]) -> Corpus:
@@ -654,6 +673,14 @@ def with_observations_at(corpus: Corpus, indices: NDArray[Any]) -> Corpus:
     return dataclasses.replace(corpus, **jax.tree.map(lambda x: np.asarray(x)[indices], flat))
 
 
+def sorted_features(corpus: Corpus) -> NDArray[np.intp]:
+    """Order each image's features by their values, so that the order of rows cannot matter."""
+    columns = [*np.transpose(corpus.positions), *corpus.mark_values.values()]
+    columns += [] if corpus.words is None else [corpus.words]
+    keys = [np.asarray(column, np.float32) for column in reversed(columns)]
+    return np.lexsort([*keys, np.asarray(corpus.image_index)])
+
+
 def with_marks(corpus: Corpus, marks: Mapping[str, Any]) -> Corpus:
     """Add marks to a corpus. Each is a flat sequence of numbers or text, with one per feature."""
     values, levels = dict(corpus.mark_values), corpus.mark_levels
@@ -697,13 +724,30 @@ def as_one_category(corpus: Corpus, label: Hashable) -> Corpus:
     return dataclasses.replace(corpus, category_index=zeros, categories=(label,))
 
 
-def _counted(count: int, singular: str, plural: str) -> str:
-    return f"{count} {singular if count == 1 else plural}"
+class Nouns(NamedTuple):
+    """What messages, plots and pages call the data."""
+
+    image: str = "image"
+    feature: str = "feature"
+    word: str = "word"
 
 
-def _covariates(names: Sequence[str], stated: Mapping[str, Any]) -> dict[str, Any]:
+def nouns_of(corpus: Corpus) -> Nouns:
+    return Nouns("group", "point", "type") if corpus.columns else Nouns()
+
+
+def has_types(corpus: Corpus) -> bool:
+    """Whether the features have words or types that could tell them apart."""
+    return corpus.num_words > 1
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
+def _covariates(names: Sequence[str], stated: Mapping[str, Any], is_table: bool) -> dict[str, Any]:
     joined = {
-        key: frames.joined_by_index(rows, names, f"the covariate {key!r}")
+        key: frames.joined_by_name(rows, names, f"the covariate {key!r}", is_table)
         for key, rows in stated.items()
     }
     return checked_covariates(names, joined)

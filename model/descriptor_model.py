@@ -8,6 +8,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from sharedparts.model.corpus import Corpus
+from sharedparts.model.models import refuse_reference
 from sharedparts.model.observation import observe, per_category
 from sharedparts.model.priors import Priors, concentration
 
@@ -32,14 +33,14 @@ def descriptor_parts(
         corpus: A labelled corpus with descriptors.
         num_parts: The number of parts, not counting clutter.
         priors: The hyperparameters. None uses the defaults of `Priors`.
-        reference: Ignored, because this model has no reference positions. It is accepted so that
-            all the models can be called in the same way.
+        reference: It must be false, since the model has no reference positions.
         num_clutter: The number of extra components for clutter. Their positions are uniform, and
             their appearance is the same in all categories.
         flip: Whether an image may show the parts' positions reflected from left to right.
         sharing: How strongly a category's mean descriptor is shrunk towards the shared mean, as a
             prior sample size in features.
     """
+    refuse_reference(reference)
     priors = (priors or Priors()).for_corpus(corpus)
     size, half = corpus.descriptor_size, corpus.descriptor_size // 2
     appearance_prior = dist.Normal(jnp.zeros(size), corpus.descriptor_scale).to_event(1)

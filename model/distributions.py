@@ -1,11 +1,11 @@
-"""A faster version of a standard distribution, for corpora with a million features."""
+"""Variants of NumPyro's distributions and transforms."""
 
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 from numpyro.distributions import constraints
 
 
@@ -37,3 +37,18 @@ class RowCategorical(dist.Distribution):
 
         steps = 2 ** jnp.arange(last.bit_length())[::-1]
         return jax.lax.scan(bisect, jnp.zeros(levels.shape, int), steps)[0]
+
+
+class Wrapping(dist.transforms.ParameterFreeTransform):
+    """The map from the real line around the circle, on which a sampler can cross from π to −π."""
+
+    codomain = dist.constraints.circular
+
+    def __call__(self, x: ArrayLike) -> Array:
+        return jnp.remainder(x + jnp.pi, 2 * jnp.pi) - jnp.pi
+
+    def _inverse(self, y: ArrayLike) -> Array:
+        return jnp.asarray(y)
+
+    def log_abs_det_jacobian(self, x: ArrayLike, y: ArrayLike, intermediates: None = None) -> Array:
+        return jnp.zeros_like(x)

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import csv
+import datetime
 import io
+import os
+import re
+import unicodedata
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,6 +24,9 @@ if TYPE_CHECKING:
 ColumnNames = Hashable | Sequence[Hashable]
 
 _BETWEEN_KEYS = "|"
+_TOTAL = r"(?i)\b((sub)?totals?|totale|sum|summe|gesamt|average|mean)\b"
+# A text mark with more levels than this, of which most are numbers, is a damaged column of numbers.
+_MOST_NUMERIC_LEVELS = 20
 
 
 class Columns(NamedTuple):
@@ -65,16 +73,90 @@ class Columns(NamedTuple):
         return [*dict.fromkeys([*single, *self.position, *self.covariates, *self.marks])]
 
 
+def as_pandas(data: Any) -> Any:
+    """Convert a dict of columns, or another library's frame. Return anything else unchanged."""
+    import narwhals
+    import pandas as pd
+
+    if isinstance(data, Mapping):
+        return pd.DataFrame(data)
+    frame = (
+        None if isinstance(data, pd.DataFrame) else narwhals.from_native(data, pass_through=True)
+    )
+    if not isinstance(frame, narwhals.DataFrame | narwhals.LazyFrame):
+        return data
+
+    def converted(column: Any) -> Any:
+        if narwhals.is_ordered_categorical(column):
+            return pd.Categorical(column.to_list(), column.cat.get_categories().to_list(), True)
+        return column.to_numpy() if column.dtype.is_numeric() else column.to_list()
+
+    return pd.DataFrame({x.name: converted(x) for x in frame.lazy().collect().iter_columns()})
+
+
+def heading_key(heading: Any) -> str:
+    """Return what is compared of a column's heading, which leaves out its case and its spaces."""
+    return unicodedata.normalize("NFC", str(heading)).strip().casefold()
+
+
+def with_headings(frame: pd.DataFrame, wanted: Sequence[Any]) -> pd.DataFrame:
+    """Give each column that is wanted its exact heading, if it is spelled a little differently."""
+    absent = {heading_key(name): name for name in wanted if name not in list(frame.columns)}
+    return frame.rename(columns=lambda x: x if x in wanted else absent.get(heading_key(x), x))
+
+
+def tidied(frame: pd.DataFrame, columns: Columns) -> pd.DataFrame:
+    """Return the columns that are used, checked, with text in the form that a file gives it."""
+    frame = with_headings(frame, columns.used)
+    _check_header(frame, columns)
+    frame = frame[columns.used].apply(_tidied_column)
+    for name in (x for x in (*columns.group, columns.word, columns.label) if x is not None):
+        refuse_cells(frame[name], frame[name].isna())
+    return frame
+
+
+def _tidied_column(column: pd.Series) -> pd.Series:
+    if (
+        isinstance(column.dtype, np.dtype) and not column.dtype.isnative
+    ):  # A FITS file is big-endian.
+        return column.astype(column.dtype.newbyteorder("="))
+    texts = [x for x in column.unique() if isinstance(x, str)] if column.dtype.kind in "OU" else []
+    tidy = {text: unicodedata.normalize("NFC", text.strip()) or None for text in texts}
+    return column if [*tidy] == [*tidy.values()] else column.map(lambda x: tidy.get(x, x))
+
+
+def place_of(rows: pd.DataFrame | pd.Series, number: int) -> str:
+    """Say where a row is, for a message. A table that was read from a file knows its lines."""
+    if "file" in rows.attrs:
+        return f"{rows.attrs['file']}, line {rows.index[number][1]}"
+    return f"The frame's row {rows.index[number]}"
+
+
+def refuse_cells(column: pd.Series, is_faulty: Any, fault: str = "") -> None:
+    """Raise an error that names the first faulty cell, if any. By default it is a missing one."""
+    if not np.any(is_faulty):
+        return
+    row = int(np.argmax(is_faulty))
+    where, name = place_of(column, row), column.name
+    if fault:
+        raise ValueError(
+            f"{where}: {plain(column.iloc[row])!r:.60} in the column {name!r} {fault}."
+        )
+    advice = " If a cell such as NA is a name, put it in quotes." * ("file" in column.attrs)
+    raise ValueError(f"{where}: its {name!r} is missing. Fill it in, or remove the row.{advice}")
+
+
 def read_frame(
     frame: pd.DataFrame, columns: Columns, num_words: int | None
 ) -> tuple[dict[str, Any], tuple[Any, ...], dict[str, Any]]:
     """Return the arguments of `Corpus.from_arrays`, the names of the types, and the marks."""
-    check_columns(frame, columns)
+    frame = tidied(frame, columns)
     groups, names = groups_in(frame, columns)
     order, ends = np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1]
     words, word_names = _types_in(frame, columns.word, num_words)
     positions = np.column_stack([numbers_in(frame, x) for x in columns.position])
-    arrays = {
+    _check_totals(frame, positions, groups, names)
+    arrays: dict[str, Any] = {
         "words": np.split(words[order], ends),
         "positions": np.split(positions[order], ends),
         "num_words": len(word_names) or num_words,
@@ -82,11 +164,34 @@ def read_frame(
     }
     if columns.label is not None:
         arrays["labels"] = one_per_group(frame[columns.label].to_numpy(), groups, names, "labels")
+        arrays["categories"] = ordered_levels(frame[columns.label])
     arrays["covariates"] = {
         str(x): one_per_group(numbers_in(frame, x), groups, names, f"values of the covariate {x!r}")
         for x in columns.covariates
     }
     return arrays, word_names, {str(x): frame[x].iloc[order] for x in columns.marks}
+
+
+def ordered_levels(labels: Any) -> list[Any] | None:
+    """Return the levels that occur in an ordered Categorical, or None for any other labels."""
+    if not getattr(getattr(labels, "dtype", None), "ordered", False):
+        return None
+    present = set(labels)
+    return [level for level in labels.dtype.categories if level in present]
+
+
+def _check_totals(
+    frame: pd.DataFrame, positions: NDArray[Any], groups: NDArray[np.intp], names: Sequence[str]
+) -> None:
+    """Refuse a row of totals, which would be a group of one point."""
+    sums = positions.sum(axis=0, dtype=float)
+    for row in np.flatnonzero(np.bincount(groups)[groups] == 1).tolist():
+        is_sum = len(frame) > 10 and sums.all() and np.allclose(2 * positions[row], sums, 1e-4, 0)
+        if is_sum or re.search(_TOTAL, names[groups[row]]):
+            raise ValueError(
+                f"{place_of(frame, row)} seems to hold totals, and not a point. It is the only row "
+                f"of the group {names[groups[row]]!r}. Remove it."
+            )
 
 
 def groups_in(frame: pd.DataFrame, columns: Columns) -> tuple[NDArray[np.intp], list[str]]:
@@ -100,6 +205,8 @@ def groups_in(frame: pd.DataFrame, columns: Columns) -> tuple[NDArray[np.intp], 
 def name_of(value: Any) -> str:
     """Return a value as a name. Whole numbers that have become floats keep their old names."""
     value = plain(value)
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
@@ -133,29 +240,23 @@ def _types_in(
     return words, names
 
 
-def check_columns(frame: pd.DataFrame, columns: Columns) -> None:
+def _check_header(frame: pd.DataFrame, columns: Columns) -> None:
     """Check that each column used is present exactly once, and warn about unused columns."""
-    header = list(frame.columns)
+    header, table = list(frame.columns), frame.attrs.get("file", "The frame")
     if missing := [name for name in columns.used if name not in header]:
         raise ValueError(
-            f"The frame lacks the columns {missing}. Its columns are {header}. Name the ones to "
+            f"{table} lacks the columns {missing}. Its columns are {header}. Name the ones to "
             "use, as in image='group', word='type' and position=['x', 'y']."
         )
     if repeated := [name for name in columns.used if header.count(name) > 1]:
-        raise ValueError(f"The frame has two columns called {repeated[0]!r}. Rename one.")
+        raise ValueError(f"{table} has two columns called {repeated[0]!r}. Rename one.")
     if len(frame) == 0:
-        raise ValueError("The frame has no rows.")
-    for role, name in [*(("group", x) for x in columns.group), ("type", columns.word)]:
-        if name is not None and (blank := frame[name].isna().to_numpy()).any():
-            raise ValueError(
-                f"Row {frame.index[blank][0]} of the frame names no {role}: its {name!r} is "
-                "missing. Fill it in, or remove the row."
-            )
-    if unused := [name for name in header if name not in columns.used]:
+        raise ValueError(f"{table} has no rows.")
+    if unused := [name for name in header if name not in (*columns.used, "")]:
         warnings.warn(
             f"The columns {unused} are not used. Name them as the position, label, covariates or "
             "marks, or drop them.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -167,11 +268,8 @@ def numbers_in(frame: pd.DataFrame, name: Hashable) -> NDArray[Any]:
     if column.dtype.kind in "mM":
         raise ValueError(f"The column {name!r} holds times. Convert them to numbers, such as days.")
     numbers = pd.to_numeric(column.astype(object) if column.dtype.kind == "O" else column, "coerce")
-    if (faulty := ~np.isfinite(numbers.to_numpy(float, na_value=np.nan))).any():
-        raise ValueError(
-            f"Row {frame.index[faulty][0]} of the frame has {plain(column[faulty].iloc[0])!r} in "
-            f"the column {name!r}, which must hold finite numbers."
-        )
+    refuse_cells(column, column.isna())
+    refuse_cells(column, ~np.isfinite(numbers.to_numpy(float, na_value=np.nan)), "is not a number")
     return numbers.to_numpy(getattr(numbers.dtype, "numpy_dtype", numbers.dtype))
 
 
@@ -225,29 +323,70 @@ def coded_mark(name: str, values: Any) -> tuple[NDArray[np.float64], tuple[Any, 
             f"A mark cannot be called {name!r}, because observe uses that name for a site or plate "
             "of its own. Rename the mark."
         )
-    if column.dtype.kind in "mM":
+    kind = pd.api.types.infer_dtype(column)
+    if kind.startswith(("date", "time", "period")):
         raise ValueError(f"The mark {name!r} holds times. Convert them to numbers, such as days.")
-    is_numeric = pd.api.types.infer_dtype(column) not in ("string", "mixed", "mixed-integer")
+    is_numeric = kind not in ("string", "bytes", "mixed", "mixed-integer")
     if is_numeric and not isinstance(column.dtype, pd.CategoricalDtype):
         if np.isinf(numbers := column.to_numpy(float, na_value=np.nan)).any():
             raise ValueError(f"The mark {name!r} has an infinite value. Use NaN if it is missing.")
         return numbers, None
     codes, levels = coded(column, f"The mark {name!r}")
+    texts = [x for x in levels if not re.fullmatch(r"[-+\d.,eE]+", str(x))]
+    if texts and len(levels) > max(_MOST_NUMERIC_LEVELS, 2 * len(texts)):
+        raise ValueError(
+            f"The mark {name!r} holds numbers, but also the text {texts[0]!r}. Replace that by a "
+            "number, or leave the cell empty."
+        )
     return np.where(codes < 0, np.nan, codes), levels
 
 
-def joined_by_index(rows: Any, names: Sequence[str], what: str) -> Any:
-    """Reorder a pandas object so that its index follows `names`. Return anything else unchanged."""
-    if not hasattr(rows, "iloc"):
+def indices_of(names: Sequence[Any], among: Sequence[Any]) -> NDArray[np.int32]:
+    """Return the index of each name in `among`, or −1 if it is absent.
+
+    A number matches the text that spells it, such as "01", because one table may have had its names
+    parsed as numbers and another not.
+    """
+
+    def number_in(name: Any) -> float | None:
+        with suppress(ValueError):
+            return float(name) if np.isfinite(float(name)) else None
+        return None
+
+    exact = {name_of(name): index for index, name in enumerate(among)}
+    by_number = {number_in(name): index for index, name in enumerate(among)} | {None: -1}
+
+    def index_of(name: Any) -> int:
+        alike = by_number.get(number_in(name), -1)
+        are_texts = alike >= 0 and isinstance(name, str) and isinstance(among[alike], str)
+        return exact.get(name_of(name), -1 if are_texts else alike)
+
+    return np.array([*map(index_of, names)], np.int32)
+
+
+def joined_by_name(rows: Any, names: Sequence[str], what: str, is_table: bool) -> Any:
+    """Put a dict or a pandas object in the order of `names`. Return anything else unchanged.
+
+    Other images than a table's groups have an order, which a default index may follow.
+    """
+    if not (isinstance(rows, Mapping) or hasattr(rows, "iloc")):
         return rows
-    indices = {str(label): index for index, label in enumerate(rows.index)}
-    missing = [name for name in names if name not in indices]
-    if len(missing) == len(names) and list(rows.index) == list(range(len(rows))):
-        return rows
-    if missing or len(indices) < len(rows):
-        fault = f"lacks the image {missing[0]!r}" if missing else "holds a name twice"
-        raise ValueError(
-            f"The index of {what} {fault}. A pandas object is matched to the images' names by its "
-            "index. To take its rows in order instead, convert it with .to_numpy()."
+    keys = list(rows if isinstance(rows, Mapping) else rows.index)
+    keys = [_joined([*map(name_of, key)]) if isinstance(key, tuple) else key for key in keys]
+    indices = indices_of(names, [os.fspath(x) if isinstance(x, os.PathLike) else x for x in keys])
+    if (indices < 0).all() and keys == list(range(len(keys))) and not is_table:
+        indices = np.arange(len(keys), dtype=np.int32)
+    elif (indices < 0).any() or len(set(keys)) < len(keys):
+        fault = (
+            f"lacks {names[int(indices.argmin())]!r}"
+            if (indices < 0).any()
+            else "holds a name twice"
         )
-    return rows.iloc[[indices[name] for name in names]]
+        raise ValueError(
+            f"The index of {what} {fault}. A dict or a pandas object is matched by name. To take "
+            "its rows in order instead, convert it with .to_numpy()."
+        )
+    if isinstance(rows, Mapping):
+        values = list(rows.values())
+        return [values[index] for index in indices]
+    return rows.iloc[indices]

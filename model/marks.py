@@ -38,6 +38,7 @@ class Mark:
         families: The distributions of a mark that is not categorical. Each covers a consecutive
             range of parts.
         stand_in: A valid value that replaces missing ones, so that gradients stay finite.
+        is_circular: Whether the mark is an angle.
     """
 
     name: str = field(metadata={"static": True})
@@ -45,6 +46,7 @@ class Mark:
     table: Rows[Float[Array, "row part level"]] | None
     families: tuple[PositionFamily, ...]
     stand_in: Array
+    is_circular: bool = field(default=False, metadata={"static": True})
 
     @classmethod
     def of(cls, name: str, pieces: Sequence[Piece], categories: Int[Array, " image"]) -> Mark:
@@ -68,7 +70,8 @@ class Mark:
 
         families = (family(base, *piece[1:]) for base, piece in zip(bases, pieces, strict=True))
         stand_in = jnp.asarray(bases[0].support.feasible_like(jnp.zeros(())), float).ravel()[0]
-        return cls(name, is_log, None, tuple(families), stand_in)
+        is_circular = all(base.support is dist.constraints.circular for base in bases)
+        return cls(name, is_log, None, tuple(families), stand_in, is_circular)
 
     @property
     def num_parts(self) -> int:
@@ -121,10 +124,15 @@ class Mark:
         return means, joined([*map(flat, variances)], categories)
 
     def expectations(self, categories: Int[Array, " image"]) -> Float[Array, "#image part entry"]:
-        """Return each part's level probabilities, or for a numeric mark its mean as one entry."""
+        """Return each part's level probabilities, or for a numeric mark its mean as one entry.
+
+        For an angle the entries are its mean cosine and sine.
+        """
         if self.table:
             return self.table.by_image(categories)
         mean, variance = (rows.by_image(categories) for rows in self.moments(categories))
+        if self.is_circular:
+            return (1 - variance)[..., None] * jnp.stack([jnp.cos(mean), jnp.sin(mean)], axis=-1)
         return (jnp.exp(mean + variance / 2) if self.is_log else mean)[..., None]
 
     def sample(self, key: PRNGKeyArray, image: Array, category: Array, part: Array) -> Array:

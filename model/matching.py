@@ -2,13 +2,11 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from sharedparts.model.corpus import Corpus, with_features, with_provenance
+from sharedparts.model.frames import indices_of
 
 
 def matched(new: Corpus, train: Corpus) -> Corpus:
@@ -28,7 +26,7 @@ def matched(new: Corpus, train: Corpus) -> Corpus:
             f"{other} data, so they cannot be matched. Give both tables the types themselves, and "
             "not their codes."
         )
-    words = _indices_of(theirs, ours)[new.words]
+    words = indices_of(theirs, ours)[new.words]
     unseen = [theirs[code] for code in np.unique(new.words[words < 0])]
     if len(words) and (words < 0).all():
         raise ValueError(
@@ -68,8 +66,8 @@ def _with_marks_of(new: Corpus, train: Corpus) -> Corpus:
                 "Convert it to numbers, with NaN for a missing value."
             )
         distinct, codes = np.unique(given[present], return_inverse=True)
-        names = [f"{x:.15g}" if theirs is None else theirs[int(x)] for x in distinct]
-        indices, values[name] = _indices_of(names, ours), np.full(new.num_features, np.nan)
+        names = [x if theirs is None else theirs[int(x)] for x in distinct.tolist()]
+        indices, values[name] = indices_of(names, ours), np.full(new.num_features, np.nan)
         values[name][present] = np.where(indices < 0, np.nan, indices)[codes]
         if unseen := [level for level, index in zip(names, indices, strict=True) if index < 0]:
             warnings.warn(
@@ -80,13 +78,3 @@ def _with_marks_of(new: Corpus, train: Corpus) -> Corpus:
     own = {name: x for name, x in new.levels if name not in train.mark_values}
     levels = tuple(sorted((own | train.mark_levels).items()))
     return dataclasses.replace(new, mark_values=values, levels=levels)
-
-
-def _indices_of(names: Sequence[Any], among: Sequence[Any]) -> NDArray[np.int32]:
-    """Return the index of each name in `among`, or −1 if it is absent.
-
-    Names are compared as text, because a table that happens to lack the non-numeric names may have
-    had the rest parsed as numbers.
-    """
-    indices = {str(name): index for index, name in enumerate(among)}
-    return np.array([indices.get(str(name), -1) for name in names], np.int32)

@@ -123,8 +123,9 @@ def author_topic(
         corpus: The labelled images. Their categories play the role of authors.
         num_parts: The number of parts, which play the role of topics.
         priors: The hyperparameters, of which only `alpha` and `beta` are used.
-        reference: Ignored. It is accepted so that all the models can be called in the same way.
+        reference: It must be false, since the model has no positions.
     """
+    refuse_reference(reference)
     alpha, beta = (priors or Priors()).concentrations(corpus, num_parts)
     with numpyro.plate("category", corpus.num_categories):
         part_weights = numpyro.sample("part_weights", dist.Dirichlet(alpha))
@@ -142,14 +143,20 @@ def lda(
         corpus: The labelled images, which play the role of documents.
         num_parts: The number of parts, which play the role of topics.
         priors: The hyperparameters, of which only `alpha` and `beta` are used.
-        reference: Ignored. It is accepted so that all the models can be called in the same way.
+        reference: It must be false, since the model has no positions.
     """
+    refuse_reference(reference)
     alpha, beta = (priors or Priors()).concentrations(corpus, num_parts)
     with numpyro.plate("image", corpus.num_images):
         part_weights = numpyro.sample("part_weights", dist.Dirichlet(alpha))
     with numpyro.plate("part", num_parts):
         word_probs = numpyro.sample("word_probs", dist.Dirichlet(beta))
     observe(corpus, part_weights, dist.Categorical(word_probs))
+
+
+def refuse_reference(reference: bool) -> None:
+    if reference:
+        raise ValueError("This model has no reference positions. Leave reference out.")
 
 
 def reference_positions(corpus: Corpus, priors: Priors) -> Array:

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike
 from numpyro.distributions import Distribution
 
 from sharedparts.model.corpus import Corpus, check_has_words
+from sharedparts.model.frames import joined_by_name, name_of
 from sharedparts.model.scales import BROADEST
 
 
@@ -32,7 +33,7 @@ class Priors:
         alpha: α, the Dirichlet concentration of each category's part weights. Give a number or one
             number per part. To learn α, give a NumPyro distribution over a positive number.
         beta: β, the Dirichlet concentration of each part's word probabilities. Give a number, one
-            number per word, or a distribution.
+            number per word, a dict or Series by the types' names, or a distribution.
         part_cov_dof: ν_p, the degrees of freedom of the inverse-Wishart prior on a part's
             covariance, in SciPy's convention.
         part_cov_scale: Δ_p, the scale matrix of that prior. A number means that multiple of the
@@ -85,6 +86,13 @@ class Priors:
                 )
 
         filled = _defaults(corpus) | {name: x for name, x in vars(self).items() if x is not None}
+        entries = {
+            "beta": corpus.word_names or range(corpus.num_words),
+            "origin": corpus.axis_names,
+        }
+        for name in (name for name in entries if isinstance(filled[name], dict)):
+            keys = list(map(name_of, entries[name]))
+            filled[name] = np.array(joined_by_name(filled[name], keys, f"the prior {name}", True))
         for name in ("part_cov_scale", "reference_cov_scale"):
             scale = filled[name]
             filled[name] = scale * np.eye(size) if jnp.ndim(scale) < 2 else (scale + scale.T) / 2
@@ -187,6 +195,10 @@ def _checked(name: str, stated: Any) -> Any:
         lowest = getattr(stated.support, "lower_bound", -1)
         require(stated.shape() == () and lowest >= 0, "a distribution over one positive number")
         return stated
+    if hasattr(stated, "items"):  # A dict or a pandas object, whose names must not be lost.
+        require(name in ("beta", "origin"), "a number or an array, since it is not matched by name")
+        values = _checked(name, [value for _, value in stated.items()])
+        return dict(zip(map(name_of, stated.keys()), values.tolist(), strict=True))
     try:
         value = np.asarray(stated, float)
     except (TypeError, ValueError):

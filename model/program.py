@@ -7,6 +7,7 @@ their compiled code.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,11 +19,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from sharedparts.model.corpus import Corpus, with_provenance
+from sharedparts.model.corpus import Corpus
+from sharedparts.model.frames import Columns
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.compilation import caching_everything, compiled, run_rarely
 from sharedparts.model.numerics.graphs import Node, Traced, evaluate, sources_of
 from sharedparts.model.numerics.trees import Tree, take
+from sharedparts.model.provenance import Provenance
 from sharedparts.model.tracing import Draw, Recording, SiteRecord, prior_values, record
 
 __all__ = ["CATEGORY", "OTHER_DATA", "Draw", "Program", "at_each_draw", "mixture_at"]
@@ -52,16 +55,22 @@ class Program:
     @classmethod
     def of(cls, model: Callable[[Corpus], object], corpus: Corpus) -> Program:
         """Trace a model on a corpus."""
-        # Names and the vocabulary are static, so a change in them would force a compilation.
-        names = tuple(map(str, range(len(corpus))))
-        corpus = with_provenance(corpus, names=names, vocabulary=None, folder="", image_sizes=None)
+        # Names are static, so a change in them would force a compilation. The model may read them
+        # while it is traced, but the program does not keep them.
+        named, corpus = _names_in(corpus), _without_names(corpus)
+
+        def with_names(corpus: Corpus) -> object:
+            return model(dataclasses.replace(corpus, **named))
+
         # JAX remembers an array's float32 copy by identity, even once float64 is turned on.
         corpus = jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, corpus)
         try:
             with caching_everything():  # NumPyro compiles its checks of constant arguments.
-                like = jax.eval_shape(partial(prior_values, model), corpus)
+                like = jax.eval_shape(partial(prior_values, with_names), corpus)
                 like = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in like.items()}
-                traced = Traced.of(partial(record, model), corpus, like, np.zeros(2, np.uint32))
+                traced = Traced.of(
+                    partial(record, with_names), corpus, like, np.zeros(2, np.uint32)
+                )
             return cls(traced, corpus)
         except KeyError as error:
             raise ValueError(
@@ -227,6 +236,21 @@ class Program:
             .sum(axis=-1)
             for name, site in sites.items()
         }
+
+
+def _names_in(corpus: Corpus) -> dict[str, Any]:
+    return {name: getattr(corpus, name) for name in ("provenance", "categories", "levels")}
+
+
+def _without_names(corpus: Corpus) -> Corpus:
+    """Replace every name by its number. A table stays a table."""
+    names, columns = tuple(map(str, range(len(corpus)))), corpus.columns and Columns()
+    return dataclasses.replace(
+        corpus,
+        provenance=Provenance(names, columns=columns),
+        categories=tuple(range(corpus.num_categories)),
+        levels=tuple((name, tuple(range(len(levels)))) for name, levels in corpus.levels),
+    )
 
 
 @run_rarely

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import jax
+import numpy as np
 
 
 class Site(NamedTuple):
@@ -121,6 +122,8 @@ class Structure:
         sites: The kind and axes of each site that is not observed.
         num_parts: The size of the plate "part".
         clutter: The numbers of extra mixture components before and after those parts.
+        copies: The number of components that each part has, such as two mirrored halves. All but
+            the first follow the parts, and are counted in `clutter`.
         has_positions: Whether the model observes positions.
         unshared: Whether each category has parts of its own.
         weights_by_image: Whether each image has its own weights θ, as in LDA.
@@ -151,6 +154,7 @@ class Structure:
     sites: dict[str, Site]
     num_parts: int
     clutter: tuple[int, int] = (0, 0)
+    copies: int = 1
     has_positions: bool = True
     unshared: bool = False
     weights_by_image: bool = False
@@ -207,6 +211,17 @@ class Structure:
     def part_span(self) -> slice:
         """The slice of the mixture's components that are parts rather than clutter."""
         return slice(self.clutter[0], self.clutter[0] + self.num_parts)
+
+    @property
+    def copy_span(self) -> slice:
+        """The slice of the components that belong to parts, with each part's `copies` in turn."""
+        return slice(self.clutter[0], self.clutter[0] + self.copies * self.num_parts)
+
+    def part_of(self, components: np.ndarray) -> np.ndarray:
+        """Return the part that each component belongs to, or −1 for clutter."""
+        span = self.copy_span
+        is_part = (span.start <= components) & (components < span.stop)
+        return np.where(is_part, (components - span.start) % self.num_parts, -1)
 
     @property
     def frame_sites(self) -> set[str]:

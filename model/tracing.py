@@ -17,6 +17,7 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 
 from sharedparts.model.corpus import Corpus, appearances_at
+from sharedparts.model.distributions import Wrapping
 from sharedparts.model.factors import Form, form_of, log_prob
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.observation import Descriptors, Marks, Positions, Words
@@ -121,8 +122,7 @@ class Recording:
         observes_corpus: For each site of `observe`, checks that its data equal the corpus's.
         order: The sites' names, in the order in which the model reached them.
         scope: The prefix that `handlers.scope` adds to the names of the sites of `observe`.
-        params: The names of any `numpyro.param` sites. They keep their initial values, as they do
-            under `MCMC`.
+        params: The names of any `numpyro.param` sites that were not given a value.
     """
 
     sites: dict[str, SiteRecord]
@@ -142,6 +142,8 @@ class _Placeholders(Messenger):
                 f"The plate {msg['name']!r} is subsampled, which no sampler here can treat "
                 "exactly. Leave out its subsample_size."
             )
+        if msg["type"] == "param":
+            msg["is_unset"] = msg["value"] is None
         if msg["type"] != "sample":
             return
         if (value := msg["value"]) is None:
@@ -175,7 +177,7 @@ def record(
 ) -> Recording:
     """Run the model at these values of its sites. `key` is used for draws from the priors."""
     messages = run_model(model, corpus, values)
-    params = tuple(name for name, x in messages.items() if x["type"] == "param")
+    params = tuple(name for name, x in messages.items() if x.get("is_unset"))
     messages = {name: x for name, x in messages.items() if x["type"] in ("sample", "deterministic")}
     features = {name: fn for name, x in messages.items() if (fn := _feature_distribution(x))}
     scope = re.sub("(word|descriptor)$", "", next(iter(features), ""))
@@ -248,7 +250,9 @@ def _site_record(message: Message, corpus: Corpus, scope: str, key: Array) -> Si
         if fn.has_enumerate_support:
             found["options"] = fn.enumerate_support(expand=False).ravel()
     else:
-        found["transform"] = transform = biject_to(support)
+        # A new image's sites are integrated over their coordinates, which must not wrap around.
+        wraps = entries is constraints.circular and "image" not in facts.plates
+        found["transform"] = transform = Wrapping() if wraps else biject_to(support)
         found["default"] = transform(jnp.zeros(transform.inverse_shape(value.shape)))
         base = fn
         while isinstance(base, dist.ExpandedDistribution | dist.Independent):

@@ -52,7 +52,7 @@ def checked_covariates(
             )
         if len(faults := np.argwhere(~np.isfinite(rows))):
             raise ValueError(f"Image {names[faults[0, 0]]}: its {key!r} is NaN or infinite.")
-    return arrays
+    return {key: rows.astype(rows.dtype.newbyteorder("=")) for key, rows in arrays.items()}
 
 
 def checked_descriptors(

@@ -37,7 +37,7 @@ LAYERS = {
     "features": [
         "arrays names decoding in_memory progress",
         "descriptors",
-        "photos tables points listing caltech quantisation projection extraction masks",
+        "photos table_files tables points listing caltech quantisation projection extraction masks",
         "annotations",
         "vocabulary",
     ],

@@ -17,8 +17,9 @@ from sharedparts.features.photos import read_photo
 from sharedparts.plots.canvas import colour_of, offscreen, single_axes
 from sharedparts.plots.pixels import picture_paths
 from sharedparts.plots.text import literal, shortened
-from sharedparts.storage.files import PathName, replacing
+from sharedparts.storage.files import PathName, check_all_writable, replacing, write_figure
 
+_DRAWING = "drawing of boxes"
 _BOX = ["x", "y", "width", "height"]
 _LONGEST_SIDE, _INCHES = 1600, 8  # The size of a drawing, in pixels and in inches.
 
@@ -49,30 +50,37 @@ def plot_boxes(table: pd.DataFrame, image: PathName, ax: Axes | None = None) -> 
     return ax
 
 
-def save_drawings(table: pd.DataFrame, folder: PathName) -> list[Path]:
+def save_drawings(table: pd.DataFrame, folder: PathName, *, overwrite: bool = False) -> list[Path]:
     """Write each searched photo with its boxes, as `NAME.boxes.png`, and return the paths.
 
-    Photos of one name are numbered. Earlier drawings are replaced, but never a searched photo.
+    Photos of one name are numbered. Without `overwrite`, only earlier drawings are replaced.
     """
     images = _images(table)
     paths = picture_paths(images, folder, "boxes")
+    check_all_writable(paths, _DRAWING, overwrite)
     for image, path in zip(images, paths, strict=True):
-        with offscreen(), replacing(path) as temporary:
+        with offscreen():
             figure: Any = plot_boxes(table, image).figure
             dots = np.clip(max(figure.axes[0].images[0].get_size()), 800, _LONGEST_SIDE)
-            figure.savefig(temporary, dpi=dots / _INCHES)
+            write_figure(figure, path, _DRAWING, overwrite, dpi=dots / _INCHES)
     return paths
 
 
 def write_coco(
-    table: pd.DataFrame, classes: Iterable[Any], path: PathName, *, truth: PathName | None = None
+    table: pd.DataFrame,
+    classes: Iterable[Any],
+    path: PathName,
+    *,
+    truth: PathName | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Write the boxes in COCO's results format: a list, with one object per box.
 
     The ids are those of `truth`, a COCO file of annotations, so that the results can be scored
     against it. Without it, `category_id` counts through `classes` from 1. If every photo is named
     by a number of its own, that is its `image_id`, and otherwise the photos count from 1 in the
-    order searched. `file_name` and `category_name` are added.
+    order searched. `file_name` and `category_name` are added. Without `overwrite`, only an
+    earlier list of boxes is replaced.
     """
     images = _images(table)
     image_ids = dict(zip(images, _image_ids(images), strict=True))
@@ -95,7 +103,7 @@ def write_coco(
         }
         for box in table.to_dict("records")
     ]
-    with replacing(path) as temporary:
+    with replacing(path, "list of boxes", overwrite) as temporary:
         temporary.write_text(json.dumps(results) + "\n")
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -20,23 +21,27 @@ from sharedparts.densities.answers import density_at, share_of
 from sharedparts.densities.population import Region
 from sharedparts.features import FeatureType, Vocabulary
 from sharedparts.features.annotations.annotated import AnnotatedPhotos
-from sharedparts.features.listing import PhotoData, is_test_split
+from sharedparts.features.listing import PhotoData
 from sharedparts.fitting import sampling
 from sharedparts.fitting.blurring import warn_of_blurred_parts
 from sharedparts.fitting.checkpoints import Checkpoint
 from sharedparts.fitting.lengths import sample_until_converged
 from sharedparts.fitting.new_categories import with_new_categories
+from sharedparts.fitting.notices import warnings_kept
 from sharedparts.fitting.refinement import refined
 from sharedparts.inference import Diagnosis
+from sharedparts.inference.posterior.arviz_labels import mend_arviz
 from sharedparts.inference.posterior.datatree import draw_numbers, named_dataset
 from sharedparts.inference.posterior.export import with_groups
 from sharedparts.inference.reading.summary import with_deterministic
-from sharedparts.inputs.data import Data, Reader, Source, names_of
+from sharedparts.inputs.data import Data, Reader, Source, for_use, names_of
+from sharedparts.inputs.leaks import check_groups_are_whole
 from sharedparts.model import Corpus, Priors
 from sharedparts.model.call import NAMED_MODELS, Draw, Model
 from sharedparts.model.corpus import OBJECT, UNLABELLED
+from sharedparts.model.frames import joined_by_name
 from sharedparts.model.numerics.precision import precision
-from sharedparts.model.scoring.replicates import pooled, standard_error
+from sharedparts.model.scoring.replicates import pooled
 from sharedparts.model.scoring.stock import Method
 from sharedparts.model.structure import Structure
 from sharedparts.model.validation import check_settings
@@ -50,6 +55,7 @@ from sharedparts.recognition.scores import (
     category_scores,
     check_tells_categories_apart,
     label_scores,
+    score_errors,
     score_replicates,
     undecided,
 )
@@ -72,11 +78,13 @@ class SharedParts(Conventions):
     The methods accept these forms of data:
 
     - a folder with one subfolder per category;
-    - a CSV file or DataFrame of paths and labels;
+    - a table of paths and labels;
     - annotations, which give boxes within photos;
     - a `Corpus`, or the path of a corpus file;
     - a list of photos, as paths, arrays or Pillow images;
     - a table of points, which `columns` describes.
+
+    A table is a pandas, polars or pyarrow frame, or a CSV, xlsx or Parquet file.
 
     Results have one row per photo, in the order given. A photo that cannot be used gets None or
     NaN.
@@ -122,8 +130,8 @@ class SharedParts(Conventions):
         model_kwargs: Further keyword arguments for the model. Values may be numbers, arrays or
             text.
         columns: The keywords of `Corpus.from_frame`, such as `{"image": "group", "word": "type"}`.
-            If they are given, a DataFrame or CSV file is read as a table of points, and results
-            have one row per group.
+            If they are given, a table is read as one of points, and results have one row per
+            group, in order of first appearance.
 
     Example::
 
@@ -151,7 +159,8 @@ class SharedParts(Conventions):
         Args:
             X: Photos, a table of points or a corpus. Without labels, all the images are treated
                 as one category.
-            y: One label per image, which replaces any labels in the data.
+            y: One label per image, which replaces any labels in the data. For a table of points
+                it may be one per row, or a dict or Series by group.
             images: The folder of the photos, for annotations whose own paths do not lead to them.
             background: Photos or a corpus that show no object. For annotations, None takes the
                 regions outside all boxes.
@@ -174,12 +183,11 @@ class SharedParts(Conventions):
                 "resume needs the path of a checkpoint. Pass it as checkpoint=, or leave resume "
                 "out."
             )
-        path = None if checkpoint is None else check_writable(checkpoint)
+        path = None if checkpoint is None else check_writable(checkpoint, "checkpoint")
         reader = reader_of(dataclasses.replace(self))  # Use a copy, to ignore any earlier fit.
-        with nullcontext() if path is None else reserved(path):
-            source = reader.open_with(X, y, images)
+        with nullcontext() if path is None else reserved(path), warnings_kept() as notices:
+            source = for_use(reader.open_with(X, y, images), training=True)
             if isinstance(source, AnnotatedPhotos):
-                _warn_of_test_splits(source)
                 background = source.background() if background is None else background
             others = None if background is None else reader.open(background, labelled=False)
             task = sampling.task_for(self, sampling.training_corpus(self, source, masks))
@@ -192,8 +200,8 @@ class SharedParts(Conventions):
             saver = None if path is None else Checkpoint(path, task)
             history = None if saver is None else saver.earlier_history(resume)
             self._fitted = sample_until_converged(task, self.progress, history, saver)
-        self._fitted.clutter = clutter
-        warn_of_blurred_parts(self._fitted)
+            self._fitted.clutter, self._fitted.warnings = clutter, notices
+            warn_of_blurred_parts(self._fitted)
         return self
 
     def extend(self, num_samples: int) -> SharedParts:
@@ -261,7 +269,9 @@ class SharedParts(Conventions):
         """
         run = dataclasses.replace(self)
         mirror = self._results.task.recipe["mirror"]
-        new = reader_of(self).in_words_of(self.corpus_, self._open(data, True), mirror)
+        new = reader_of(self).in_words_of(
+            self.corpus_, for_use(self._open(data, True), True), mirror
+        )
         run._fitted = with_new_categories(self._results, new)
         return run
 
@@ -285,11 +295,11 @@ class SharedParts(Conventions):
         check_tells_categories_apart(self._results)
         limit, source = limit_for(self._results, abstain), self._open(X, labelled=False)
         corpus = self._corpus(source)
-        scores = label_scores(self._results, corpus)
+        scores = label_scores(self._results, corpus, only_best=not abstain)
         scores[undecided(scores, corpus)] = np.nan
         if abstain:
             scores[familiarity(self._results, corpus, scores) < limit] = np.nan
-        scores = _rows(source, corpus, scores)
+        scores = _rows(source, corpus, scores[:, self._columns])
         labels, skipped = self.classes_[scores.argmax(axis=1)], np.isnan(scores).any(axis=1)
         return np.where(skipped, np.array(None), labels) if skipped.any() else labels
 
@@ -309,7 +319,7 @@ class SharedParts(Conventions):
         """
         source = self._open(X, labelled=False)
         corpus = self._corpus(source)
-        scores = category_scores(self._results, corpus)
+        scores = category_scores(self._results, corpus)[:, self._columns]
         rows = _rows(source, corpus, probabilities(self._results, corpus, scores, calibrated))
         if not as_frame:
             return rows
@@ -334,20 +344,22 @@ class SharedParts(Conventions):
             data: Photos, a table of points or a corpus. Any labels are ignored.
             method: "integral" integrates over the image's own latent sites, such as its reference
                 position. "plug-in" uses the paper's point estimate of them.
-            return_error: Whether to return the Monte Carlo standard errors too. They are zero where
-                the calculation uses no random numbers.
+            return_error: Whether to return the standard errors too. They are zero where
+                the calculation is exact.
 
         Returns:
-            An array with one row per image and one column per category. With `return_error`, a pair
-            of such arrays, holding the log likelihoods and their standard errors.
+            An array with one row per image and one column per category in `classes_`. With
+            `return_error`, a pair of such arrays, holding the log likelihoods and their standard
+            errors.
         """
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
         replicates = score_replicates(self._results, corpus, method)
-        scores = _rows(source, corpus, pooled(replicates))
+        scores = _rows(source, corpus, pooled(replicates)[:, self._columns])
         if not return_error:
             return scores
-        return scores, _rows(source, corpus, standard_error(replicates))
+        errors = score_errors(self._results, corpus, replicates, method)
+        return scores, _rows(source, corpus, errors[:, self._columns])
 
     def score(
         self,
@@ -359,27 +371,30 @@ class SharedParts(Conventions):
 
         Args:
             X: Photos, a table of points or a corpus.
-            y: One label per image, which replaces any labels in the data.
+            y: One label per image, which replaces any labels in the data. For a table of points
+                it may be one per row, or a dict or Series by group.
             sample_weight: One weight per image. None weights them equally.
 
         Returns:
             The fraction of images that are labelled correctly. For a run that was fitted without
             labels, the mean of `score_samples`.
+
+        Raises:
+            ValueError: If a group of a table has the name of a training group, but other rows.
         """
-        if self.corpus_.categories == (UNLABELLED,):
-            values = self.score_samples(X)
-        else:
-            source = self._open(X, True) if y is None else reader_of(self).open_with(X, y, None)
-            labels = np.asarray(source.labels, object)
-            if isinstance(labels[0], str) != isinstance(known := self.corpus_.categories[0], str):
-                raise ValueError(
-                    f"The label {labels[0]!r} cannot be compared with the run's, such as "
-                    f"{known!r}: one is text and the other a number. Give labels of the same type "
-                    "as classes_."
-                )
-            pairs = zip(self.predict(source), labels, strict=True)
-            values = np.array([float(found == label) for found, label in pairs])
-        return float(np.ma.average(np.ma.masked_invalid(values), weights=sample_weight))
+        is_labelled = self.corpus_.categories != (UNLABELLED,)
+        has_y = is_labelled and y is not None
+        source = reader_of(self).open_with(X, y, None) if has_y else self._open(X, is_labelled)
+        source = source if sample_weight is not None else for_use(source, training=False)
+        if is_table := isinstance(source, Corpus) and source.columns is not None:
+            check_groups_are_whole(self.corpus_, self._corpus(source))
+        weights = (
+            joined_by_name(sample_weight, names_of(source), "sample_weight", is_table)
+            if is_table
+            else sample_weight
+        )
+        values = self._hits(source) if is_labelled else self.score_samples(source)
+        return float(np.ma.average(np.ma.masked_invalid(values), weights=weights))
 
     def score_samples(self, X: Data) -> Scores:
         """Compute each image's log likelihood per feature, averaging over the categories.
@@ -390,12 +405,12 @@ class SharedParts(Conventions):
             X: Photos, a table of points or a corpus. Any labels are ignored.
 
         Returns:
-            One value per image, in nats per feature.
+            One value per image, in nats per feature, or NaN if it has no features.
         """
         source = self._open(X, labelled=False)
         corpus = self._corpus(source)
         totals = logsumexp(category_scores(self._results, corpus), 1, 1 / len(self.classes_))
-        return _rows(source, corpus, totals / np.maximum(corpus.lengths, 1))
+        return _rows(source, corpus, totals / np.where(corpus.lengths, corpus.lengths, np.nan))
 
     def transform(self, X: Data) -> Any:
         """Describe each image by the fraction of its features that belong to each part.
@@ -415,7 +430,7 @@ class SharedParts(Conventions):
         chosen = getattr(self, "_sklearn_output_config", {})
         if corpus.columns and chosen.get("transform", get_config()["transform_output"]) == "pandas":
             # scikit-learn would use the table's own index, which counts points and not groups.
-            return pd.DataFrame(shares, pd.Index(corpus.names, name=corpus.columns.image))
+            return pd.DataFrame(shares, pd.Index(corpus.names, name=str(corpus.columns.image)))
         return shares
 
     def get_feature_names_out(self, input_features: object = None) -> NDArray[Any]:
@@ -427,7 +442,9 @@ class SharedParts(Conventions):
         Returns:
             One name per column, such as "part 0".
         """
-        owners = [f"{x} " for x in self.classes_] if self._results.structure.unshared else [""]
+        owners = (
+            [f"{x} " for x in self.corpus_.categories] if self._results.structure.unshared else [""]
+        )
         return np.array([f"{x}part {n}" for x in owners for n in range(self.num_parts_)], object)
 
     def explain(
@@ -447,8 +464,9 @@ class SharedParts(Conventions):
 
         Returns:
             A table with one row per feature. `x` and `y` are in the pixels of the upright photo.
-            For a table of points the positions keep their own axes, and `word` is each point's
-            type. `evidence` is the feature's contribution to the margin, in nats. `part` is its
+            For a table of points it has that table's index and order, the positions keep their own
+            axes, and `word` is each point's type.
+            `evidence` is the feature's contribution to the margin, in nats. `part` is its
             most probable part under the first label, numbered as in the plots, with −1 for clutter.
             With `between`, `rival_part` is its most probable part under the second label.
 
@@ -461,9 +479,12 @@ class SharedParts(Conventions):
             table = run.explain(["photo.jpg"])
             print(table.groupby("part")["evidence"].sum())
         """
-        corpus = self._corpus(self._open(data, labelled=False))
-        why = explained(self._results, corpus, chain, between)
-        return explanation_frame(why, corpus, self.corpus_.categories)
+
+        def describe(corpus: Corpus) -> pd.DataFrame:
+            why = explained(self._results, corpus, chain, between)
+            return explanation_frame(why, corpus, self.corpus_.categories)
+
+        return reader_of(self).per_point(data, describe)
 
     def share(
         self,
@@ -503,7 +524,7 @@ class SharedParts(Conventions):
     def density(
         self, positions: Any, *, word: Any = None, cluster: Hashable | None = None
     ) -> xr.DataArray:
-        """Estimate each category's density of points., in the units of the positions.
+        """Estimate each category's density of points at some positions.
 
         Args:
             positions: An array with one row per point, or a DataFrame with the position's columns.
@@ -529,11 +550,12 @@ class SharedParts(Conventions):
                 value below 1 tempers the likelihood, which suits dense features that overlap.
 
         Returns:
-            A table with one row per feature, in the corpus's order. For a table of points, the
-            index holds each point's row in that table. A categorical mark has one column of
-            probabilities per level, and any other mark has the single column "mean".
+            A table with one row per feature. For a table of points it has that table's index and
+            order. A categorical mark has one column of probabilities per level, and any other mark
+            has the single column "mean", which for an angle is the mean direction.
         """
-        return imputation_frame(self._results, reader_of(self), data, mark, feature_weight)
+        describe = partial(imputation_frame, self._results, mark, feature_weight)
+        return reader_of(self).per_point(data, describe)
 
     def segment(self, photos: Data, *, feature_weight: float | None = None) -> list[Mask | None]:
         """Label every pixel with the most probable object of its nearest feature.
@@ -640,13 +662,14 @@ class SharedParts(Conventions):
                 tree = tree.drop_nodes(["alignment", "parts"], errors="ignore")
         return tree
 
-    def save(self, path: PathName) -> None:
+    def save(self, path: PathName, *, overwrite: bool = False) -> None:
         """Write the run to one NetCDF file, which both `load` and ArviZ can open.
 
         Args:
             path: The file to write.
+            overwrite: Whether to replace a file that is not an earlier run file.
         """
-        check_writable(path, is_run=True)
+        check_writable(path, "run", overwrite)
         results = self._results
         try:
             if results.task.model and results.task.recipe["model"] not in NAMED_MODELS:
@@ -658,15 +681,15 @@ class SharedParts(Conventions):
                 known_familiarities(results)
                 agreement_of(results)
         finally:  # Save even if that failed: those values can be recomputed, and the draws cannot.
-            write_run(results, path)
+            write_run(results, path, overwrite)
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._fitted is not None
 
     @property
     def classes_(self) -> NDArray[Any]:
-        """The categories, in the order of the columns of scores."""
-        return np.asarray(self.corpus_.categories)
+        """The categories, sorted, which is the order of the columns of scores."""
+        return np.asarray(self.corpus_.categories)[self._columns]
 
     @property
     def corpus_(self) -> Corpus:
@@ -703,6 +726,7 @@ class SharedParts(Conventions):
     @property
     def posterior_(self) -> xr.DataTree:
         """The draws as an ArviZ tree, with the parts relabelled and the origin fixed."""
+        mend_arviz()
         return self._results.posterior
 
     @property
@@ -715,7 +739,7 @@ class SharedParts(Conventions):
         """The point estimates Θ̂ that score new images, as a dict of arrays by site name.
 
         The leading axis runs over stored sampler states. It starts with each chain's last state, in
-        the order of `assignments_`.
+        the order of `assignments_`. Categories are in the order of `corpus_.categories`.
         """
         return self._results.estimates
 
@@ -737,6 +761,25 @@ class SharedParts(Conventions):
         if self._fitted is None:
             raise NotFittedError("This SharedParts has not been fitted. Call fit first.")
         return self._fitted
+
+    @property
+    def _columns(self) -> NDArray[np.intp]:
+        """The index in `corpus_.categories` of each of the `classes_`."""
+        return np.argsort(self.corpus_.categories)
+
+    def _hits(self, source: Source) -> Scores:
+        """Return 1 for each image that is labelled correctly, and 0 for any other."""
+        labels, known = np.asarray(source.labels, object), self.corpus_.categories
+        if isinstance(labels[0], str) != isinstance(known[0], str):
+            raise ValueError(
+                f"The label {labels[0]!r} cannot be compared with the run's, such as {known[0]!r}: "
+                "one is text and the other a number. Give labels of the same type as classes_."
+            )
+        if unknown := sorted({*labels} - {*known}):
+            warnings.warn(
+                f"The run lacks the labels {unknown}, which therefore count as wrong.", stacklevel=3
+            )
+        return 1.0 * (self.predict(source) == labels)
 
     def _open(self, data: Data, labelled: bool | None) -> Source:
         return reader_of(self).open(data, labelled=labelled)
@@ -779,11 +822,14 @@ def load(
     results = read_run(path, model, features)
     task = results.task
     stated = {name: x for name, x in task.recipe.items() if name != "most_draws"}
-    run = SharedParts(**stated, num_words=task.corpus.num_words or SharedParts.num_words)
+    run = SharedParts(**stated)
     run.priors = settings.priors_from_data(task.recipe["priors"])
     run.model, run.model_kwargs = model or run.model, settings.stated_arguments(task.recipe) or None
     if task.corpus.vocabulary is not None:
         run.features = task.corpus.vocabulary.features
+        run.num_words = task.corpus.num_words or run.num_words
+    if model and "reference" not in settings.model_arguments(model, task.recipe, 1, task.priors):
+        run.reference = task.recipe["reference"] = None  # Older files state it for every model.
     run.columns = task.corpus.columns and task.corpus.columns._asdict()
     run._fitted = results
     return run
@@ -794,16 +840,6 @@ def _is_quick_to_score(structure: Structure) -> bool:
     kinds = {structure.sites[name].kind for name in structure.image_sites}
     is_a_sum = structure.scoring == "model" and "continuous" not in kinds
     return structure.scoring in ("stock", "lda") or (is_a_sum and structure.appearance != "word")
-
-
-def _warn_of_test_splits(photos: AnnotatedPhotos) -> None:
-    for name in filter(is_test_split, photos.splits):
-        warnings.warn(
-            f"The training data includes the split {name!r}, with {photos.splits[name]} photos, "
-            "so results on that split will be too optimistic. To leave it out, give only the "
-            "training split's folder or file.",
-            stacklevel=4,
-        )
 
 
 def _rows(source: Source, corpus: Corpus, values: Scores) -> Scores:

@@ -1,12 +1,14 @@
 """Annotations of any format as one checked table of boxes, each of which is a training image."""
 
+import dataclasses
 import os
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -38,13 +40,18 @@ class AnnotatedPhotos(PhotoList):
         sizes: The width and height of each scene, by its path. A scene need not have a box.
         boxes: Every box as it was stated: `image`, `label`, its `CORNERS`, `difficult`, `crowd`.
         format: The name of the annotations' format.
-        splits: The number of scenes in each split that has a name.
     """
 
     sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
     boxes: pd.DataFrame = field(default_factory=pd.DataFrame)
     format: str = ""
-    splits: dict[str, int] = field(default_factory=dict)
+
+    def only(self, is_kept: Callable[[str], bool]) -> Self:
+        return dataclasses.replace(
+            super().only(is_kept),
+            sizes={path: size for path, size in self.sizes.items() if is_kept(path)},
+            boxes=self.boxes[self.boxes["image"].map(is_kept)],
+        )
 
     def summary(self) -> str:
         """Summarise the annotations that were read, so that the user can check them."""
@@ -53,7 +60,7 @@ class AnnotatedPhotos(PhotoList):
             f"Read {self.format} annotations of {len(self.sizes)} photos ({empty} without a box)."
         ]
         counts = {
-            "Photos per split": self.splits,
+            "Photos per split": Counter(self.split_of.values()),
             "Boxes per label": Counter(sorted(self.labels or ())),
         }
         for title, pairs in counts.items():
@@ -161,9 +168,9 @@ def annotated_photos(
         )
     usable = usable.sort_values(["image", "name", "label"])
     splits = {str(sheet.path): sheet.split for sheet in sheets if sheet.split}
-    counts = dict(Counter(splits[path] for path in sizes if path in splits))
+    splits = {path: splits[path] for path in sizes if path in splits}
     names, labels = usable["name"].tolist(), usable["label"].tolist()
-    return AnnotatedPhotos(names, labels, sizes, boxes, gathered.format, counts)
+    return AnnotatedPhotos(names, labels, sizes, boxes, gathered.format, split_of=splits)
 
 
 @dataclass(frozen=True)

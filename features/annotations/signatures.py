@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from sharedparts.features import tables
+from sharedparts.features.table_files import text_of
 
 # Each format's suffixes, and a pattern that only its files have. If a folder has several formats,
 # the first is read.
@@ -34,7 +35,7 @@ _NAMES_OF_ANNOTATIONS = r"annotations?(?![a-z])|^instances_|(?<![a-z])b?boxes$"
 def format_of(file: Path) -> str | None:
     """One of the `FORMATS`, or `OTHER`, or None for a file that has nothing to do with boxes."""
     suffix = file.suffix.lower()
-    if suffix not in (".xml", ".json", ".jsonl", *tables.TABLE_SUFFIXES) or not file.is_file():
+    if suffix not in (".xml", ".json", ".jsonl", ".csv", ".tsv", ".txt") or not file.is_file():
         return None
     content = file.read_bytes().replace(b"\0", b"")  # The patterns then suit UTF-16 too.
     for name, (suffixes, pattern) in FORMATS.items():
@@ -43,7 +44,7 @@ def format_of(file: Path) -> str | None:
     is_named_so = bool(re.search(_NAMES_OF_ANNOTATIONS, file.stem.lower()))
     if suffix in FORMATS["CSV"][0]:
         try:
-            header = tables.header_of(file)
+            header = tables.header_of(tables.read_listing(file))
         except ValueError:  # If it has the headings of boxes, its reader says what is wrong.
             if re.search(rb"(?i)\b(x_?(min|tl|cent)|bbox|x1\b)", content[:1000]):
                 return "CSV"
@@ -63,7 +64,7 @@ def is_damaged(file: Path) -> bool:
     readers: dict[str, Callable[[Path], object]] = {
         ".json": lambda path: json.loads(path.read_bytes()),
         ".xml": ElementTree.parse,
-        ".csv": tables.text_of,
+        ".csv": text_of,
     }
     try:
         readers.get(file.suffix.lower(), str)(file)

@@ -13,6 +13,7 @@ from sharedparts.features.annotations.locating import OF_ANNOTATIONS, OF_PHOTOS,
 from sharedparts.features.annotations.signatures import FORMATS, OTHER, format_of, is_damaged
 from sharedparts.features.listing import entries_of_folder, is_split
 from sharedparts.features.photos import SUFFIXES, UNREAD_SUFFIXES
+from sharedparts.features.table_files import is_table_file, text_of
 
 _TASKS = {"detect", "segment", "pose", "obb", "classify", "train", "val", "track"}
 
@@ -55,8 +56,8 @@ def survey(source: Path, has_images: bool) -> Survey | None:
         if (found := format_of(source)) not in FORMATS:
             raise _unreadable([source])
         return Survey(found, source.parent, [source])
-    if suffix in tables.TABLE_SUFFIXES:
-        if tables.box_columns(header := tables.header_of(source)):
+    if is_table_file(source):
+        if tables.box_columns(header := tables.header_of(tables.read_listing(source))):
             return Survey("CSV", source.parent, [source])
         # A listing of photos that only hints at boxes is read as one, with a warning.
         if suffix != ".txt" and format_of(source) == OTHER and not tables.hints_at_boxes(header):
@@ -174,7 +175,7 @@ def _unreadable(files: list[Path]) -> ValueError:
 def _listed_in(split: Path, root: Path) -> list[Path]:
     """The files of a VOC split. That of a single class has 1, 0 or -1 after each name."""
     folder = mirrored(root / "ImageSets", ["imagesets"], ["annotations"]) or root
-    names = (re.sub(r"\s+(-?1|0)$", "", x.strip()) for x in tables.text_of(split).splitlines())
+    names = (re.sub(r"\s+(-?1|0)$", "", x.strip()) for x in text_of(split).splitlines())
     return [tables.photo_path(folder, f"{name}.xml") for name in dict.fromkeys(names) if name]
 
 

@@ -12,7 +12,8 @@ from globox import BoundingBox
 
 from sharedparts.features.annotations.locating import readings
 from sharedparts.features.annotations.sheets import Mark, Sheet, marked
-from sharedparts.features.tables import photo_path, text_of
+from sharedparts.features.table_files import text_of
+from sharedparts.features.tables import photo_path
 
 _NULL = None, "", "null", "~"
 

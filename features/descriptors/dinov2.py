@@ -6,6 +6,7 @@ import json
 import os
 import threading
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -154,16 +155,18 @@ def _load(source: str) -> _Network:
 
     folder = Path(source).expanduser()
     revision, *hashes = PINNED.get(source, [None]) if not folder.is_dir() else [None]
+
+    def fetched(name: str, expected: str | None) -> Path:
+        if folder.is_dir():
+            return folder / name
+        for again in False, True:  # The hub's cache would otherwise keep a damaged file.
+            file = Path(hf_hub_download(source, name, revision=revision, force_download=again))
+            if expected in (None, hashlib.sha256(file.read_bytes()).hexdigest()):
+                return file
+        raise ValueError(f"{name} is not the published file, even when it is downloaded again")
+
     try:
-        config_file, weights_file = (
-            folder / name
-            if folder.is_dir()
-            else Path(hf_hub_download(source, name, revision=revision))
-            for name in FILES
-        )
-        for file, expected in zip((config_file, weights_file), hashes, strict=False):
-            if hashlib.sha256(file.read_bytes()).hexdigest() != expected:
-                raise ValueError(f"{file} is not the published file; delete it")
+        config_file, weights_file = (fetched(*pair) for pair in zip_longest(FILES, hashes))
         config, weights = json.loads(config_file.read_bytes()), load_file(weights_file)
     except Exception as error:  # The hub client and safetensors each have errors of their own.
         raise OSError(

@@ -67,6 +67,11 @@ class BlockedGibbs(GibbsKernel):
             raise TypeError(
                 "moves takes a list of sharedparts.inference.Move(name, sites, update)."
             )
+        if with_mode := [move.name for move in self.own_moves if move.mode]:
+            raise ValueError(
+                f"The move {with_mode[0]!r} has a mode, which only built-in moves can use. Leave "
+                "mode out."
+            )
 
     def check(self, structure: Structure) -> None:
         if not structure.has_estimates:

@@ -35,7 +35,10 @@ def starting_point(model: Model, rng_key: PRNGKeyArray, *args: Any, **kwargs: An
 
     Returns:
         The point estimate given the last assignments, by site name, for
-        `numpyro.infer.init_to_value`. It is empty if the model does not call `observe`.
+        `numpyro.infer.init_to_value`.
+
+    Raises:
+        ValueError: If no starting value is known for any of the model's sites.
 
     Example:
         Start NumPyro's own NUTS::
@@ -45,7 +48,13 @@ def starting_point(model: Model, rng_key: PRNGKeyArray, *args: Any, **kwargs: An
     """
     call = ModelCall(model, args, kwargs)
     problem = read_problem(call, read_structure(call))
-    return preliminary_run(problem, rng_key, *Searches().starts([rng_key], problem, {}, None))[0]
+    point = preliminary_run(problem, rng_key, *Searches().starts([rng_key], problem, {}, None))[0]
+    if not point:
+        raise ValueError(
+            f"No starting point is known for this model, because {problem.structure.edit}. Use one "
+            "of NumPyro's own strategies, such as init_to_median."
+        )
+    return point
 
 
 def preliminary_run(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]:

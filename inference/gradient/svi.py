@@ -11,7 +11,6 @@ from numpyro.optim import Adam
 from sharedparts.inference.gradient import coordinates
 from sharedparts.inference.gradient.coordinates import GradientKernel
 from sharedparts.inference.problem import Problem
-from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics.compilation import run_rarely
 
@@ -57,11 +56,6 @@ class MeanFieldSVI(GradientKernel):
     ) -> SVIState:
         if given and not coordinates.is_from_search(problem, given):
             raise ValueError("SVI chooses its own starting point, so leave out init_params.")
-        if params := problem.program.recording.params:
-            raise UnsupportedModelError(
-                f"This SVI learns only sample sites, and would leave the param {params[0]!r} at "
-                "its first value. Give it a prior, or use NumPyro's own SVI."
-            )
         return _init(*coordinates.start(problem, key, given), num_warmup, key)
 
     def step(self, problem: Problem, state: SVIState) -> SVIState:

@@ -58,7 +58,7 @@ def with_frame_fixed(draws: Draw, structure: Structure, corpus: Corpus, pivot: i
 def renumbered(draws: Draw, orders: NDArray[np.intp], structure: Structure) -> Draw:
     """Return the draws with the parts of every latent site permuted by `orders`."""
     latent = {name: draws[name] for name in structure.latent}
-    return draws | reordered(latent, orders, structure.dims, structure.part_span)
+    return draws | reordered(latent, orders, structure.dims, structure.copy_span)
 
 
 class Profiles(NamedTuple):

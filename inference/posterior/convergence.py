@@ -75,7 +75,11 @@ def _quantities(
             added = added.transpose("chain", "draw", ...)
             yield str(key), tuple(map(str, added.dims[2:])), added.values.astype(float)
     for name, values in category_summaries(tree, structure).items():
-        yield f"each category's {name.replace('_', ' ')}", ("category",), values
+        yield (
+            f"each category's {name.replace('word_', '').replace('_', ' ')}",
+            ("category",),
+            values,
+        )
 
 
 def _clutter_sorted(values: np.ndarray, dims: tuple[str, ...], structure: Structure) -> np.ndarray:

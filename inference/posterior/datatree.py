@@ -1,7 +1,8 @@
 """Draws as xarray datasets with named dimensions, parts relabelled and the origin fixed."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -219,32 +220,22 @@ def named_dataset(
     names |= {f"mark_{name}": levels for name, levels in corpus.levels}
     names |= dict.fromkeys(["axis", "other_axis"], corpus.axis_names)
     names = {dim: [_text(x, "/") if isinstance(x, str) else x for x in names[dim]] for dim in names}
-    names["draw"] = numbers
+    names |= {"draw": numbers, "image": image_coordinate(corpus.names, bool(corpus.columns))}
     known = {
         dim: x for dim, x in names.items() if x is not None and dataset.sizes.get(dim) == len(x)
     }
-    return in_stacking_order(_numbered(dataset.assign_coords(known)))
+    return _numbered(dataset.assign_coords(known))
 
 
-def in_stacking_order(dataset: xr.Dataset) -> xr.Dataset:
-    """Order the variables so that ArviZ's `summary` puts each number against its own label.
-
-    ArviZ lists a variable's labels in the order of that variable's dimensions. It lists the values
-    in the order in which the dimensions first appear in the dataset. Unless the two orders agree,
-    a matrix such as the part weights is silently transposed.
-    """
-    dims = {name: variable.dims for name, variable in dataset.data_vars.items()}
-
-    def agrees(names: list[Hashable]) -> bool:
-        """Whether, after these variables, the dimensions of every variable appear in order."""
-        appeared = dict.fromkeys(dim for name in names for dim in dims[name])
-        shared = ((own, tuple(dim for dim in appeared if dim in own)) for own in dims.values())
-        return all(own[: len(found)] == found for own, found in shared)
-
-    order: list[Hashable] = []
-    while remaining := [name for name in dims if name not in order]:
-        order.append(next((name for name in remaining if agrees([*order, name])), remaining[0]))
-    return xr.Dataset({name: dataset[name] for name in order}, dataset.coords, dataset.attrs)
+def image_coordinate(names: Sequence[str], is_table: bool) -> list[Any]:
+    """Name the images for ArviZ. A repeated name is numbered, and unnamed images count from 0."""
+    if not is_table and list(names) == [str(number) for number in range(len(names))]:
+        return list(range(len(names)))
+    counts, found = Counter[str](), []
+    for name in names:
+        counts[name] += 1
+        found.append(_text(name, "/") + f" ({counts[name]})" * (counts[name] > 1))
+    return found
 
 
 def variable_names(dims: Mapping[str, Sequence[str]]) -> dict[str, str]:

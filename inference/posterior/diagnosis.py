@@ -20,12 +20,13 @@ from sharedparts.inference.posterior.modes import (
     nats_behind,
 )
 from sharedparts.inference.start.optima import CLOSE
+from sharedparts.model.corpus import Nouns
 
 Verdict = Literal[
     "converged", "converged within one mode", "converged on predictions", "not converged"
 ]
 
-_MOST_R_HAT, _MOST_PART_R_HAT = 1.05, 1.1
+_MOST_R_HAT, MOST_PART_R_HAT = 1.05, 1.1
 # A site in a plate has a lower limit, because its ESS is the smallest of many noisy estimates.
 _LEAST_ESS, _LEAST_ESS_IN_PLATE = 100, 50
 _FEWEST_DRAWS, _ENOUGH_DRAWS = 20, 100
@@ -33,7 +34,10 @@ _FEWEST_DRAWS, _ENOUGH_DRAWS = 20, 100
 _MOST_DRIFT = 0.01
 _LEAST_AGREEMENT, _FEWEST_IMAGES = 0.95, 20
 _LINE_WIDTH = 88
-_REFINE = "The estimator's refine() restarts every chain from the best one, and samples that mode."
+_REFINE = "Next, {}: call run.refine(), or run `sharedparts refine`."
+_LONGER = (
+    "Next, sample for longer: give refine() a time_budget, or `sharedparts refine` a --time-budget."
+)
 
 
 class Agreement(NamedTuple):
@@ -99,6 +103,10 @@ class Diagnosis:
             search found, or None if there were no searches.
         unvisited_modes: For each optimum with other parts that a search met within three nats of
             the best, and that no chain visits, the nats by which it lies behind.
+        next_step: The one action that the verdict calls for, or empty if there is none.
+        model_fits: Whether the model passes the check of the variation between groups. Only a
+            table's `diagnosis_` makes that check, and otherwise this is None.
+        model_message: The result of that check, and what to do next.
     """
 
     verdict: Verdict
@@ -117,6 +125,9 @@ class Diagnosis:
     nats_behind: tuple[float, ...] = ()
     searches_at_best: int | None = None
     unvisited_modes: tuple[float, ...] = ()
+    next_step: str = ""
+    model_fits: bool | None = None
+    model_message: str = ""
 
     def __str__(self) -> str:
         return self.message
@@ -145,9 +156,13 @@ def diagnose(tree: xr.DataTree) -> Diagnosis:
 
 
 def diagnosis_given(
-    tree: xr.DataTree, agreement: Agreement, of_model: Sequence[str] = ()
+    tree: xr.DataTree,
+    agreement: Agreement,
+    nouns: Nouns = Nouns(),  # noqa: B008
+    model_fits: bool | None = None,
+    of_model: Sequence[str] = (),
 ) -> Diagnosis:
-    """Diagnose a run, given how well its chains' predictions agree, and any notes on its model."""
+    """Diagnose a run, given how well its chains' predictions agree, and any check of its model."""
     structure, stats = structure_of_tree(tree), tree["sample_stats"].to_dataset()
     long_enough = tree["posterior"].sizes["draw"] >= _FEWEST_DRAWS
     mixing = mixing_of(tree, structure) if long_enough else []
@@ -156,6 +171,7 @@ def diagnosis_given(
     part_r_hat = _worst(np.fmax, [each for each in mixing if each.of_parts], "r_hat")
     divergences = int(stats["diverging"].sum()) if "diverging" in stats else 0
     verdict, cause, remedy, _ = _judged(tree, mixing, agreement, divergences)
+    cause = cause.replace("per feature", f"per {nouns.feature}")
 
     notes = [*_about_searches(tree), *_about_modes(tree, verdict)]
     if not np.isnan([r_hat, part_r_hat]).any():
@@ -165,8 +181,10 @@ def diagnosis_given(
         low, high = map(_percent, agreement.interval)
         notes += [
             f"Two independent chains should give the same label to {_percent(agreement.chains)} of "
-            f"new images (95% interval {low} to {high}, from {agreement.num_images} training "
-            f"images). A new fit would change about {1 - agreement.fits:.0%} of the pooled labels."
+            f"new {nouns.image}s (95% interval {low} to {high}, from {agreement.num_images} "
+            "training "
+            f"{nouns.image}s). A new fit would change about {1 - agreement.fits:.0%} of the "
+            "pooled labels."
         ]
     if divergences and "diverged" not in cause:
         notes += [f"{divergences} transitions diverged."]
@@ -180,7 +198,7 @@ def diagnosis_given(
     if (approximate := bool(tree.attrs.get("approximate", False))) and "loss" not in stats:
         notes += [
             f"The sampler {tree.attrs['algorithm']} is approximate, so do not report its "
-            "intervals. Call refine(), or use the blocked sampler."
+            "intervals. Refining makes it exact."
         ]
     wrapper = textwrap.TextWrapper(_LINE_WIDTH, break_on_hyphens=False)
     return Diagnosis(
@@ -200,6 +218,9 @@ def diagnosis_given(
         tuple(nats_behind(tree).tolist()),
         int(tree["search"]["reached"].sum()) if "search" in tree.children else None,
         _unvisited(tree),
+        remedy,
+        model_fits,
+        " ".join(of_model),
     )
 
 
@@ -219,35 +240,24 @@ def _judged(
     unmixed = [each for each in mixing if each.r_hat >= _r_hat_limit(each)]
     worst = max(unmixed, key=lambda each: each.r_hat, default=None)
     scarce = [each for each in mixing if each.ess_bulk < _ess_floor(each)]
-    longer = "Take more draws with extend(), or call refine() again with a larger budget."
-    if not refined:
-        longer = (
-            "Take more draws. The estimator's refine() keeps sampling until the checks pass or "
-            "its time runs out."
-        )
+    longer = _LONGER if refined else _REFINE.format("sample until the checks pass")
 
     def fault(cause: str, remedy: str, needs_draws: bool = True) -> _Finding:
         return _Finding("not converged", f"Not converged: {cause}", remedy, needs_draws)
 
     if "loss" in stats:
         cause = "SVI is approximate, and R-hat cannot vouch for its draws."
-        return fault(cause, "Check it by MCMC.", needs_draws=False)
+        return fault(cause, _REFINE.format("check it by MCMC"), needs_draws=False)
     if sizes["draw"] < _FEWEST_DRAWS:
         cause = f"{sizes['draw']} draws are too few to judge."
-        return fault(cause, f"Take at least {_ENOUGH_DRAWS} draws per chain.")
+        return fault(cause, longer)
     if stuck := [each.name for each in mixing if each.stuck]:
         cause = f"a chain is stuck: {stuck[0]} never moves or is not finite."
-        remedy = (
-            "Check the model's priors. After a Gibbs run, describe_moves() shows the acceptance "
-            "rate of each site's update."
-        )
+        remedy = "Next, check that site's prior. describe_moves() shows how often its update moves."
         return fault(cause, remedy, needs_draws=False)
     if divergences > 0.01 * stats.sizes["draw"] * sizes["chain"]:
         cause = f"{divergences} transitions diverged."
-        remedy = (
-            "The draws may be biased. Raise the target_accept_prob of NUTS, or use the blocked "
-            "Gibbs sampler."
-        )
+        remedy = 'Next, fit with inference="blocked", or --inference blocked, which cannot diverge.'
         return fault(cause, remedy)
     if disputed_parts(tree).any() or (worst and gap >= LARGEST_GAP and not drift >= gap):
         # Chains that began in one mode, or in equally good ones, may only be slow to cross over.
@@ -257,7 +267,7 @@ def _judged(
         return _different_modes(tree, unmixed, agreement)._replace(needs_draws=are_level)
     if (worst or scarce) and drift >= _MOST_DRIFT:
         cause = f"the fit still moves by {drift:.3f} nats per feature."
-        return fault(cause, "Let the chains settle first. The estimator's refine() waits for that.")
+        return fault(cause, _REFINE.format("let the chains settle"))
     if worst:
         return fault(f"R-hat is {_printed(worst.r_hat)} for {worst.name}.", longer)
     if scarce:
@@ -267,7 +277,7 @@ def _judged(
         return fault(cause, longer)
     if sizes["chain"] == 1:
         cause = "one chain cannot reveal other modes, although this one passed every other check."
-        return fault(cause, "Fit again with num_chains of at least 2.", needs_draws=False)
+        return fault(cause, "Next, fit again with num_chains=4, or --chains 4.", needs_draws=False)
     enough = f"with a bulk ESS of at least {_worst(np.fmin, mixing, 'ess_bulk'):.0f}."
     if not (refined or _unvisited(tree)):
         return _Finding("converged", f"Converged, {enough}")
@@ -290,12 +300,10 @@ def _different_modes(tree: xr.DataTree, unmixed: list[Mixing], agreement: Agreem
     if is_moving := bool(unmixed) and drift >= _MOST_DRIFT:
         cause += f" Their fit also still moves by {drift:.3f} nats per feature."
     if is_refined(tree):
-        remedy = (
-            "They began together, so this mode has others close by. Use fewer parts, or call "
-            "refine() again with a larger budget."
-        )
+        cause += " They began together, so this mode has others close by."
+        remedy = "Next, fit again with fewer parts: lower num_parts, or --parts."
         return _Finding("not converged", f"Not converged: {cause}", remedy)
-    remedy = f"{_REFINE} Interpret only parts that recur: see plots.part_stability."
+    remedy = _REFINE.format("restart every chain from the best one")
     num_draws = tree["sample_stats"].sizes["draw"]
     is_measured = agreement.num_images >= _FEWEST_IMAGES and num_draws >= _ENOUGH_DRAWS
     differ = of_model or is_moving or (unmixed and gap >= LARGEST_GAP)
@@ -319,14 +327,13 @@ def _about_searches(tree: xr.DataTree) -> Iterator[str]:
     if len(reached) > 1:
         note = f"{reached.sum()} of {len(reached)} independent searches reached the best mode."
         if behind.max() >= CLOSE:
-            note += f" The worst is {behind.max():,.0f} nats behind, so raise search_rounds."
+            note += f" The worst is {behind.max():,.0f} nats behind."
         yield note
     if unvisited := _unvisited(tree):
         modes = "a mode" if len(unvisited) == 1 else f"{len(unvisited)} modes"
         yield (
             f"The searches also met {modes} with other parts that no chain visits, only "
-            f"{min(unvisited):.1f} nats behind the best. Another number of parts may give one "
-            "clear mode."
+            f"{min(unvisited):.1f} nats behind the best."
         )
 
 
@@ -358,7 +365,7 @@ def _about_modes(tree: xr.DataTree, verdict: Verdict) -> Iterator[str]:
 
 
 def _r_hat_limit(mixing: Mixing) -> float:
-    return _MOST_PART_R_HAT if mixing.of_parts else _MOST_R_HAT
+    return MOST_PART_R_HAT if mixing.of_parts else _MOST_R_HAT
 
 
 def _ess_floor(mixing: Mixing) -> int:

@@ -1,5 +1,6 @@
 """Conversion of a finished run of any sampler to a DataTree for ArviZ."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -12,10 +13,12 @@ from numpyro.infer.mcmc import MCMCKernel
 
 from sharedparts.inference.adapter import ProgramKernel
 from sharedparts.inference.gibbs.kernel import GibbsKernel, GibbsState
+from sharedparts.inference.posterior.arviz_labels import mend_arviz
 from sharedparts.inference.posterior.datatree import (
     algorithm_attrs,
     disputed_parts,
     draw_numbers,
+    image_coordinate,
     named_dataset,
     posterior_tree,
     sites_in,
@@ -30,7 +33,6 @@ from sharedparts.model.corpus import appearances_at
 from sharedparts.model.parameters import Parameters
 from sharedparts.model.program import Program, at_each_draw
 from sharedparts.model.scoring.scorer import Scorer
-from sharedparts.model.scoring.stock import score_states
 from sharedparts.model.structure import Structure
 
 
@@ -75,6 +77,7 @@ def to_arviz(
             tree = to_arviz(mcmc, log_likelihood=True)
             arviz.loo(tree)
     """
+    mend_arviz()
     kernel = mcmc.sampler
     call = ModelCall(kernel.model, mcmc._args, mcmc._kwargs)
     structure = read_structure(call)
@@ -163,17 +166,16 @@ def with_groups(
         name: x.reshape(-1, *x.shape[2:]) for name, x in draws.items() if name in structure.latent
     }
     if log_likelihood:
-        parameters = (
-            Parameters() if structure.scoring == "model" else parameters_of(call, structure, flat)
-        )
-        # LDA scores each image under its own θ.
-        if structure.scoring == "lda":
-            scores = score_states(corpus, parameters, np.arange(len(corpus))[:, None])[0]
-        else:
-            scorer = Scorer(structure, corpus, flat, parameters, lambda: call)
-            scores = scorer.by_state(corpus, corpus.category_index[:, None])
+        # LDA predicts from its training images' weights, but here they are integrated out.
+        scored = dataclasses.replace(structure, scoring=structure.scoring.replace("lda", "model"))  # type: ignore[arg-type]
+        is_stock = scored.scoring == "stock"
+        parameters = parameters_of(call, structure, flat) if is_stock else Parameters()
+        scorer = Scorer(scored, corpus, flat, parameters, lambda: call)
+        scores = scorer.by_state(corpus, corpus.category_index[:, None])
         by_draw = {"features": scores[..., 0].T.reshape(*shape, -1)}
-        tree["log_likelihood"] = named_dataset(by_draw, {"features": ["image"]}, corpus, numbers)
+        terms = named_dataset(by_draw, {"features": ["image"]}, corpus, numbers)
+        # ArviZ pairs the terms of two runs by their order, whatever their names.
+        tree["log_likelihood"] = terms.sortby("image")
     if log_prior_of is not None:
         priors = at_each_draw(_log_priors, log_prior_of, 2, Problem(call.program, structure))
         tree["log_prior"] = named_dataset(priors, dict.fromkeys(priors, ()), corpus, numbers)
@@ -188,9 +190,9 @@ def with_groups(
         tree["posterior_predictive"] = named_dataset(made, dims, corpus, numbers)
     if posterior and log_likelihood:
         # `loo_pit` looks these up by name. As coordinates, they do not make `loo` ambiguous.
-        terms = at_each_draw(_feature_terms, draws, 2, call.program, structure)
+        of_features = at_each_draw(_feature_terms, draws, 2, call.program, structure)
         wanted = tree["posterior_predictive"].to_dataset()
-        by_feature = xr.DataArray(terms, dims=("chain", "draw", "feature"))
+        by_feature = xr.DataArray(of_features, dims=("chain", "draw", "feature"))
         coords = {name: by_feature.broadcast_like(x) for name, x in wanted.items()}
         tree["log_likelihood"] = tree["log_likelihood"].to_dataset().assign_coords(coords)
     if prior:
@@ -207,18 +209,19 @@ def with_groups(
             "image_index": ("feature", corpus.image_index),
             "label": ("image", corpus.labels),
         }
-        tree["constant_data"] = xr.Dataset(indices)
+        tree["constant_data"] = xr.Dataset(
+            indices, {"image": image_coordinate(corpus.names, bool(corpus.columns))}
+        )
     return tree
 
 
 def _log_priors(problem: Problem, draw: Draw) -> Draw:
     """Return the log prior density of each site that is not counted in the likelihood.
 
-    An image's own sites are integrated into its likelihood, so they are left out. LDA is the
-    exception, because its likelihood is conditional on them.
+    An image's own sites are integrated into its likelihood, so they are left out.
     """
     structure = problem.structure
-    own = [] if structure.scoring == "lda" else structure.image_sites
+    own = structure.image_sites
     terms = problem.prior_terms(draw, [name for name in structure.latent if name not in own])
     return {name: term.values.sum() for name, term in terms.items()}
 

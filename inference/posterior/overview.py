@@ -105,6 +105,7 @@ def category_summaries(tree: xr.DataTree, structure: Structure) -> Draw:
     if parameters.part_weights is None or structure.weights_by_image:
         return {}
     weights = parameters.part_weights[..., None, :]
+    weights = weights / weights.sum(axis=-1, keepdims=True)  # Clutter has the rest.
     if parameters.word_probs is not None:
         found["word_entropy"] = entr(weights @ parameters.word_probs).sum(axis=(-2, -1))
     if parameters.part_mean is not None and weights.shape[-1] > 1:

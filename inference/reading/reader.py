@@ -45,6 +45,16 @@ def read_structure(call: ModelCall) -> Structure:
     return call.cache["structure"]
 
 
+def refuse_params(call: ModelCall) -> None:
+    with jax.core.eval_context(), call.reading():
+        params = call.program.recording.params
+    if params:
+        raise UnsupportedModelError(
+            f"No algorithm here learns a numpyro.param, so {params[0]!r} would keep its first "
+            "value. Give it a prior, or fix it with handlers.substitute."
+        )
+
+
 def _read(call: ModelCall) -> Structure:
     program = call.program
     if program.recording.mixture is None:

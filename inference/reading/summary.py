@@ -78,7 +78,8 @@ def _summary(program: Program, structure: Structure, draw: Draw) -> Parameters:
     weights = jnp.broadcast_to(
         by_category(actual.shares()), (corpus.num_categories, actual.num_parts)
     )
-    found = Parameters(weights[:, span])
+    copies = weights[:, structure.copy_span].reshape(len(weights), structure.copies, -1)
+    found = Parameters(copies.sum(axis=1))
     if isinstance(table := actual.appearance, WordTable):
         found = found._replace(word_probs=by_category(table.probs)[:, span])
     else:

@@ -52,16 +52,16 @@ def with_part_axes(outline: Outline, structure: Structure) -> Structure:
         )
 
     def is_symmetry(trial: Structure, order: np.ndarray) -> bool:
-        after = _totals(
-            outline.terms(reordered(outline.base, order, trial.dims, structure.part_span))
-        )
+        after = _totals(outline.terms(reordered(outline.base, order, trial.dims, trial.copy_span)))
         order = order[corpus.category_index] if structure.unshared else order
         dims = dict.fromkeys(likelihood, ("category", "component"))
-        return identical(before | reordered(likelihood, order, dims, structure.part_span), after)
+        return identical(before | reordered(likelihood, order, dims, trial.copy_span), after)
 
-    for trial in itertools.islice(_namings(structure, undecided), _MOST_TRIALS):
-        if all(is_symmetry(trial, order) for order in orders):
-            return dataclasses.replace(trial, relabels=True)
+    for copies in range(1, 2 + structure.clutter[1] // count):
+        trials = _namings(dataclasses.replace(structure, copies=copies), undecided)
+        for trial in itertools.islice(trials, _MOST_TRIALS):
+            if all(is_symmetry(trial, order) for order in orders):
+                return dataclasses.replace(trial, relabels=True)
     return structure
 
 

@@ -276,6 +276,11 @@ def _results(equation: Equation, arguments: list[np.ndarray]) -> Any:
     if name == "div" and is_real:
         return divide(*arguments)
     salt = zlib.crc32(primitive.name.encode())
+    if name == "triangular_solve":  # It is linear in its right-hand sides, which stay independent.
+        (inverse,) = _opaque(equation._replace(outputs=inputs[:1]), arguments[:1], salt)
+        rank = inverse.ndim - 2
+        pair = [inverse, arguments[1]][:: 1 if params["left_side"] else -1]
+        return _dot(pair[0], pair[1], (([rank + 1], [rank]), (range(rank), range(rank))))
     if name in _ELEMENTWISE:
         return _hash(salt, *arguments)
     if name in ("reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"):

@@ -14,10 +14,9 @@ errors partly cancel when categories are compared.
 
 import itertools
 import math
-import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +25,16 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from sharedparts.model.call import Draw, ModelCall
-from sharedparts.model.corpus import Corpus, appearances_at
+from sharedparts.model.corpus import Corpus
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.loops import read, write
 from sharedparts.model.numerics.precision import float64_is_on, in_current_precision, precision
-from sharedparts.model.numerics.trees import Tree, stacked, take
+from sharedparts.model.numerics.trees import Tree, take
 from sharedparts.model.program import Program
 from sharedparts.model.scoring.new_images import check_new_images, for_image, one_image_program
 from sharedparts.model.scoring.placement import Tiles, for_each_image
-from sharedparts.model.scoring.replicates import NUM_REPLICATES, errors_by_state
+from sharedparts.model.scoring.replicates import NUM_REPLICATES, errors_by_state, log_mean_exp
 from sharedparts.model.scoring.urn import likelihood_ratios, particle_filter, urn_site
 
 _NUM_STARTS, _NUM_MODES, _MOST_STEPS = 128, 4, 40
@@ -46,6 +45,8 @@ _NEAR_MODES, _FROM_PRIOR, _NUM_PARTICLES = 16, 4, 16
 _EFFORTS = {8: 0.1, 40: 0.25}
 # The limit on features × parts × effort for one image and state, which takes a second or two.
 _MOST_WORK = 600_000
+# Where no mode has to be found, this many pairs of a state and a category are scored side by side.
+_PAIRS, _MOST_CHOICES = 16, 4
 _TAIL_DOF = 12
 _CONVERGED_GAIN = 0.01
 
@@ -65,7 +66,7 @@ def integrate_states(
         call: The model, with its training corpus.
         corpus: The new images.
         states: The sites that images share, with a leading axis. Any other sites are ignored.
-        categories: For each image, the categories to try.
+        categories: For each image, the categories to try. An entry of −1 is skipped.
         thorough: Whether to take more samples for images whose Monte Carlo errors are large.
 
     Returns:
@@ -77,56 +78,117 @@ def integrate_states(
         check_new_images(call, corpus)
         single = jax.device_put(one_image_program(call))
         shared = {name: states[name] for name in single.latent if name not in single.image_sites}
-        count = len(next(iter(states.values())))
-        each_state = [in_current_precision(take(shared, state)) for state in range(count)]
+        shared = jax.device_get(in_current_precision(shared))
+    count = len(next(iter(states.values())))
+    marks = [mark.name for mark in single.mixture.marks]
     # The particle filter looks ahead only within a tile, so longer tiles reduce its variance.
-    tile_size = 512 if urn and np.median(corpus.lengths) > 128 else 128
-    appearances, marks = (
-        appearances_at(corpus, single.mixture.appearance.site),
-        single.mixture.marks,
-    )
-    tiles_of = Tiles.of_each(corpus, appearances, tile_size, [mark.name for mark in marks])
+    size_for = partial(_tile_size, urn is not None, _has_modes(single, urn))
+    tiles_of = Tiles.of_each(corpus, single.mixture.appearance.site, size_for, marks)
+    width = min(categories.shape[1], _MOST_CHOICES)
+    block = (1, 1) if _has_modes(single, urn) else (min(_PAIRS // width, count), width)
 
-    def score(image: int, state: int, choices: np.ndarray, effort: int) -> Any:
-        tiles, size = tiles_of(image), _NUM_STARTS + NUM_REPLICATES * _FROM_PRIOR * effort
+    def of_image(image: int) -> tuple[np.ndarray, Draw]:
+        tiles, columns = tiles_of(image), np.flatnonzero(categories[image] >= 0)
         covariates = {name: corpus.covariates[name][image] for name in train.covariates}
-        seeds = [
-            effort,
-            state,
-            *(zlib.crc32(x.tobytes()) for x in (tiles.appearances, *tiles.axes)),
-        ]
-        keys = np.random.default_rng(seeds).integers(2**32, size=(size, 2), dtype=np.uint32)
-        with precision(float64):
-            given = each_state[state], tiles, covariates, choices, keys
-            return jax.device_get(_score_image(single, *given, urn, effort))
+        case = _Image(single, urn, shared, tiles, covariates, block, float64)
+        scores, best = case.scored(np.arange(count), categories[image, columns])
+        if thorough:
+            scores = case.improved(scores, categories[image, columns])
+        places = np.searchsorted(columns, np.arange(categories.shape[1])).clip(max=len(columns) - 1)
+        return take((scores, best), np.s_[:, places])
 
-    def under_every_state(image: int) -> Any:
-        return stacked([score(image, state, categories[image], 1) for state in range(count)])
+    return for_each_image(of_image, len(corpus))
 
-    def again(cases: np.ndarray, effort: int, number: int) -> np.ndarray:
-        image, state, choice = cases[number]
-        return score(image, state, categories[image, [choice]], effort)[0][0]
 
-    scores, best = for_each_image(under_every_state, len(corpus))
-    scores = np.asarray(scores, float)
-    for effort, limit in _EFFORTS.items() if thorough else ():
-        is_cheap = corpus.lengths * single.mixture.num_parts * effort <= _MOST_WORK
-        cases = np.argwhere((errors_by_state(scores) > limit) & is_cheap[:, None, None])
-        if len(cases):
-            scores[*cases.T] = for_each_image(partial(again, cases, effort), len(cases))
-    return scores, best
+class _Image(NamedTuple):
+    """One image, which is scored in blocks of fixed numbers of states and categories."""
+
+    single: Program
+    urn: str | None
+    states: Draw
+    tiles: Tiles
+    covariates: Draw
+    block: tuple[int, int]
+    float64: bool
+
+    def scored(
+        self, states: np.ndarray, categories: np.ndarray, effort: int = 1, repeat: int = 0
+    ) -> tuple[Float[np.ndarray, "state choice replicate"], Draw]:
+        """Score each of these states with each category, whose random numbers are the same."""
+        size = _NUM_STARTS + NUM_REPLICATES * _FROM_PRIOR * effort
+        size = size if _has_modes(self.single, self.urn) else 1
+        strips, seed = [], self.tiles.seed()
+        for rows in _in_blocks(states, self.block[0]):
+            generators = (np.random.default_rng([effort, repeat, row, seed]) for row in rows)
+            keys = np.array([x.integers(2**32, size=(size, 2)) for x in generators], np.uint32)
+            given = self.single, take(self.states, rows), self.tiles, self.covariates
+            with precision(self.float64):
+                blocks = _in_blocks(categories, self.block[1])
+                found = [_score_block(*given, x, keys, self.urn, effort) for x in blocks]
+            strips.append(_joined(found, axis=1))
+        scores, best = take(_joined(strips, axis=0), np.s_[: len(states), : len(categories)])
+        return scores.astype(float), best
+
+    def improved(self, scores: np.ndarray, categories: np.ndarray) -> np.ndarray:
+        """Score again, with more samples, wherever an error matters to the mean over the states."""
+        for effort, limit in _EFFORTS.items():
+            if self.tiles.length * self.single.mixture.num_parts * effort > _MOST_WORK:
+                break
+            is_rough = errors_by_state(scores[None])[0] > limit
+            # Repeating a small particle filter saves compiling a larger one, and is nearly as good.
+            repeats = effort == min(_EFFORTS) and not _has_modes(self.single, self.urn)
+            runs = [(1, 1 + number) for number in range(effort)] if repeats else [(effort, 0)]
+            rough_states = np.flatnonzero(is_rough.any(axis=1))
+            for rows in _in_blocks(rough_states, self.block[0]):
+                columns = np.flatnonzero(is_rough[rows].any(axis=0))
+                again = [self.scored(rows, categories[columns], *run)[0] for run in runs]
+                scores[np.ix_(rows, columns)] = log_mean_exp(np.array(again), axis=0)
+        return scores
+
+
+def _in_blocks(values: np.ndarray, size: int) -> np.ndarray:
+    """Cut the values into rows of this size, filling the last with copies of the last value."""
+    return values[np.arange(len(values) + -len(values) % size).clip(max=len(values) - 1)].reshape(
+        -1, size
+    )
+
+
+def _has_modes(single: Program, urn: str | None) -> bool:
+    """Whether an image has continuous sites besides its urn, whose modes must be found."""
+    return bool(single.image_sites.keys() & single.of_kind("continuous").keys() - {urn})
+
+
+def _tile_size(has_urn: bool, has_modes: bool, length: int) -> int:
+    return 512 if has_urn and length > 256 else 32 if has_modes and length <= 64 else 128
+
+
+def _joined(trees: list[Tree], axis: int) -> Tree:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *trees)
 
 
 @partial(compiled, static=(6, 7), small=0)
-def _score_image(
+def _score_block(
     single: Program,
-    state: Draw,
+    states: Draw,
     tiles: Tiles,
     covariates: Draw,
     categories: Array,
     keys: Array,
     urn: str | None,
     effort: int,
+) -> tuple[Float[Array, "state choice replicate"], Draw]:
+    def score(state: Draw, keys: Array, category: Array) -> tuple[Array, Draw]:
+        program = for_image(single, category, tiles.length, covariates)
+        return _summed_over_discrete(program, state, tiles, keys, urn, effort)
+
+    if len(keys) == len(categories) == 1:  # Newton's loops would be slower under vmap.
+        found = score(*take((states, keys, categories), 0))
+        return take(found, (None, None))
+    return jax.vmap(jax.vmap(score, (None, None, 0)), (0, 0, None))(states, keys, categories)
+
+
+def _summed_over_discrete(
+    single: Program, state: Draw, tiles: Tiles, keys: Array, urn: str | None, effort: int
 ) -> tuple[Array, Draw]:
     own = {name: site for name, site in single.latent.items() if name in single.image_sites}
     discrete = {name: site for name, site in own.items() if site.facts.kind == "discrete"}
@@ -135,21 +197,19 @@ def _score_image(
     combinations = np.array([*itertools.product(*entries)], int)
     ends = np.cumsum([site.value.size for site in discrete.values()])
 
-    def given(category: Array, choice: Array) -> tuple[Array, Draw]:
-        program = for_image(single, category, tiles.length, covariates)
+    def given(choice: Array) -> tuple[Array, Draw]:
         indices = dict(zip(discrete, jnp.split(choice, ends), strict=False))
         chosen = {
-            name: program.at(state)(site.options)[indices[name]].reshape(site.value.shape)
+            name: single.at(state)(site.options)[indices[name]].reshape(site.value.shape)
             for name, site in discrete.items()
         }
-        log_masses, best = _Integrand(program, state | chosen, tiles, urn).integral(keys, effort)
+        log_masses, best = _Integrand(single, state | chosen, tiles, urn).integral(keys, effort)
         return log_masses, {name: best[name] for name in own}
 
-    def score(category: Array) -> tuple[Array, Draw]:
-        log_masses, best = jax.lax.map(partial(given, category), combinations)
-        return jax.nn.logsumexp(log_masses, axis=0), read(best, log_masses[:, 0].argmax())
-
-    return jax.lax.map(score, categories)
+    if not discrete:
+        return given(jnp.zeros(0, int))
+    log_masses, best = jax.lax.map(given, combinations)
+    return jax.nn.logsumexp(log_masses, axis=0), read(best, log_masses[:, 0].argmax())
 
 
 class _Mode(NamedTuple):
@@ -222,8 +282,9 @@ class _Integrand:
                 keys, min(effort, 4) if self.urn else effort
             )
         else:
-            points, best = jnp.zeros((NUM_REPLICATES, 1, 0)), self.centre
-            log_weights = jnp.full((NUM_REPLICATES, 1), self._summed(partial(self.terms, best))[0])
+            count = NUM_REPLICATES // 2 if self.urn else 1
+            points, best = jnp.zeros((count, 1, 0)), self.centre
+            log_weights = jnp.full((count, 1), self._summed(partial(self.terms, best))[0])
         log_masses = jax.nn.logsumexp(log_weights, axis=1)
         if (urn := self.urn) is None:
             return log_masses, self._values(best)
@@ -243,7 +304,7 @@ class _Integrand:
             lambda tile: at_points(partial(ratios, tile)),
             self.tiles,
             keys[0],
-            _NUM_PARTICLES * effort,
+            effort * (_NUM_PARTICLES if len(self.centre) else self.tiles.size // 32),
         )
         values = self._values(best)
         values[urn] = mean.reshape(values[urn].shape)

@@ -17,9 +17,10 @@ from sharedparts.model.numerics.variates import relative_weights
 from sharedparts.model.scoring.placement import CategoryDensity, Expansion, Tiles
 
 _NUM_VOTES = 6
+NUM_STARTS = 2 + _NUM_VOTES
 # An image with at most this many features is optimised from every start, because that is cheap and
 # its modes often tie.
-_FEW_FEATURES = 64
+FEW_FEATURES = 64
 _MOST_STEPS = 30
 _CONVERGED_GAIN = 0.02
 
@@ -43,12 +44,12 @@ class Mode(NamedTuple):
 _Climb = tuple[Array, Vector, Expansion, Vector]  # Steps so far, the point, and the next step.
 
 
-def find_modes(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> Mode:
+def find_modes(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles, most_starts: Array) -> Mode:
     """Find the modes from several starts. A start that gives no new mode has a log mass of −∞."""
     starts, values = _starts(mixture, prior, tiles)
     # The starts were scored on one tile only, so keep any that could plausibly overtake the best.
     margin = 15 + 1.5 * jnp.sqrt(tiles.length)
-    promising = (values > values.max() - margin) | (tiles.length <= _FEW_FEATURES)
+    promising = (values > values.max() - margin) | (tiles.length <= FEW_FEATURES)
     order = jnp.argsort(-values)
 
     def visit(rank: Array, modes: Mode) -> Mode:
@@ -71,7 +72,8 @@ def find_modes(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> Mode:
 
     zero = jnp.zeros_like(values)
     unit = Symmetric(zero + 1, zero, zero + 1)
-    return jax.lax.fori_loop(0, promising.sum(), visit, Mode(zero - jnp.inf, starts, unit, unit))
+    count = jnp.minimum(promising.sum(), most_starts)
+    return jax.lax.fori_loop(0, count, visit, Mode(zero - jnp.inf, starts, unit, unit))
 
 
 def _starts(mixture: CategoryDensity, prior: Gaussian, tiles: Tiles) -> tuple[Vector, Array]:

@@ -38,8 +38,8 @@ def log_likelihood(
         estimates: The values of the model's sites, such as point estimates Θ̂ or
             `mcmc.get_samples()`. Give one value per site, or several along a leading axis.
         method: How to treat an image's reference position r. "integral" integrates r out against
-            its prior, by Laplace's method around each mode. "plug-in" is the paper's method, which
-            evaluates eq. (12) at the best r and ignores the prior density of r.
+            its prior, by importance sampling around each mode. "plug-in" is the paper's method,
+            which evaluates eq. (12) at the best r and ignores the prior density of r.
         model: The model function. Its sites in the plate "image" are integrated out. It may be
             None if the sites have the names and the meaning that they have in `shared_parts`.
         train: The training corpus. It is needed if the likelihood uses that corpus's centre or
@@ -63,7 +63,7 @@ def log_likelihood(
         states = Parameters.of_stock_sites(sites)
         states = take(states, None) if states.part_weights.ndim == 2 else states
         choices = every_category(corpus, states.part_weights.shape[1])
-        return averaged(score_states(corpus, states, choices, method)[0])
+        return pooled(averaged(score_states(corpus, states, choices, method)[0]))
 
     call, draws = call_for(model, corpus if train is None else train, sites, model_kwargs)
     program, (scoring, obstacle) = call.program, scoring_of(call)

@@ -6,6 +6,7 @@ of a fixed size, so that images with different numbers of features share compile
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import joblib
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
-from sharedparts.model.corpus import Corpus, measurements
+from sharedparts.model.corpus import Corpus, appearances_at, measurements, sorted_features
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.moments import powers
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
@@ -32,18 +33,22 @@ class Tiles(NamedTuple):
 
     @classmethod
     def of_each(
-        cls, corpus: Corpus, appearances: ArrayLike, size: int, marks: Sequence[str] = ()
+        cls, corpus: Corpus, site: str, size_for: Callable[[int], int], marks: Sequence[str] = ()
     ) -> Callable[[int], Tiles]:
         """Return a function from an image's index to its tiles.
 
-        A tile holds `size` features, or fewer if every image is small.
+        They depend neither on the order of its features nor on the other images. `size_for` gives
+        the size of a tile for a number of features.
         """
-        flat = appearances, measurements(corpus, marks), corpus.offsets
-        all_seen, all_points, offsets = jax.device_get(flat)
-        size = 32 if np.diff(offsets).max() <= 64 else size
+        corpus = jax.device_get(corpus)
+        flat, ranked = (
+            (appearances_at(corpus, site), measurements(corpus, marks)),
+            sorted_features(corpus),
+        )
 
         def tiles(image: int) -> Tiles:
-            own, points = (x[offsets[image] : offsets[image + 1]] for x in (all_seen, all_points))
+            own, points = take(flat, ranked[slice(*corpus.offsets[image : image + 2])])
+            size = size_for(len(own))
             # Unused tiles cost nothing, so a few coarse capacities suffice and keep compilations
             # rare.
             capacity = 16 * size
@@ -68,6 +73,11 @@ class Tiles(NamedTuple):
     @property
     def num_used(self) -> Array:
         return (self.length + self.size - 1) // self.size
+
+    def seed(self) -> int:
+        """A seed for this image's random numbers, which does not depend on units or rounding."""
+        ranks = np.argsort(np.asarray(self.axes[-1][0], np.float32), kind="stable")
+        return zlib.crc32(ranks.tobytes() + np.asarray(self.appearances[0], np.float32).tobytes())
 
     def tile(self, index: ArrayLike) -> tuple[Array, tuple[Array, ...], Array]:
         """Return one tile's words or descriptors, its coordinates, and a mask of real features."""

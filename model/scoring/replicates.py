@@ -65,13 +65,13 @@ def pooled(
         with np.errstate(invalid="ignore"):
             margins = scores[images, best, None] - scores
         doubtful = margins < 2 * standard_error(replicates, replicates[images, best, None])
-        problem = "Monte Carlo error could change the label of"
+        problem = "Monte Carlo error could change the label in"
     else:
         doubtful = standard_error(replicates) > LARGE_ERROR
-        problem = f"Monte Carlo errors exceed {LARGE_ERROR} nats, so scores may be too low, for"
+        problem = f"Monte Carlo errors exceed {LARGE_ERROR} nats, so scores may be too low, in"
     if count := int(doubtful.any(axis=1).sum()):
         warnings.warn(
-            f"{problem} {count} of the {len(images)} images. "
+            f"{problem} {count} of {len(images)} cases. "
             "log_likelihood(..., return_error=True) gives the errors.",
             stacklevel=3,
         )

@@ -20,8 +20,8 @@ from sharedparts.model.program import mixture_at
 from sharedparts.model.scoring.integration import integrate_states
 from sharedparts.model.scoring.new_images import for_image, obstacle, one_image_program
 from sharedparts.model.scoring.planar import is_planar
-from sharedparts.model.scoring.replicates import log_mean_exp, pooled
-from sharedparts.model.scoring.stock import Method, score_states
+from sharedparts.model.scoring.replicates import log_mean_exp, pooled, standard_error
+from sharedparts.model.scoring.stock import MANY_FEATURES, Method, score_states
 from sharedparts.model.structure import Structure
 
 
@@ -75,8 +75,10 @@ class Scorer:
     ) -> tuple[Float[np.ndarray, "image state choice replicate"], Draw]:
         """Return replicates of `by_state`, and the best values of each image's own sites."""
         if self.structure.scoring == "stock":
-            scores, references = score_states(corpus, self.parameters, categories, method)
-            return scores[..., None], {"reference": references}
+            scores, references = score_states(
+                corpus, self.parameters, categories, method, MANY_FEATURES if thorough else -1
+            )
+            return scores, {"reference": references}
         if self.structure.scoring == "lda":
             scores = self._by_nearest_images(corpus)
             return np.take_along_axis(scores, categories[:, None], axis=2)[..., None], {}
@@ -95,6 +97,21 @@ class Scorer:
         """
         categories = every_category(corpus, self.train.num_categories)
         return averaged(self.with_own_sites(corpus, categories, method)[0])
+
+    def errors(self, corpus: Corpus, replicates: np.ndarray, method: Method) -> np.ndarray:
+        """Return the standard errors of `replicates`.
+
+        Where those hold Laplace's approximation, its error is measured by importance sampling.
+        """
+        errors, large = standard_error(replicates), np.flatnonzero(corpus.lengths > MANY_FEATURES)
+        if self.structure.scoring == "stock" and self.structure.images_move and len(large):
+            choices = every_category(corpus[large], self.train.num_categories)
+            again = averaged(
+                score_states(corpus[large], self.parameters, choices, method, np.inf)[0]
+            )
+            gaps = log_mean_exp(again) - log_mean_exp(replicates[large])
+            errors[large] = np.hypot(gaps, standard_error(again))
+        return errors
 
     def mixture(self, image: Corpus, category: int, state: int, own: Draw) -> Mixture:
         """Return one new image's mixture over parts, given the values `own` of its own sites."""

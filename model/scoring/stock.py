@@ -17,12 +17,17 @@ from sharedparts.model.numerics.loops import as_one_kernel, read, write
 from sharedparts.model.numerics.plane import Gaussian, Symmetric, Vector
 from sharedparts.model.numerics.precision import float64_is_on, precision
 from sharedparts.model.parameters import Parameters
-from sharedparts.model.scoring.laplace import find_modes
+from sharedparts.model.scoring.importance import NUM_REPLICATES, sampled_integral
+from sharedparts.model.scoring.laplace import FEW_FEATURES, NUM_STARTS, find_modes
 from sharedparts.model.scoring.placement import CategoryDensity, Tiles, for_each_image
 
 Method = Literal["integral", "plug-in"]
 
 _ROOM, _ROOM_ENTRIES = 64, 2**20
+# A state whose score lies this many nats below another's adds nothing to their mean.
+_NEGLIGIBLE = 7
+# Beyond this many features, Laplace's approximation is usually within 0.01 nats.
+MANY_FEATURES = 256
 
 
 def score_states(
@@ -30,11 +35,16 @@ def score_states(
     states: Parameters,
     categories: Int[np.ndarray, "image choice"],
     method: Method = "integral",
-) -> tuple[Float[np.ndarray, "image state choice"], Float[np.ndarray, "image state choice 2"]]:
-    """Return the log likelihood of eq. (14) and the best reference position r.
+    sampled_up_to: float = MANY_FEATURES,
+    most_starts: int = NUM_STARTS,
+) -> tuple[
+    Float[np.ndarray, "image state choice replicate"], Float[np.ndarray, "image state choice 2"]
+]:
+    """Return replicates of the log likelihood of eq. (14), and the best reference position r.
 
     Both are computed for each image, each state and each category in the image's row of
-    `categories`.
+    `categories`, where −1 is skipped. For an image of at most `sampled_up_to` features, Laplace's
+    approximation is corrected by importance sampling under every state that matters to the mean.
     """
     if method not in ("integral", "plug-in"):
         raise ValueError(f"method must be 'integral' or 'plug-in', not {method!r}.")
@@ -49,18 +59,40 @@ def score_states(
         float64 |= corpus.needs_float64(10 * width)
     with precision(float64):
         tables, heights = _tables(states)
-    tiles_of, num_states = Tiles.of_each(corpus, corpus.words, 256), len(states.part_weights)
+    tiles_of = Tiles.of_each(corpus, "word", _tile_size)
+    num_states = len(states.part_weights)
     work = corpus.num_features * num_states * states.part_weights[0].size / 100
+    is_estimated = method == "integral" and states.reference_mean is not None
+    is_sampled = is_estimated & (corpus.lengths <= sampled_up_to)
 
-    def score(image: int) -> Float[np.ndarray, "state choice 3"]:
+    def score(image: int) -> Float[np.ndarray, "state choice entry"]:
+        tiles = tiles_of(image)
         cases = np.dstack(np.meshgrid(range(num_states), categories[image], indexing="ij"))
-        given = tiles_of(image), _flatten_and_pad(cases), num_states * categories.shape[1]
-        with precision(float64):
-            found = np.asarray(_score_cases(tables, heights, *given, method, size=work), float)
-        return found[: given[2]].reshape(*cases.shape[:2], 3)
+        key = np.array([0, tiles.seed()], np.uint32)
+
+        def run(is_chosen: np.ndarray, how: str) -> np.ndarray:
+            order = np.argsort(~is_chosen.ravel(), kind="stable")
+            given = _flatten_and_pad(cases.reshape(-1, 1, 2)[order]), key
+            with precision(float64):
+                found = _score_cases(
+                    tables, heights, tiles, *given, is_chosen.sum(), most_starts, how, size=work
+                )
+            return np.asarray(found, float)[: is_chosen.sum()]
+
+        found, is_chosen = np.zeros((*cases.shape[:2], 3)), cases[..., 1] >= 0
+        found[is_chosen] = run(is_chosen, method)
+        is_chosen &= found[..., 2] > found[..., 2].max(axis=0) - _NEGLIGIBLE
+        found = found[..., [0, 1, *[2] * (NUM_REPLICATES if is_sampled.any() else 1)]]
+        if is_sampled[image]:
+            found[is_chosen] = run(is_chosen, "sampled")
+        return found
 
     found = for_each_image(score, len(corpus))
-    return found[..., 0], found[..., 1:]
+    return found[..., 2:], found[..., :2]
+
+
+def _tile_size(length: int) -> int:
+    return 32 if length <= FEW_FEATURES else 128 if length <= 128 else 256
 
 
 def _tables(states: Parameters) -> tuple[Parameters, Parameters]:
@@ -85,11 +117,18 @@ def _flatten_and_pad(values: np.ndarray) -> np.ndarray:
     return np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), rows.dtype)])
 
 
-@partial(compiled, static=(5,))
+@partial(compiled, static=(7,))
 def _score_cases(
-    tables: Parameters, heights: Parameters, tiles: Tiles, cases: Array, count: int, method: Method
-) -> Float[Array, "case 3"]:
-    """Return the log likelihood and the best r under each pair of a state and a category."""
+    tables: Parameters,
+    heights: Parameters,
+    tiles: Tiles,
+    cases: Array,
+    key: Array,
+    count: int,
+    most_starts: Array,
+    how: str,
+) -> Float[Array, "case entry"]:
+    """Return the best r and the log likelihood under each pair of a state and a category."""
 
     def visit(index: Array, found: Array) -> Array:
         state, category = read(cases, index)
@@ -99,12 +138,15 @@ def _score_cases(
 
         # Without this, XLA would repeat the slicing for every feature.
         logs = as_one_kernel(lambda: jax.tree.map(row, tables, heights))
-        return write(found, index, jnp.hstack(_score(logs, tiles, method)))
+        return write(found, index, jnp.hstack(_score(logs, tiles, how, key, most_starts)[::-1]))
 
-    return jax.lax.fori_loop(0, count, visit, jnp.zeros((len(cases), 3)))
+    size = 2 + (NUM_REPLICATES if how == "sampled" else 1)
+    return jax.lax.fori_loop(0, count, visit, jnp.zeros((len(cases), size)))
 
 
-def _score(logs: Parameters, tiles: Tiles, method: Method) -> tuple[Array, Array]:
+def _score(
+    logs: Parameters, tiles: Tiles, how: str, key: Array, most_starts: Array
+) -> tuple[Array, Array]:
     origin = jnp.zeros(2)
     if logs.part_mean is None:
         terms = jax.nn.logsumexp(logs.part_weights + logs.word_probs, axis=-1)[
@@ -118,9 +160,11 @@ def _score(logs: Parameters, tiles: Tiles, method: Method) -> tuple[Array, Array
         return density.log_likelihood(tiles, Vector.of(origin)), origin
 
     prior = Gaussian.of(Vector.of(logs.reference_mean), Symmetric.of(logs.reference_cov))
-    modes = find_modes(density, prior, tiles)
+    modes = find_modes(density, prior, tiles, most_starts)
     best = read(modes, modes.log_mass.argmax())
-    if method == "integral":
+    if how == "sampled":
+        return sampled_integral(density, prior, tiles, modes, key), best.point.array()
+    if how == "integral":
         return jax.nn.logsumexp(modes.log_mass), best.point.array()
     widened = density._replace(cov=density.cov + best.complete.inverse())
     return widened.log_likelihood(tiles, best.point), best.point.array()

@@ -48,7 +48,9 @@ def test_every_layout_gives_the_same_boxes_splits_and_photos(write, tmp_path, mo
             photos = annotated_photos(data.relative_to(tmp_path) if seed % 2 else data)
             assert boxes_of(photos) == expected_of(scenes)
             counts = Counter(scene.split for scene in scenes)
-            assert {x.removesuffix("2017"): n for x, n in photos.splits.items()} == counts
+            assert {
+                x.removesuffix("2017"): n for x, n in Counter(photos.split_of.values()).items()
+            } == counts
 
 
 @pytest.mark.parametrize("write", LAYOUTS, ids=NAME)
@@ -210,8 +212,7 @@ def test_a_table_in_another_encoding_is_not_passed_over(tmp_path):
 def test_folders_of_splits_are_not_categories(tmp_path):
     for name in "train/cat", "train/dog", "valid/cat":
         put(tmp_path / name / "p.png", PHOTO)
-    with pytest.warns(UserWarning, match="the splits train, valid. All are read together"):
-        assert labelled_photos(tmp_path).labels == ["cat", "dog", "cat"]
+    assert labelled_photos(tmp_path).labels == ["cat", "dog", "cat"]
     (tmp_path / "valid").rename(tmp_path / "bus")
     assert labelled_photos(tmp_path).labels == ["bus", "train", "train"]
 

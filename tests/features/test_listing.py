@@ -1,4 +1,5 @@
 import csv
+import itertools
 import shutil
 import unicodedata
 from pathlib import Path
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from sharedparts.features import SkippedPhotoWarning
+from sharedparts.features.annotations.annotated import annotated_photos
 from sharedparts.features.listing import PhotoList, find_photos, labelled_photos, training_photos
 
 
@@ -64,18 +66,18 @@ def test_find_photos_takes_files_folders_and_tables(folder):
 @pytest.mark.parametrize(
     "text",
     [
-        "path,label\nbus/0.png,NA\ncat/2.png,007\n",
-        "\ufeffpath;label\r\nbus/0.png;NA\r\ncat/2.png;007",
-        "path\tlabel\rbus\\0.png\tNA\r.\\cat\\2.png\t007\r",
-        ' Path , LABEL \n\n,\nbus/0.png , "NA"\n cat/2.png, 007 \n,,\n',
-        "My photos, 2024;;\n;;\npath;label;\nbus/0.png;NA;\ncat/2.png;007;\n",
-        "sep=;\nlabel;size, cm;path\nNA;1,5;bus/0.png\n007;;cat/2.png\n",
-        ",path,label\n0,bus/0.png,NA\n,path,label\n1,cat/2.png,007\n2,cat/2.png,007\n",
+        "path,label\nbus/0.png,None\ncat/2.png,007\n",
+        "\ufeffpath;label\r\nbus/0.png;None\r\ncat/2.png;007",
+        "path\tlabel\rbus\\0.png\tNone\r.\\cat\\2.png\t007\r",
+        ' Path , LABEL \n\n,\nbus/0.png , "None"\n cat/2.png, 007 \n,,\n',
+        "My photos, 2024;;\n;;\npath;label;\nbus/0.png;None;\ncat/2.png;007;\n",
+        "sep=;\nlabel;size, cm;path\nNone;1,5;bus/0.png\n007;;cat/2.png\n",
+        ",path,label\n0,bus/0.png,None\n,path,label\n1,cat/2.png,007\n2,cat/2.png,007\n",
     ],
 )
 def test_tables_as_spreadsheets_save_them(folder, text):
     (folder / "labels.csv").write_bytes(text.encode())
-    expected = PhotoList([str(folder / "bus/0.png"), str(folder / "cat/2.png")], ["NA", "007"])
+    expected = PhotoList([str(folder / "bus/0.png"), str(folder / "cat/2.png")], ["None", "007"])
     assert labelled_photos(folder / "labels.csv") == expected
 
 
@@ -87,16 +89,16 @@ def test_tables_as_spreadsheets_save_them(folder, text):
         (b"path,size\nbus/0.png,3\n", "none called label"),
         (b"path,label,label\nbus/0.png,a,b\n", "two columns called label"),
         (b"file,class,category\nbus/0.png,a,b\n", "'class' and 'category'"),
-        (b'path,label,note\nbus/0.png,a,"x\nbus/1.png,a,y\n', "line 2 has a cell that swallows"),
+        (b'path,label,note\nbus/0.png,a,"x\nbus/1.png,a,y\n', "never closed"),
         (b'note,path,label\n"x,bus/0.png,a\n12",bus/1.png,a\n', "line 2 has a cell that swallows"),
         (b"path,label\nbus/0.png,a\ncat/../bus/0.png,b\n", "line 3 labels"),
         (b"path,label\n", "lists no photos"),
-        (b"path,label\nbus/0.png,\n", "line 2 has no label"),
-        (b"path,label\n\n,bus\n", "line 3 has no path"),
-        (b"path,label\nbus/0.png,bus, red\n", "line 2 has 3 cells"),
-        (b'path,label\nbus/0.png,"bus\ncat/2.png,cat\n', "missing quotation mark"),
+        (b"path,label\nbus/0.png,\n", "line 2: its 'label' is missing"),
+        (b"path,label\n\n,bus\n", "line 3: its 'path' is missing"),
+        (b"path,label\nbus/0.png,bus, red\n", "line 2 has more cells"),
+        (b'path,label\nbus/0.png,"bus\ncat/2.png,cat\n', "never closed"),
         (b"path,label\nbus/0.png,bus\nbus/0.png,cat\n", "line 3 labels bus/0.png as 'cat'"),
-        (b"path,label\nphotos/bus/0.png,bus\n", "relative to the CSV's own folder"),
+        (b"path,label\nphotos/bus/0.png,bus\n", "relative to the table's own folder"),
         ("path,label\nbus/0.png,café\n".encode("cp1252"), "not UTF-8"),
     ],
 )
@@ -114,7 +116,7 @@ def test_any_table_that_csv_writes_is_read_back(folder, seed):
         return options[rng.integers(len(options))]
 
     paths = ["bus/0.png", "bus/1.png", "cat/2.png", "cat/3.png"]
-    labels = [any_of("NA", "007", "a, b", 'x "y"', "猫", "a;b", "1e3") for _ in paths]
+    labels = [any_of("None", "007", "a, b", 'x "y"', "猫", "a;b", "1e3") for _ in paths]
     columns = {
         any_of("path", "File name", "image", "image_path", "FILEPATH"): paths,
         any_of("label", "Class", "category", "class_name"): labels,
@@ -177,3 +179,34 @@ def test_training_photos_need_no_labels_unless_some_seem_meant(tmp_path):
     (tmp_path / "cats" / "c.png").touch()
     with pytest.warns(SkippedPhotoWarning, match="Skipped 2 of 3"):
         assert training_photos(tmp_path).labels == ["cats"]
+
+
+@pytest.mark.parametrize("layout", ["{split}/{label}", "{label}/{split}", "{label}"])
+def test_a_held_out_split_is_never_trained_on(tmp_path, layout):
+    rows = ["path,label,split"]
+    for split, label in itertools.product(["train", "val", "test"], "ab"):
+        name = f"{layout.format(split=split, label=label)}/{split}.png"
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+        rows.append(f"{name},{label},{split}")
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    photos = labelled_photos(tmp_path if "split" in layout else tmp_path / "a.csv")
+    for training, expected in {True: {"train.png"}, False: {"val.png", "test.png"}}.items():
+        with pytest.warns(UserWarning, match="4 photos in held-out splits"):
+            kept = photos.for_use(training)
+        assert ({*names(kept)}, {*kept.labels}) == (expected, {"a", "b"})
+
+
+def test_splits_are_not_taken_for_categories(folder):
+    (folder / "bus").rename(folder / "train")
+    assert len(labelled_photos(folder)) == 4
+    (folder / "cat").rename(folder / "test")
+    with pytest.raises(ValueError, match="not categories"):
+        labelled_photos(folder)
+
+
+def test_the_headings_of_a_region_of_interest_give_boxes(folder):
+    (folder / "a.csv").write_text(
+        "Path;ClassId;Roi.X1;Roi.Y1;Roi.X2;Roi.Y2\nbus/0.png;7;1;2;11;22\n"
+    )
+    assert names(annotated_photos(folder / "a.csv")) == ["0.png#xywh=1,2,10,20"]

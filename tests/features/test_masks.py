@@ -82,3 +82,35 @@ def test_a_faulty_mask_is_refused_by_name(folder, pixels, message):
     Image.fromarray(pixels).save(folder / "masks" / "a.png")
     with pytest.raises(ValueError, match=message):
         corpus_in(folder)
+
+
+def test_a_photo_that_is_listed_twice_is_not_reflected(folder):
+    photos = [folder / "images" / "a.png"] * 2
+    corpus = Vocabulary(4, brightness, progress=False).fit_transform(photos, mirror=True)
+    check(with_masks(corpus, folder / "masks"))
+
+
+def test_a_mask_may_be_a_tiff_but_not_a_jpeg(folder):
+    (folder / "masks" / "a.png").unlink()
+    Image.fromarray(MASK).save(folder / "masks" / "a.tif")
+    check(corpus_in(folder))
+    Image.fromarray(MASK).save(folder / "masks" / "a.tif", "JPEG")
+    with pytest.raises(ValueError, match="not exact"):
+        corpus_in(folder)
+
+
+def test_white_is_an_object_in_masks_of_black_and_white(folder):
+    Image.fromarray(np.uint8(MASK == 3) * 255).save(folder / "masks" / "a.png")
+    corpus = corpus_in(folder)
+    shown = corpus.vocabulary.centres_[corpus.words, 0].round()
+    np.testing.assert_array_equal(corpus.mark_values["object"], shown == 3)
+
+
+def test_palettes_that_number_a_colour_differently_are_refused(folder):
+    for name, palette in {"a.png": [0, 1, 2, 3], "b.png": [3, 1, 2, 0]}.items():
+        Image.fromarray(MASK).save(folder / "images" / name)
+        mask = Image.fromarray(MASK.clip(max=3))
+        mask.putpalette(np.repeat(palette, 3).tolist())
+        mask.save(folder / "masks" / name)
+    with pytest.raises(ValueError, match="one palette"):
+        corpus_in(folder)

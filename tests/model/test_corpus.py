@@ -114,7 +114,7 @@ def test_a_bad_corpus_is_refused_with_the_image_and_the_cause(changes, message):
 
 def test_a_bad_frame_is_refused():
     frame = pd.DataFrame({"image": ["a", "a"], "word": 0, "x": 0, "y": 1, "label": ["u", "v"]})
-    with pytest.raises(ValueError, match="Image a has several labels"):
+    with pytest.raises(ValueError, match="group a has several labels"):
         Corpus.from_frame(frame)
     with pytest.raises(ValueError, match=r"lacks the columns \['y'\]"):
         Corpus.from_frame(frame.drop(columns="y"))

@@ -108,9 +108,9 @@ def test_what_is_unsupported_is_refused_before_sampling(model, message, monkeypa
         fit(model)
 
 
-def test_svi_refuses_a_param_that_it_would_not_learn():
-    with pytest.raises(UnsupportedModelError, match="param 'boost'"):
-        fit(weighted(lambda theta, _: theta ** numpyro.param("boost", 1.0)), inference="svi")
+def test_a_param_that_would_not_be_learned_is_refused():
+    with pytest.raises(UnsupportedModelError, match="so 'boost' would keep"):
+        fit(weighted(lambda theta, _: theta ** numpyro.param("boost", 1.0)))
 
 
 def test_the_memory_of_an_edited_model_is_reckoned_from_its_sites(monkeypatch):

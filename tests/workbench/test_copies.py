@@ -28,7 +28,7 @@ def corpus_for(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "num_parts"), [*zip(NAMED_MODELS, [9, 3, 9, 9, 16, 4], strict=True)]
+    ("name", "num_parts"), [*zip(NAMED_MODELS, [9, 9, 3, 9, 9, 16, 4], strict=True)]
 )
 def test_a_copy_gets_the_same_defaults_and_the_same_program(name, num_parts):
     corpus, models = corpus_for(name), (name, copy_of(NAMED_MODELS[name]))

@@ -15,7 +15,7 @@ from sharedparts.densities.bootstrap import bootstrap_weights
 from sharedparts.estimator import results_of
 from sharedparts.model import Corpus, Priors
 from sharedparts.plots.canvas import new_figure, offscreen
-from sharedparts.recognition.weight_intervals import relative_width
+from sharedparts.recognition.model_verdict import relative_width
 
 COLUMNS = {"image": ["subject", "task"], "word": "kind", "label": "task"}
 QUICK = {"num_chains": 2, "num_warmup": 60, "num_samples": 150, "progress": False}

@@ -48,8 +48,9 @@ def test_other_seeds_and_prior_values_do_not_compile(fitted, quick, planted, cap
     assert run.priors_.alpha == 0.3
 
 
+@pytest.mark.filterwarnings("ignore:Monte Carlo error could")
 def test_images_of_other_lengths_do_not_compile(fitted, planted, caplog):
-    fitted.predict(planted[1])
+    fitted.log_likelihood(planted[1])
     with jax.log_compiles():
         for length in (3, 11, 17):
             assert len(fitted.predict(planted[1].subsample(features_per_image=length))) == 24
@@ -190,7 +191,7 @@ def test_mistaken_data_is_refused(fitted, planted, toys):
         fitted.predict(toys / "test")
     with pytest.raises(ValueError, match="another vocabulary"):
         fitted.predict(dataclasses.replace(test, words=test.words + 5, num_words=17))
-    with pytest.raises(ValueError, match="Image 0: unknown label 'yak'"):
+    with pytest.raises(ValueError, match="'0' has the unknown label 'yak'"):
         evaluate(fitted, Corpus.from_arrays([[0]], [[(0, 0)]], ["yak"]))
     with pytest.raises(ValueError, match="no labels"):
         fitted.score(Corpus.from_arrays([[0]], [[(0, 0)]]))

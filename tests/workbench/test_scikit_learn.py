@@ -113,7 +113,7 @@ def test_the_data_is_called_x_and_is_not_metadata(fitted):
     for name in "predict", "predict_proba", "score", "score_samples", "transform":
         method = getattr(fitted, name)
         np.testing.assert_array_equal(method(X=corpus), method(corpus))
-    assert "data" not in str(fitted.get_metadata_routing())
+    assert fitted.get_metadata_routing().score.requests.keys() == {"sample_weight"}
     assert not get_tags(fitted).input_tags.two_d_array
 
 

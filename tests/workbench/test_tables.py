@@ -1,24 +1,31 @@
 """Tables of points, from a DataFrame or a CSV to predictions and plots."""
 
+import datetime
 import warnings
 from functools import partial
 
 import jax
 import numpy as np
+import numpyro
+import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from matplotlib.patches import Ellipse
+from real_tables import columns_of, frames_of
+from scipy.stats import chi2_contingency
 
 from sharedparts import SharedParts, load, load_corpus, plots, save_corpus, write_report
+from sharedparts.estimator import results_of
 from sharedparts.features.points import read_points
 from sharedparts.fitting.sampling import task_for
 from sharedparts.inference.problem import read_problem
 from sharedparts.inference.reading import read_structure
-from sharedparts.model import Corpus, Priors, shared_parts, simulate
+from sharedparts.inputs.data import Reader
+from sharedparts.model import Corpus, Priors, observe, shared_parts, simulate
 from sharedparts.model.call import ModelCall
 from sharedparts.model.frames import Columns
 from sharedparts.plots.canvas import new_figure, offscreen
-from sharedparts.plots.variation import variation
+from sharedparts.recognition.group_variation import variation
 from sharedparts.runs import settings
 
 COLUMNS = {"image": "plot", "word": "kind", "position": ["east", "north"], "label": "soil"}
@@ -46,7 +53,7 @@ def tables(planted):
 
 @pytest.fixture(scope="module")
 def run(quick, tables):
-    return quick(columns=COLUMNS).fit(tables[0])
+    return quick(columns=COLUMNS, model="shared_parts").fit(tables[0])
 
 
 def test_shuffled_rows_give_the_same_groups_labels_covariates_and_marks(tables):
@@ -65,11 +72,11 @@ def test_shuffled_rows_give_the_same_groups_labels_covariates_and_marks(tables):
     )
 
     by_name = frame.groupby("plot")["slope"].first()
-    joined = corpus.with_covariates(again=by_name, plain=pd.Series(corpus.covariates["slope"]))
+    joined = corpus.with_covariates(again=by_name, plain=by_name.to_dict())
     for name in ("again", "plain"):
         np.testing.assert_array_equal(joined.covariates[name], corpus.covariates["slope"])
-    with pytest.raises(ValueError, match="index of the covariate 'again' lacks the image"):
-        corpus.with_covariates(again=by_name[1:])
+    with pytest.raises(ValueError, match="index of the covariate 'again' lacks 'p"):
+        corpus.with_covariates(again=by_name.reset_index(drop=True))
 
 
 @pytest.mark.parametrize(
@@ -78,10 +85,16 @@ def test_shuffled_rows_give_the_same_groups_labels_covariates_and_marks(tables):
         ({}, {"covariates": "east"}, "several values of the covariate 'east'"),
         ({}, {"label": "kind", "word": "soil"}, "several labels"),
         ({"north": "far"}, {}, "'far' in the column 'north'"),
-        ({"north": np.nan}, {}, "nan in the column 'north'"),
+        ({"north": np.nan}, {}, "its 'north' is missing"),
         ({"kind": None}, {}, "its 'kind' is missing"),
         ({}, {"marks": "height"}, r"lacks the columns \['height'\]"),
-        ({}, {"image": ["plot", "soil"]}, "must name one column"),
+        ({}, {"word": ["kind", "soil"]}, "must name one column"),
+        ({"day": datetime.date(2020, 1, 1)}, {"marks": "day"}, "holds times"),
+        (
+            {"m": lambda x: x["east"].astype(str).where(x.index > 0, "n.d.")},
+            {"marks": "m"},
+            "text 'n.d.'",
+        ),
     ],
 )
 def test_a_faulty_frame_is_refused_by_its_column(tables, change, keywords, message):
@@ -98,11 +111,9 @@ def test_nothing_in_a_frame_is_passed_over_silently():
 
 
 def test_the_default_priors_follow_each_axis(tables):
-    frame = tables[0].assign(depth=tables[0]["north"] / 1000)
-    corpus = Corpus.from_frame(frame, **COLUMNS | {"position": ["east", "north", "depth"]})
-    scales = Priors().for_corpus(corpus).part_cov_scale
-    shares = scales / frame[["east", "north", "depth"]].var(ddof=0).to_numpy()
-    np.testing.assert_allclose(shares, shares[0, 0] * np.eye(3))
+    frames = tables[0], tables[0].assign(north=tables[0]["north"] / 1000)
+    scales = [Priors().for_corpus(Corpus.from_frame(x, **COLUMNS)).part_cov_scale for x in frames]
+    np.testing.assert_allclose(scales[1], scales[0] * [1, 1e-6])
 
 
 def test_a_tables_defaults_yield_to_what_is_stated_and_last_through_a_file(run, tmp_path):
@@ -122,7 +133,8 @@ def test_a_table_gets_the_same_priors_however_it_is_passed(tables):
     calls = [ModelCall(shared_parts, (Corpus.from_frame(frame), 3, Priors(beta=0.3)), {})]
     for corpus in Corpus.from_frame(frame), Corpus.from_frame(frame, word="word"):
         for priors in {"beta": 0.3}, Priors(beta=0.3):
-            calls.append(task_for(SharedParts(3, priors=priors, progress=False), corpus).call())
+            estimator = SharedParts(3, model="shared_parts", priors=priors, progress=False)
+            calls.append(task_for(estimator, corpus).call())
     under_mcmc, *others = (read_problem(x, read_structure(x)).priors for x in calls)
     for priors in others:
         jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6), priors, under_mcmc)
@@ -205,12 +217,18 @@ def test_a_user_picks_two_of_three_axes(quick, tables):
 
 @pytest.mark.slow
 def test_the_group_check_flags_only_a_model_that_lacks_the_groups_shifts(run, quick, tables):
-    assert not variation(run, [0, 1, 2], 0)["misfit"].any()
+    assert not variation(results_of(run), [0, 1, 2], 0)["misfit"].any()
     shifted = table_of(simulate(images_per_category=8, features_per_image=30, reference_sd=0.6)[0])
-    table = variation(quick(columns=COLUMNS, reference=False).fit(shifted), [0, 1, 2], 0)
+    aligned = quick(columns=COLUMNS, model="shared_parts", reference=False).fit(shifted)
+    table = variation(results_of(aligned), [0, 1, 2], 0)
+    assert (run.diagnosis_.model_fits, aligned.diagnosis_.model_fits) == (True, False)
+    assert f"fails {table['misfit'].sum()} of 12 checks" in str(aligned.diagnosis_)
     assert table["misfit"].sum() >= 3
     mean_east = shifted[shifted["soil"] == "category 0"].groupby("plot")["east"].mean()
     assert table["observed"][0] == pytest.approx(mean_east.std())
+    own = shifted[shifted["soil"] == "category 0"]
+    test = chi2_contingency(pd.crosstab(own["plot"], own["kind"]))
+    assert table["observed"][9] == pytest.approx(test.statistic / test.dof)
 
 
 def test_a_part_that_the_prior_blurs_is_warned_of(quick, tables):
@@ -221,7 +239,7 @@ def test_a_part_that_the_prior_blurs_is_warned_of(quick, tables):
 CLEAN = pd.DataFrame(
     {
         "g": ["007", "7", "é 1"],
-        "t": ["NA", "a,b", 'say "x"'],
+        "t": ["None", "a,b", 'say "x"'],
         "x": [0.5, -1234.25, 3.0],
         "y": [1e-7, 2.125, 0.0],
         "m": [np.nan, 1.5, 2.0],
@@ -239,6 +257,7 @@ def test_a_csv_reads_alike_however_it_is_saved(tmp_path, encoding, sep, decimal)
         f"A title\r\n\r\n{text}{sep * 4}".encode(encoding)
     )
     found = read_points(path, NAMED).reset_index(drop=True)
+    found.attrs = {}
     pd.testing.assert_frame_equal(found, CLEAN, check_dtype=False, check_column_type=False)
 
 
@@ -249,26 +268,75 @@ def test_a_csv_reads_alike_however_it_is_saved(tmp_path, encoding, sep, decimal)
         ("g;t;x;y\n1;a;1.200;3\n1;a;950;4", "line 2: '1.200' .* thousands"),
         ("g;t;x;y\n1;a;1,5;3\n1;a;1.200;4", "line 2: '1,5' .* comma.* '1.200' on line 3"),
         ("g;t;x;y\n1;a;1.200,5;3", "line 2: .* not a plain number"),
-        ("g,t,x,y\n1,a,1,5,3,5", "line 2 has 6 cells"),
-        ("g,t,x,y\n1,a,,3", "line 2: '' in the column 'x'"),
+        ("g,t,x,y\n1,a,1,5,3,5", "line 2 has more cells"),
+        ("g,t,x,y\n1,a,,3", "line 2: its 'x' is missing"),
         ('g,t,x,y,note\n1,a,1,2,"\n1,a,3,4,"\n', "line 2 has a cell that swallows"),
         ("g,t,x,y\n1.23457E+15,a,1,2", "spreadsheet has rounded"),
         ("g,t,x,y,m\n1,a,1,2,3\n1,a,1,2,#DIV/0!", "line 3: '#DIV/0!' in the column 'm'"),
         ("g,t,x,y,x\n1,a,1,2,3", "two columns called 'x'"),
-        ("g,type,x,y\n1,a,1,2", "no header with the columns"),
+        ("g,type,x,y\n1,a,1,2", r"lacks the columns \['t'\]"),
+        ('"g","t","x","y"\n1,"a",1,2\n\n1,NA,1,2', "line 4: its 't' is missing"),
+        ("g,t,x,y\n1,a,1,2\n#N/A,a,1,2", "line 3: its 'g' is missing"),
+        ("g,t,x,y\n1,a,1,2\nTotal,all,1,2", "line 3 seems to hold totals"),
+        ("g,t,x,y\n" + "1,a,1,2\n" * 12 + "Σ,Σ,12,24", "line 14 seems to hold totals"),
+        ('g,t,x,y\n1,"a,1,2\n1,a,1,2', "never closed"),
     ],
 )
 def test_a_doubtful_csv_is_refused_by_its_line(tmp_path, rows, message):
     (path := tmp_path / "points.csv").write_text(rows)
     with pytest.raises(ValueError, match=message):
-        read_points(path, NAMED)
+        Reader(False, False, columns=NAMED._asdict() | {"marks": ["m"] * (",m" in rows)}).open(
+            path, labelled=None
+        )
 
 
 @pytest.mark.slow
-def test_the_aligned_model_of_football_is_flagged(real_data):
-    columns = {"image": "group", "word": "type", "label": "category"}
-    with warnings.catch_warnings(action="ignore"):  # Of unused columns, and of blurred parts.
-        run = SharedParts(10, reference=False, columns=columns, progress=False)
-        run.fit(real_data / "football" / "train.csv")
-    table = variation(run, [0, 1, 2, 3], 0).set_index(["statistic", "category"])
-    assert table.loc[("Sd of each group's mean y", "DF"), "misfit"]
+@pytest.mark.rotating
+@pytest.mark.parametrize("name", ["football", "peaks"])
+def test_the_papers_model_of_a_real_table_is_flagged(real_data, name):
+    run = SharedParts(
+        10, model="shared_parts", columns=columns_of(name), num_samples=100, search_rounds=0
+    )
+    with warnings.catch_warnings(action="ignore"):  # Of blurred parts.
+        run.set_params(progress=False, num_chains=1).fit(frames_of(name)[0])
+    assert run.diagnosis_.model_fits is False
+    assert "--model varying-weights" in run.diagnosis_.model_message
+
+
+@pytest.mark.slow
+def test_a_drawn_part_holds_its_points_when_groups_lie_on_opposite_sides(quick, tables):
+    table = tables[0].assign(
+        north=tables[0]["north"] + 60 * (-1) ** tables[0]["plot"].str[1:].astype(int)
+    )
+    run = quick(columns=COLUMNS, model="shared_parts").fit(table)
+    table["part"] = run.explain(table)["part"]
+    with offscreen():
+        ellipses = plots.category_parts(run, "category 0")[0].findobj(Ellipse)
+    assert len(ellipses) > 1
+    for ellipse in ellipses:
+        own = table.query(f"soil == 'category 0' and part == {ellipse.get_gid().split()[1]}")
+        offsets = ellipse.get_patch_transform().inverted().transform(own[["east", "north"]])
+        assert np.mean(np.hypot(*offsets.T) < 1) > 0.7
+
+
+@pytest.mark.slow
+def test_mirrored_halves_are_one_part(quick):
+    def mirrored(corpus, num_parts):
+        with numpyro.plate("part", num_parts):
+            mean = numpyro.sample(
+                "mean", dist.TruncatedNormal(np.full(2, 20.0), 20, low=0).to_event(1)
+            )
+        weights = numpyro.sample("weights", dist.Dirichlet(np.ones(num_parts)))
+        halves = [dist.Normal(mean * np.array([side, 1]), 2.0).to_event(1) for side in (1, -1)]
+        observe(corpus, jax.numpy.tile(weights, 2), dist.Categorical(np.ones(1)), halves)
+
+    rng, centres = np.random.default_rng(0), np.array([(30, 10), (15, 40), (-30, 10), (-15, 40)])
+    table = pd.DataFrame(rng.normal(centres[np.arange(240) % 4], 2), columns=["x", "y"])
+    run = quick(num_parts=2, model=mirrored, columns={"word": None}).fit(
+        table.assign(image=table.index // 20)
+    )
+    assert run.posterior_["alignment"]["agreed"].all()
+    assert not run.posterior_["overview"]["word_entropy"].max() > 1e-5
+    with offscreen():
+        drawn = [x.center for x in plots.category_parts(run)[0].findobj(Ellipse)]
+    np.testing.assert_allclose(sorted(drawn), sorted(centres.tolist()), atol=1)

@@ -20,7 +20,7 @@ from sharedparts.cli.options import note, print_json, say
 from sharedparts.storage.files import check_writable, reserved
 
 app = typer.Typer(
-    help="Learn object categories from photos, as mixtures of parts that they share.",
+    help="Model categories of photos, or of groups of points, as mixtures of shared parts.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -31,11 +31,12 @@ app = typer.Typer(
 def demo(
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")] = Path("demo"),
     seed: options.Seed = 0,
+    force: options.Force = False,
 ) -> None:
     """Draw a toy data set, fit and evaluate the model, and write plots and a report."""
     from sharedparts.cli.demo import run_demo
 
-    run_demo(output, seed)
+    run_demo(output, seed, force)
 
 
 @app.command()
@@ -59,17 +60,18 @@ def extract(
     ] = False,
     images: options.Images = None,
     column: options.Column = None,
+    force: options.Force = False,
 ) -> None:
     """Turn photos or a table of points into a corpus file, which many fits can reuse."""
     from sharedparts.features import Vocabulary
     from sharedparts.features.annotations.annotated import annotated_photos
     from sharedparts.inputs.data import Reader
 
-    options.check_output(output, data, vocabulary)
+    check_writable(output, "corpus", force, [data, vocabulary])
     if column:
         table = Reader(strict, False, columns=options.columns(column)).open(data, labelled=None)
         assert isinstance(table, sharedparts.model.Corpus)
-        sharedparts.save_corpus(table, output)
+        sharedparts.save_corpus(table, output, overwrite=force)
         return say(f"Wrote {output}: {table}")
     if vocabulary is None:
         chosen = options.given(num_words=words, features=features, descriptors=descriptors)
@@ -88,7 +90,7 @@ def extract(
         describe = earlier.vocabulary.transform
     boxes = options.announced(annotated_photos(data, images, strict=strict))
     corpus = describe(boxes or data, mirror=mirror)
-    sharedparts.save_corpus(corpus, output)
+    sharedparts.save_corpus(corpus, output, overwrite=force)
     say(f"Wrote {output}: {corpus}")
 
 
@@ -135,24 +137,30 @@ def fit(
     share_parts: Annotated[
         bool, Option("--share-parts", help="Let the objects of scene-parts share their parts.")
     ] = False,
+    force: options.Force = False,
 ) -> None:
     """Fit the model, save the run, and report whether it converged. Labels are optional."""
-    options.check_output(output, data, background, is_run=True)
-    checkpoint = check_writable(f"{output}.checkpoint")
+    from sharedparts.estimator import results_of
+    from sharedparts.fitting.notices import warnings_kept
+
+    check_writable(output, "run", force, [data, background])
+    checkpoint = check_writable(f"{output}.checkpoint", "checkpoint")
     run = options.estimator(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
     run.inference, run.mirror, run.columns = inference, mirror, options.columns(column)
     run.search_rounds = search_rounds
     run.model_kwargs = {"shared": True} if share_parts else None
-    source = options.opened(run, data, images, labelled=None)
+    with warnings_kept() as of_reading:
+        source = options.opened(run, data, images, labelled=None)
     options.check_vocabulary(source, words, features)
     with reserved(output.expanduser()):
         try:
             run.fit(
                 source, background=background, masks=masks, checkpoint=checkpoint, resume=resume
             )
-            run.save(output)
+            results_of(run).warnings[:0] = of_reading
+            run.save(output, overwrite=force)
         except (Exception, KeyboardInterrupt):
             if checkpoint.exists():
                 note(
@@ -174,14 +182,15 @@ def refine(
         Option(help="The approximate time limit, in seconds.", show_default="a limit on work"),
     ] = None,
     quiet: options.Quiet = False,
+    force: options.Force = False,
 ) -> None:
     """Restart every chain from the best one, and sample its mode until the chains converge."""
-    options.check_output(output, run, is_run=True)
+    check_writable(output, "run", force, [run])
     fitted = sharedparts.load(run)
     fitted.progress = not quiet
     with reserved(output.expanduser()):
         refined = fitted.refine(time_budget=time_budget)
-        refined.save(output)
+        refined.save(output, overwrite=force)
     say(f"Wrote {output}: {refined.num_samples} draws per chain, by {refined.inference_}")
     print(refined.diagnosis_)
 
@@ -211,33 +220,34 @@ def predict(
     json: options.Json = False,
     quiet: options.Quiet = False,
     strict: options.Strict = False,
+    force: options.Force = False,
 ) -> None:
-    """Predict the category of each photo."""
+    """Predict the category of each photo, or of each group of a table."""
     from sharedparts.cli import labelling
     from sharedparts.inputs.data import Reader
     from sharedparts.storage.runfile import read_run
 
     options.check_folder(explain)
     if csv is not None and csv != Path("-"):
-        options.check_output(csv, run, *paths)
+        check_writable(csv, labelling.KIND, force, [run, *paths])
     results = read_run(run, None, None, draws=False)
     reader = Reader(strict, not quiet, train=results.task.corpus)
     corpus, rows = labelling.labelled_rows(
         results, reader, paths[0] if len(paths) == 1 else paths, abstain, top
     )
     if csv is not None:
-        labelling.write_csv(rows, top or 1, csv)
+        labelling.write_csv(rows, top or 1, csv, force)
     if json:
         print_json(rows)
     elif csv is None:
         for row in rows:
             say(*labelling.cells(row, top or 1, "(none of these)", "{:.2f}"))
     if abstain and not quiet:
-        note(f"Abstained on {sum(row['label'] is None for row in rows)} of {len(rows)} photos.")
+        note(f"Abstained on {sum(row['label'] is None for row in rows)} of {len(rows)}.")
     if explain is not None:
         from sharedparts.plots.evidence import save_explanations
 
-        save_explanations(sharedparts.load(run), corpus, explain)
+        save_explanations(sharedparts.load(run), corpus, explain, force)
 
 
 @app.command()
@@ -265,7 +275,11 @@ def evaluate(
         for label, curve in result.precision_recall.items()
     }
     tables = {"confusion": result.confusion.to_dict("index"), "precision_recall": searched}
-    print_json(vars(result) | tables | {"roc": curves})
+    print_json(
+        {name: x for name, x in vars(result).items() if name != "_plural"}
+        | tables
+        | {"roc": curves}
+    )
 
 
 @app.command()
@@ -301,14 +315,15 @@ def compare(
     strict: options.Strict = False,
     images: options.Images = None,
     column: options.Column = None,
+    force: options.Force = False,
 ) -> None:
     """Compare inference algorithms by their speed and their results on held-out data."""
     from dataclasses import replace
 
     from sharedparts.runs.settings import COLLAPSED_SAMPLERS
 
-    if plot is not None:
-        options.check_picture(plot)
+    if plot and check_writable(plot, "plot", force).suffix.lower() not in (".png", ".pdf", ".svg"):
+        raise ValueError(f"Cannot draw {plot}. Name a .png, .pdf or .svg file.")
     base = options.estimator(
         parts, words, features, model, reference, prior, chains, warmup, draws, seed, strict
     )
@@ -326,7 +341,7 @@ def compare(
     else:
         print(table.rename_axis(None).T.to_string(float_format="{:.4g}".format))
     if plot is not None:
-        options.save_picture(lambda: sharedparts.plots.held_out_against_time(table), plot)
+        options.save_picture(lambda: sharedparts.plots.held_out_against_time(table), plot, force)
 
 
 @app.command()
@@ -363,6 +378,7 @@ def detect(
         ),
     ] = None,
     images: options.Images = None,
+    force: options.Force = False,
 ) -> None:
     """Find objects in cluttered photos. PATHS may also be a file of annotations."""
     from sharedparts import boxes
@@ -375,7 +391,7 @@ def detect(
             "leave --truth out."
         )
     if coco is not None:
-        options.check_output(coco, run, truth, *paths)
+        check_writable(coco, "list of boxes", force, [run, truth, *paths])
         truth = truth or (paths[0] if paths[0].suffix.lower() == ".json" else None)
     options.check_folder(draw)
     fitted = options.loaded(run, strict)
@@ -394,9 +410,9 @@ def detect(
             say(row["image"], row["label"], f"{row['score']:.1f}", *box)
     note(f"Found {len(rows)} objects in {len(table.attrs['images'])} photos.")
     if draw is not None:
-        boxes.save_drawings(table, draw)
+        boxes.save_drawings(table, draw, overwrite=force)
     if coco is not None:
-        boxes.write_coco(table, fitted.classes_, coco, truth=truth)
+        boxes.write_coco(table, fitted.classes_, coco, truth=truth, overwrite=force)
 
 
 @app.command()
@@ -407,12 +423,13 @@ def segment(
         Path, Option("--output", "-o", metavar="DIR", help="The folder to write the masks in.")
     ],
     strict: options.Strict = False,
+    force: options.Force = False,
 ) -> None:
     """Label each pixel with its object, and write DIR/NAME.png for each photo."""
     from sharedparts.cli.mask_files import write_masks
 
     options.check_folder(output)
-    written = write_masks(options.loaded(run, strict), paths, output.expanduser())
+    written = write_masks(options.loaded(run, strict), paths, output.expanduser(), force)
     say(f"Wrote {len(written)} masks in {output}")
 
 
@@ -440,13 +457,14 @@ def maps(
     cluster: Annotated[
         str | None, Option(help="The column of image whose groups are not independent.")
     ] = None,
+    force: options.Force = False,
 ) -> None:
     """Map each category's density, and where two categories credibly differ."""
     from sharedparts.cli.map_files import write_maps
 
     options.check_folder(output)
     fitted, folder = sharedparts.load(run), output.expanduser()
-    for path in write_maps(fitted, folder, between, word, at, dims=dims, cluster=cluster):
+    for path in write_maps(fitted, folder, between, word, at, force, dims=dims, cluster=cluster):
         say(f"Wrote {path}")
 
 
@@ -457,11 +475,17 @@ def report(
     test: Annotated[Path | None, Option(help="Labelled data to evaluate on.")] = None,
     negatives: options.Negatives = None,
     images: options.Images = None,
+    force: options.Force = False,
 ) -> None:
     """Write a report on a run, as one self-contained HTML page."""
-    options.check_output(output, run, test, negatives)
+    check_writable(output, "report", force, [run, test, negatives])
     sharedparts.write_report(
-        sharedparts.load(run), output, test=test, negatives=negatives, images=images
+        sharedparts.load(run),
+        output,
+        test=test,
+        negatives=negatives,
+        images=images,
+        overwrite=force,
     )
     say(f"Wrote {output}")
 
@@ -475,7 +499,9 @@ def _keep_compiled_code() -> None:
         with suppress(OSError):  # The home folder may be read-only.
             folder = platformdirs.user_cache_path("sharedparts") / "compiled"
             folder.mkdir(parents=True, exist_ok=True)
-            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(check_writable(folder / "code").parent)
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(
+                check_writable(folder / "code", "cache").parent
+            )
             os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**29))
             os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 

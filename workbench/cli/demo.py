@@ -12,30 +12,28 @@ from sharedparts.comparison.evaluation import evaluate
 from sharedparts.estimator import SharedParts
 from sharedparts.features import DenseSift
 from sharedparts.report.page import write_report
-from sharedparts.storage.files import PathName, check_writable
+from sharedparts.storage.files import PathName, check_all_writable
 from sharedparts.toy_scenes.scenes import draw_scenes
 from sharedparts.toys.pictures import SIDE, draw_toys
 
+# Each file's kind, and what it holds.
 _OUTPUTS = {
-    "toys": "the drawn photos",
-    "run.nc": "the fitted run, for the other commands",
-    "parts.png": "each category's parts",
-    "patches.png": "what each part looks like",
-    "traces.png": "the chains' traces",
-    "detection.png": "toys found among clutter",
-    "report.html": "the report: open it in a browser",
+    "run.nc": ("run", "the fitted run, for the other commands"),
+    "parts.png": ("plot", "each category's parts"),
+    "patches.png": ("plot", "what each part looks like"),
+    "traces.png": ("plot", "the chains' traces"),
+    "detection.png": ("plot", "toys found among clutter"),
+    "report.html": ("report", "the report: open it in a browser"),
 }
-_MARKER = ".sharedparts-demo"
 
 
-def run_demo(folder: PathName, seed: int = 0) -> None:
-    """Draw toys, fit and evaluate the model, print the results, and write pictures and a report.
-
-    A second run replaces the first one's files. No other file in the folder is touched.
-    """
-    folder = _claimed(Path(folder).expanduser())
+def run_demo(folder: PathName, seed: int = 0, force: bool = False) -> None:
+    """Draw toys, fit and evaluate the model, print the results, and write pictures and a report."""
+    folder = Path(folder).expanduser()
+    for name, (kind, _) in _OUTPUTS.items():
+        check_all_writable([folder / name], kind, force)
     toys = folder / "toys"
-    truth = draw_toys(toys, seed=seed, plain=True)
+    truth = draw_toys(toys, seed=seed, plain=True, overwrite=force)
     counts = truth["split"].value_counts()
     print(
         f"Drew {counts['train']} training and {counts['test']} test photos of "
@@ -45,13 +43,15 @@ def run_demo(folder: PathName, seed: int = 0) -> None:
     run = demo_estimator(seed)
     run.fit(toys / "train", background=toys / "background" / "train")
     run.progress = False
-    run.save(folder / "run.nc")
+    run.save(folder / "run.nc", overwrite=force)
     print(f"\n{run.diagnosis_}\n")
 
     test, negatives = toys / "test", toys / "background" / "test"
     evaluation = evaluate(run, test, negatives)
     error, spread = position_errors(run, truth)
-    scene = draw_scenes(toys / "scenes", num_scenes=1, num_objects=6, seed=4, plain=True)
+    scene = draw_scenes(
+        toys / "scenes", num_scenes=1, num_objects=6, seed=4, plain=True, overwrite=force
+    )
     boxes = run.detect(scene.attrs["images"])
     print(f"Held-out accuracy: {evaluation.balanced_accuracy:.3f} (balanced)")
     print(f"Mean detection AUC: {np.mean(list(evaluation.detection_auc.values())):.3f}")
@@ -62,20 +62,20 @@ def run_demo(folder: PathName, seed: int = 0) -> None:
     print(f"Drawn in a cluttered scene: {_listed(scene)}")
     print(f"Found there:                {_listed(boxes)}", flush=True)
 
-    save_picture(lambda: plots.category_parts(run), folder / "parts.png")
-    save_picture(lambda: plots.part_patches(run), folder / "patches.png")
-    save_picture(lambda: plots.traces(run), folder / "traces.png")
-    save_picture(lambda: plot_boxes(boxes, scene.attrs["images"][0]), folder / "detection.png")
-    write_report(run, folder / "report.html", test=test, negatives=negatives)
+    save_picture(lambda: plots.category_parts(run), folder / "parts.png", force)
+    save_picture(lambda: plots.part_patches(run), folder / "patches.png", force)
+    save_picture(lambda: plots.traces(run), folder / "traces.png", force)
+    save_picture(
+        lambda: plot_boxes(boxes, scene.attrs["images"][0]), folder / "detection.png", force
+    )
+    write_report(run, folder / "report.html", test=test, negatives=negatives, overwrite=force)
     print("\nWrote")
-    for name, meaning in _OUTPUTS.items():
+    for name, (_, meaning) in ({"toys": ("", "the drawn photos")} | _OUTPUTS).items():
         print(f"  {folder / name}{' ' * (15 - len(name))}{meaning}")
 
 
 def demo_estimator(seed: int) -> SharedParts:
-    """Return the demo's estimator. Its higher contrast limit drops patches that only
-    graze a toy.
-    """
+    """Return the demo's estimator, whose contrast limit drops patches that only graze a toy."""
     features = DenseSift(step=5, min_contrast=5)
     return SharedParts(6, 150, features, num_chains=4, num_samples=200, random_state=seed)
 
@@ -87,21 +87,6 @@ def position_errors(run: SharedParts, truth: pd.DataFrame) -> tuple[float, float
     errors = SIDE * run.reference_positions(test["path"].tolist()) - shifts
     error, spread = (float(np.sqrt((gaps**2).sum(axis=1).mean())) for gaps in (errors, shifts))
     return error, spread
-
-
-def _claimed(folder: Path) -> Path:
-    """Mark the folder as the demo's, unless that would overwrite files that it did not write."""
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file. Give the demo a folder to write in.")
-    taken = [name for name in _OUTPUTS if (folder / name).exists() or (folder / name).is_symlink()]
-    if taken and not (folder / _MARKER).exists():
-        raise FileExistsError(
-            f"The demo would replace {folder / taken[0]}, which it did not write. "
-            "Choose another folder."
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    check_writable(folder / _MARKER).write_text("The demo may replace: " + ", ".join(_OUTPUTS))
-    return folder
 
 
 def _listed(boxes: pd.DataFrame) -> str:

@@ -18,6 +18,8 @@ from sharedparts.storage.files import replacing
 
 Row = dict[str, Any]
 
+KIND = "table of predictions"
+
 
 def labelled_rows(
     results: Results, reader: Reader, data: Data, abstain: float, top: int | None
@@ -49,7 +51,7 @@ def cells(row: Row, top: int, no_label: str, form: str) -> list[object]:
     return [row["image"], no_label if row["label"] is None else found[0], *found[1:]]
 
 
-def write_csv(rows: list[Row], top: int, path: Path) -> None:
+def write_csv(rows: list[Row], top: int, path: Path, force: bool) -> None:
     count, text = min(top, len(rows[0]["probabilities"])), io.StringIO()
     ranks = ["", *(f"_{rank}" for rank in range(2, count + 1))]
     header = ["image", *(name + rank for rank in ranks for name in ("label", "probability"))]
@@ -57,7 +59,7 @@ def write_csv(rows: list[Row], top: int, path: Path) -> None:
     csv.writer(text, lineterminator="\n").writerows([header, *lines])
     if path == Path("-"):
         return print(text.getvalue(), end="")
-    with replacing(path) as temporary:
+    with replacing(path, KIND, force) as temporary:
         temporary.write_text(text.getvalue(), "utf-8")
 
 

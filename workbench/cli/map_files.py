@@ -10,6 +10,7 @@ from urllib.parse import quote
 from sharedparts import plots
 from sharedparts.cli.options import save_picture
 from sharedparts.estimator import SharedParts
+from sharedparts.storage.files import check_all_writable
 
 _MOST_PAIRED = 6
 
@@ -20,6 +21,7 @@ def write_maps(
     between: tuple[str, str] | None,
     words: list[str] | None,
     at: list[str] | None,
+    force: bool,
     **options: Any,
 ) -> list[Path]:
     """Write the categories' densities, and the difference of one pair of them or of every pair."""
@@ -42,8 +44,9 @@ def write_maps(
         name = "-minus-".join(quote(str(label), safe=" ") for label in (a, b))
         drawings[name] = partial(plots.difference, run, a, b, **options)
     paths = [folder / f"{name}.png" for name in drawings]
+    check_all_writable(paths, "plot", force)
     for draw, path in zip(drawings.values(), paths, strict=True):
-        save_picture(draw, path)
+        save_picture(draw, path, force)
     return paths
 
 

@@ -10,10 +10,12 @@ from PIL import Image
 from sharedparts.estimator import SharedParts, reader_of
 from sharedparts.inputs.data import names_of
 from sharedparts.plots.canvas import colour_of
-from sharedparts.storage.files import replacing
+from sharedparts.storage.files import check_all_writable, write_png
+
+_KIND = "predicted mask"
 
 
-def write_masks(run: SharedParts, photos: list[Path], folder: Path) -> list[Path]:
+def write_masks(run: SharedParts, photos: list[Path], folder: Path, force: bool) -> list[Path]:
     """Segment the photos, and write each mask as a palette PNG.
 
     Photos that share a file name keep their folders' names too, as is allowed for training masks.
@@ -28,17 +30,12 @@ def write_masks(run: SharedParts, photos: list[Path], folder: Path) -> list[Path
             "The masks of two photos would both be written to "
             f"{Counter(paths).most_common(1)[0][0]}. Rename one of the photos."
         )
-    if lost := {path.resolve() for path in paths} & {name.resolve() for name in names}:
-        raise ValueError(
-            f"{min(lost)} is one of the photos, and a mask would overwrite it. Choose another "
-            "folder."
-        )
+    check_all_writable(paths, _KIND, force, names)
     written, palette = [], np.uint8(255 * colour_of(np.arange(256))).tobytes()
     for path, mask in zip(paths, run.segment(source), strict=True):
         if mask is not None:
-            (image := Image.fromarray(mask)).putpalette(palette)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as temporary:
-                image.save(temporary, "PNG")
+            image = Image.fromarray(mask)
+            image.putpalette(palette)
+            write_png(image, path, _KIND, force)
             written.append(path)
     return written

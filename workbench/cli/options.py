@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import sharedparts
-from sharedparts.storage.files import check_writable, replacing
+from sharedparts.storage.files import check_writable, write_figure
 
 if TYPE_CHECKING:
     from sharedparts.estimator import SharedParts
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 Data = Annotated[
     Path,
-    Argument(help="A folder with one subfolder per category, a CSV, annotations, or a corpus."),
+    Argument(help="A table, a folder with one subfolder per category, annotations, or a corpus."),
 ]
 Run = Annotated[Path, Argument(help="A run file that fit or refine wrote.")]
 Paths = Annotated[
-    list[Path], Argument(help="Photos, folders to search recursively, or a table of points.")
+    list[Path], Argument(help="Photos, folders to search recursively, or tables of points.")
 ]
 Parts = Annotated[
     int | None,
@@ -109,6 +109,9 @@ Images = Annotated[
         metavar="DIR",
         help="The folder of the photos, if the paths in the annotations do not lead to them.",
     ),
+]
+Force = Annotated[
+    bool, Option("--force", help="Replace a file even if it is not an earlier output of this kind.")
 ]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Hide the progress bars and summary counts.")]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON.")]
@@ -197,14 +200,6 @@ def loaded(path: Path, strict: bool) -> "SharedParts":
     return run
 
 
-def check_output(output: Path, *inputs: Path | None, is_run: bool = False) -> None:
-    output = check_writable(output, is_run=is_run)
-    if output.resolve() in [path.resolve() for path in inputs if path is not None]:
-        raise ValueError(
-            f"{output} is also an input, and would be overwritten. Choose another name."
-        )
-
-
 def check_vocabulary(source: object, words: int | None, features: str | None) -> None:
     """Reject options that ask for a vocabulary other than the one a corpus already has."""
     if not isinstance(source, sharedparts.model.Corpus):
@@ -216,24 +211,20 @@ def check_vocabulary(source: object, words: int | None, features: str | None) ->
 
 
 def check_folder(folder: Path | None) -> None:
+    """Create a folder to write in, before any long work."""
     if folder is not None:
         folder.expanduser().mkdir(exist_ok=True)
-        check_writable(folder / "picture")
+        check_writable(folder / ".picture", "plot")
 
 
-def check_picture(path: Path) -> None:
-    if check_writable(path).suffix.lower() not in (".png", ".pdf", ".svg"):
-        raise ValueError(f"Cannot draw {path}. Name a .png, .pdf or .svg file.")
-
-
-def save_picture(draw: Callable[[], Any], path: Path) -> None:
+def save_picture(draw: Callable[[], Any], path: Path, force: bool) -> None:
     """Call a plotting function off the screen, and write its figure."""
     import numpy as np
 
     from sharedparts.plots.canvas import offscreen
 
-    with offscreen(), replacing(path) as temporary:
-        np.ravel(draw())[0].figure.savefig(temporary, dpi=130, bbox_inches="tight")
+    with offscreen():
+        write_figure(np.ravel(draw())[0].figure, path, "plot", force, dpi=130, bbox_inches="tight")
 
 
 def say(*cells: object) -> None:

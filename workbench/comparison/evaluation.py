@@ -15,8 +15,9 @@ from sharedparts.estimator import SharedParts, reader_of, results_of
 from sharedparts.features.annotations.annotated import AnnotatedPhotos
 from sharedparts.features.listing import PhotoList
 from sharedparts.features.names import printable
-from sharedparts.inputs.data import Data, check_known_labels
+from sharedparts.inputs.data import Data, check_known_labels, for_use
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import nouns_of
 from sharedparts.recognition.abstention import familiarity, limit_for
 from sharedparts.recognition.background import likelihood_ratios
 from sharedparts.recognition.scores import (
@@ -69,19 +70,20 @@ class Evaluation:
     negatives_caught: float | None = None
     average_precision: dict[Any, float] = field(default_factory=dict)
     precision_recall: dict[Any, Curve] = field(default_factory=dict)
+    _plural: str = field(default="images", repr=False)
 
     def __str__(self) -> str:
         counts = self.confusion.to_numpy()
         mistakes = counts * (1 - np.eye(len(counts), dtype=int))
-        table = pd.DataFrame({"images": counts.sum(axis=1)}, self.confusion.index.rename(None))
-        table["recall"] = counts.diagonal() / table["images"]
+        table = pd.DataFrame({self._plural: counts.sum(axis=1)}, self.confusion.index.rename(None))
+        table["recall"] = counts.diagonal() / table[self._plural]
         lines = [
-            f"Balanced accuracy  {self.balanced_accuracy:.3f} on {self.num_images} images"
+            f"Balanced accuracy  {self.balanced_accuracy:.3f} on {self.num_images} {self._plural}"
             + f" ({self.num_skipped} skipped)" * bool(self.num_skipped),
             f"Calibration error  {self.calibration_error:.3f}",
         ]
         if self.abstained is not None:
-            lines.append(f"Abstained on       {self.abstained:.1%} of these images")
+            lines.append(f"Abstained on       {self.abstained:.1%} of these {self._plural}")
         if self.negatives_caught is not None:
             lines[-1] += f", and {self.negatives_caught:.1%} of the negatives"
         if self.detection_auc:
@@ -94,7 +96,7 @@ class Evaluation:
         table["most often taken for"] = [
             f"{table.index[row.argmax()]} ({row.max()})" if row.any() else "" for row in mistakes
         ]
-        rows = table[table["images"] > 0].to_string(float_format="{:.3f}".format)
+        rows = table[table[self._plural] > 0].to_string(float_format="{:.3f}".format)
         return "\n".join([*lines, "", rows])
 
 
@@ -150,7 +152,7 @@ def evaluated(
     def unfamiliar(corpus: Corpus, scores: Scores) -> float | None:
         return float(np.mean(familiarity(results, corpus, scores) < limit)) if abstain else None
 
-    source = reader.open(data, labelled=True, images=images)
+    source = for_use(reader.open(data, labelled=True, images=images), training=False)
     check_known_labels(source, categories)
     clutter = None if negatives is None else reader.open(negatives, labelled=False)
     corpus = reader.in_words_of(run.corpus_, source).with_categories(categories)
@@ -188,6 +190,7 @@ def evaluated(
         negatives_caught=caught,
         average_precision={label: curve.average_precision() for label, curve in searched.items()},
         precision_recall=searched,
+        _plural=f"{nouns_of(corpus).image}s",
     )
     wrong = surest[(predicted != truth)[surest]]
     return figures, Mislabelled(corpus[wrong], predicted[wrong])

@@ -8,7 +8,7 @@ import numpy as np
 from sharedparts.estimator import SharedParts, reader_of
 from sharedparts.features.listing import PhotoList
 from sharedparts.fitting.sampling import training_corpus
-from sharedparts.inputs.data import Data, Source, check_known_labels
+from sharedparts.inputs.data import Data, Source, check_known_labels, for_use
 from sharedparts.model import Corpus
 from sharedparts.recognition.folds import photo_folds
 from sharedparts.runs.settings import needs_descriptors
@@ -23,7 +23,7 @@ def corpus_pairs(
     held-out photos.
     """
     first, reader = estimators[0], reader_of(dataclasses.replace(estimators[0]))
-    source = reader.open(train, labelled=True)
+    source = for_use(reader.open(train, labelled=True), training=True)
     vocabularies = [
         (x.num_words, x.features or "dense-sift", x.mirror, needs_descriptors(x))
         for x in estimators
@@ -41,7 +41,7 @@ def corpus_pairs(
         return corpus, reader.in_words_of(corpus, held_out).with_categories(corpus.categories)
 
     if test is not None:
-        return [described(source, reader.open(test, labelled=True))]
+        return [described(source, for_use(reader.open(test, labelled=True), training=False))]
     return [described(*pair) for pair in _splits(source, folds)]
 
 

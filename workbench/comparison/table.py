@@ -77,9 +77,10 @@ def compare(
     table = _table(trials, np.concatenate([held_out.lengths for _, held_out in pairs]))
     table.attrs["scored_at"] = "draws" if at_draws else "estimates"
     table.attrs["curves"] = [
-        {"name": name, "seconds": seconds, "held_out_log_likelihood": value}
+        {"name": name, "seconds": seconds, "held_out_log_likelihood": float(x.mean())}
+        | {"low": float(x.min()), "high": float(x.max())}
         for name, (first, *_) in trials.items()
-        for seconds, value in first.curve
+        for seconds, x in first.curve
     ]
     return table
 

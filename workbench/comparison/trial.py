@@ -11,13 +11,15 @@ from sharedparts.fitting import sampling
 from sharedparts.fitting.assembly import assemble
 from sharedparts.inference import Diagnosis
 from sharedparts.inference.chains import Chains
-from sharedparts.inference.posterior.modes import have_parted
+from sharedparts.inference.posterior.diagnosis import MOST_PART_R_HAT, diagnosis_given
+from sharedparts.inference.posterior.modes import in_different_modes
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
+from sharedparts.model.corpus import nouns_of
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.scoring.scorer import Scorer, every_category
-from sharedparts.recognition.agreement import diagnosis_of
+from sharedparts.recognition.agreement import agreement_of
 from sharedparts.runs.results import Task
 
 
@@ -45,14 +47,14 @@ class Trial(NamedTuple):
         columns: The columns of the comparison table that describe the first fit.
         held_out: Each test image's log likelihood under its own category, for each run.
         accuracies: The balanced accuracy of each run.
-        curve: Pairs of the first fit's sampling time in seconds, and its held-out log likelihood
-            per feature at that time.
+        curve: Pairs of the first fit's sampling time in seconds, and each chain's held-out log
+            likelihood per feature at that time.
     """
 
     columns: dict[str, object]
     held_out: Float[np.ndarray, "run image"]
     accuracies: Float[np.ndarray, " run"]
-    curve: list[tuple[float, float]]
+    curve: list[tuple[float, np.ndarray]]
 
 
 def run_trial(task: Task, test: Corpus, rules: Rules, title: str | None) -> Trial:
@@ -64,7 +66,7 @@ def run_trial(task: Task, test: Corpus, rules: Rules, title: str | None) -> Tria
         return Trial(columns, np.full((1, len(test)), np.nan), np.full(1, np.nan), [])
 
     curve = [
-        (at, _scores(task, chains, states, test, False).mean(1).sum() / test.num_features)
+        (at, _scores(task, chains, states, test, False).sum(axis=(0, 2)) / test.num_features)
         for at, states in moments
     ]
     scores, spent = [_scores(task, chains, moments[-1][1], test, True)], seconds
@@ -120,10 +122,11 @@ def _columns(task: Task, chains: Chains) -> dict[str, object]:
     results, seconds = assemble(task, chains), chains.sampling_seconds
     diagnosis = Diagnosis("not converged", "", bool(results.posterior.attrs["approximate"]))
     if "posterior" in results.posterior.children:
-        diagnosis = diagnosis_of(results)
+        diagnosis = diagnosis_given(results.posterior, agreement_of(results))
     # An effective sample size means nothing if the chains do not sample the same distribution.
     r_hat = np.fmax(diagnosis.r_hat, diagnosis.part_r_hat)
-    disagree = "posterior" in results.posterior.children and have_parted(results.posterior, r_hat)
+    has_draws = "posterior" in results.posterior.children
+    disagree = has_draws and (in_different_modes(results.posterior) or r_hat >= MOST_PART_R_HAT)
     per_second = np.nan if disagree else 1 / seconds
     return {
         "compile_seconds": chains.set_up_seconds,
@@ -137,7 +140,7 @@ def _columns(task: Task, chains: Chains) -> dict[str, object]:
         "verdict": diagnosis.verdict,
         "prediction_agreement": diagnosis.prediction_agreement,
         "approximate": diagnosis.approximate,
-        "observed": f"{results.structure.appearance}s"
+        "observed": f"{results.structure.appearance}s".replace("word", nouns_of(task.corpus).word)
         + " and positions" * results.structure.has_positions
         + "".join(f", and {name}" for name in sorted(results.structure.marks)),
     }

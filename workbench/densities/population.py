@@ -116,6 +116,12 @@ class Population:
             masses = at_each_draw(_masses, given, 1, problem, bins, blank, work=work)
         return cls(results, problem, units, draws, masses, numbers[kept], weights, sets)
 
+    @property
+    def has_margins(self) -> bool:
+        return all(
+            isinstance(x, Elliptical) for x in self.problem.program.mixture.position_families
+        )
+
     def densities(
         self, positions: np.ndarray, axes: Sequence[int] | None = None, blur: Any = 0.0
     ) -> Float[np.ndarray, "draw category types point"]:
@@ -124,9 +130,9 @@ class Population:
         Gaussian and Student-t parts are widened by the standard deviations `blur`, so that a map
         does not miss a part that is narrower than its cells.
         """
-        corpus, families = self.results.task.corpus, self.problem.program.mixture.position_families
-        axes = np.arange(corpus.num_axes) if axes is None else np.asarray(axes)  # type: ignore[assignment]
-        if len(axes) < corpus.num_axes and not all(isinstance(x, Elliptical) for x in families):  # type: ignore[arg-type]
+        num_axes = self.results.task.corpus.num_axes
+        shown = np.arange(num_axes) if axes is None else np.asarray(axes)
+        if len(shown) < num_axes and not self.has_margins:
             raise ValueError(
                 "Only Gaussian and Student-t parts have margins. Pick a slice instead."
             )
@@ -135,7 +141,7 @@ class Population:
             arrays = in_current_precision((positions, np.zeros(positions.shape[1]) + blur))
             given = self.draws | {"<masses>": self.masses}
             found = at_each_draw(
-                _densities, given, 1, self.problem, self.units, axes, *arrays, work=work
+                _densities, given, 1, self.problem, self.units, shown, *arrays, work=work
             )
         return self._without_empty_categories(found)
 
@@ -258,7 +264,7 @@ def _densities(
         return jnp.exp(jnp.concatenate([f(position, image, category, None) for f in densities]))
 
     def at(position: Array) -> Array:
-        by_unit = jax.vmap(partial(of_parts, position))(*units)
+        by_unit = jax.vmap(partial(of_parts, position))(*map(jnp.asarray, units))
         found = jnp.einsum("up,utp->ut", by_unit, draw["<masses>"], precision="highest")
         return jax.ops.segment_sum(found, units.categories, problem.corpus.num_categories)
 

@@ -90,6 +90,7 @@ def _reassigned(
     orders = orders if structure.unshared else orders[:, None]
     components = np.arange(structure.num_parts + sum(structure.clutter), dtype=np.int32)
     numbers = np.tile(components, (*orders.shape[:2], 1))
-    numbers[..., structure.part_span] = np.argsort(orders) + structure.clutter[0]
+    starts = components[structure.copy_span][:: structure.num_parts]
+    numbers[..., structure.copy_span] = np.concatenate([np.argsort(orders) + x for x in starts], -1)
     banks = corpus.category_index[corpus.image_index] * structure.unshared
     return numbers[np.arange(len(numbers))[:, None], banks, assignments]

@@ -20,7 +20,9 @@ def warn_of_blurred_parts(results: Results) -> None:
     parameters = take(results.parameters, best := results.best_chain)
     if not corpus.columns or results.assignments is None or parameters.part_cov is None:
         return
-    parts, found = results.assignments[best] - structure.clutter[0], []
+    if structure.copies > 1:
+        return
+    parts, found = structure.part_of(results.assignments[best]), []
     banks = corpus.category_index[corpus.image_index] * (len(parameters.part_cov) > 1)
     for bank, part in np.ndindex(parameters.part_cov.shape[:2]):
         if (own := (banks == bank) & (parts == part)).sum() >= _FEWEST_POINTS:
@@ -32,11 +34,11 @@ def warn_of_blurred_parts(results: Results) -> None:
         return
     _, part, axis, fitted, robust_sd, own = max(blurred, key=lambda each: each[0])
     word = int(np.bincount(corpus.words[own]).argmax())
+    kind = f", mostly of the type {corpus.word_names[word]!r}," if corpus.word_names else ""
     remedy = " If some points have the same position in every group, also set reference=False."
     warnings.warn(
         f"{len(blurred)} of the parts are much wider than most of their points, so the prior may "
-        f"dominate them. Part {part}, mostly of the type "
-        f"{corpus.word_names[word] if corpus.word_names else word!r}, has a standard deviation of "
+        f"dominate them. Part {part}{kind} has a standard deviation of "
         f"{fitted:.3g} in {corpus.axis_names[axis]}, but a robust estimate from its points is "
         f"{robust_sd:.3g}. Try a smaller part_cov_scale and part_mean_strength in the priors, or "
         "more parts." + remedy * structure.images_move,

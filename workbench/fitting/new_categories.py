@@ -161,7 +161,15 @@ def _with_sites(
     tree["posterior"] = named_dataset(draws, structure.dims, task.corpus, draw_numbers(tree))
     fitted = with_overview(tree), estimates, parameters, assignments
     backgrounds = results.clutter, results.background, results.background_parameters
-    return Results(task, results.structure, *fitted, results.float64, None, *backgrounds)
+    return Results(
+        task,
+        results.structure,
+        *fitted,
+        results.float64,
+        None,
+        *backgrounds,
+        warnings=results.warnings,
+    )
 
 
 _step = compiled(BlockedGibbs.step, static=(0,))

@@ -23,6 +23,7 @@ from sharedparts.inference.chains import Chains
 from sharedparts.inference.history import History, Plan
 from sharedparts.inference.posterior.alignment import match_parts
 from sharedparts.inference.posterior.modes import INDEPENDENT, independent_chains, is_refined
+from sharedparts.inference.reading.reader import refuse_params
 from sharedparts.inference.registry import resolved
 from sharedparts.inputs.data import Reader, Source
 from sharedparts.model import Corpus
@@ -55,6 +56,9 @@ def training_corpus(settings: Settings, source: Source, masks: PathName | None =
         raise ValueError("This model needs the photos' masks. Give their folder too.")
     if isinstance(source, Corpus) and settings.mirror:
         raise ValueError("mirror needs photos. For a corpus, mirror them when you extract it.")
+    is_table = isinstance(source, Corpus) and source.columns
+    if is_table and (settings.features is not None or settings.num_words != Settings.num_words):
+        raise ValueError("features and num_words describe photos. For a table, leave them out.")
     corpus = source if isinstance(source, Corpus) else _described(settings, source)
     corpus = corpus if masks is None else with_masks(corpus, masks)
     if is_scene and OBJECT in corpus.mark_values.keys() - corpus.mark_levels.keys():
@@ -106,7 +110,8 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
             sites = call.program.of_kind("continuous", "deterministic").values()
         check_memory(stated, sum(site.value.size for site in sites), *sizes)
         structure = task.structure()
-        _check_uses_columns(task, settings)
+        refuse_params(call)
+        _check_nothing_is_ignored(task, settings)
         task.recipe["inference"] = resolved(settings.inference, structure, bool(corpus.columns))
     if structure.scoring == "none" and structure.observes and structure.has_mixture:
         warnings.warn(
@@ -115,8 +120,15 @@ def task_for(settings: Settings, corpus: Corpus) -> Task:
     return task
 
 
-def _check_uses_columns(task: Task, settings: Settings) -> None:
-    """Refuse a mark or covariate that the user has named, and that the model ignores."""
+def _check_nothing_is_ignored(task: Task, settings: Settings) -> None:
+    """Refuse a prior, mark or covariate that the user has named, and that the model ignores."""
+    stated = [name for name, x in task.recipe["priors"].items() if x is not None]
+    ignored = [name for name in stated if name.startswith("reference")]
+    if ignored and settings.reference is None and task.recipe["model"] == "varying_weights":
+        raise ValueError(
+            f"This model has no reference positions, so it does not use the prior {ignored[0]}. "
+            'Leave it out, or set reference=True or model="shared_parts".'
+        )
     named = Columns.of({x: (settings.columns or {}).get(x) for x in ("marks", "covariates")})
     with (call := task.fitted_call()).reading():
         used = call.program.used_columns()
@@ -152,6 +164,7 @@ def background_of(results: Results) -> Background | None:
     It is fitted on first use, because `detect` needs only the background's word counts.
     """
     if results.background is None and results.clutter is not None:
+        results.task.call()  # This raises if the model has changed since the fit.
         fitted = sample(background_task(results.task, results.clutter), progress=False)
         results.background = Background(results.clutter, fitted.estimates)
         results.background_parameters = fitted.parameters
@@ -243,10 +256,8 @@ def extended(results: Results, num_samples: int, progress: bool) -> Results:
 
 
 def continuing(earlier: Results, later: Results, refines: bool = False) -> Results:
-    """Return the later results of the same chains, with what still applies from the
-    earlier ones.
-    """
-    kept = ["clutter", "background", "background_parameters"]
+    """Return the later results of the same chains, with what still applies of the earlier."""
+    kept = ["clutter", "background", "background_parameters", "warnings"]
     if refines or is_refined(earlier.posterior):
         kept += ["agreement"]  # Chains that share a starting point cannot measure it.
         later.posterior[INDEPENDENT] = _renumbered_record(earlier, later)

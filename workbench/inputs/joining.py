@@ -40,11 +40,7 @@ def concatenated(corpora: Sequence[Corpus]) -> Corpus:
         by_image("positions"),
         [label for each in corpora for label in each.labels.tolist()] if labelled else None,
         first.num_words,
-        names=[
-            name if each.folder in ("", folder) else os.path.join(each.folder, name)
-            for each in corpora
-            for name in each.names
-        ],
+        names=[_name_in(folder, each, name) for each in corpora for name in each.names],
         image_sizes=stacked("image_sizes"),
         vocabulary=first.vocabulary,
         covariates={
@@ -57,3 +53,10 @@ def concatenated(corpora: Sequence[Corpus]) -> Corpus:
         with_provenance(joined, folder=folder), mark_values=marks, levels=first.levels
     )
     return as_table(joined, first.word_names, first.columns)
+
+
+def _name_in(folder: str, corpus: Corpus, name: str) -> str:
+    """Express a photo's relative path from another folder, without making it absolute."""
+    if corpus.folder in ("", folder) or os.path.isabs(name):
+        return name
+    return os.path.relpath(os.path.join(corpus.folder, name), folder)

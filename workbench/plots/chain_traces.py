@@ -9,6 +9,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from sharedparts.inference.posterior.modes import best_chain
 from sharedparts.inference.posterior.overview import tree_of
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, colour_of, grid_axes, open_frame
 
@@ -21,7 +22,7 @@ _FITS = {
     "log_joint": "Log joint",
     "lp": "Log posterior density",
     "loss": "Loss (−ELBO)",
-    "feature_log_likelihood": "Log likelihood per feature",
+    "feature_log_likelihood": "Mean log likelihood",
 }
 _SECOND = {"occupied_parts": "Occupied parts", "n_steps": "Leapfrog steps"}
 
@@ -30,7 +31,8 @@ def traces(run: SharedParts | xr.DataTree, *, axes: GivenAxes = None) -> AxesArr
     """Draw trace plots of the chains, to judge whether the warm-up was long enough.
 
     The first panel shows the sampler's measure of fit, such as the log joint density, with the
-    warm-up shaded. The second shows the same after warm-up. The third shows the number of occupied
+    warm-up shaded. The second shows the mean log likelihood after warm-up, by which the chains
+    are ranked. The third shows the number of occupied
     parts, or of leapfrog steps for NUTS, and is left out if the algorithm reports neither.
 
     Args:
@@ -50,7 +52,8 @@ def traces(run: SharedParts | xr.DataTree, *, axes: GivenAxes = None) -> AxesArr
     second = [name for name in _SECOND if name in reported][:1]
     panels = grid_axes(axes, 2 + len(second), 3.5, 2.8)
     _trace(panels[0], tree, fit, _FITS[fit], with_warmup=True)
-    _trace(panels[1], tree, fit, f"{_FITS[fit]} after warm-up", with_warmup=False)
+    ranking = "feature_log_likelihood" if "feature_log_likelihood" in reported else fit
+    _trace(panels[1], tree, ranking, f"{_FITS[ranking]} (ranks chains)", with_warmup=False)
     for name in second:
         _trace(panels[2], tree, name, _SECOND[name], with_warmup=True)
         panels[2].set_ylim(0, 1.1 * panels[2].dataLim.ymax)
@@ -70,8 +73,15 @@ def _trace(ax: Axes, tree: xr.DataTree, name: str, title: str, with_warmup: bool
         iterations = np.concatenate([np.arange(1, num_warmup + 1), iterations])
         values = np.concatenate([warmup[name].values, values], axis=1)
         ax.axvspan(0, num_warmup + 0.5, color="0.93", linewidth=0, label="warm-up")
+    best = best_chain(tree) if len(values) > 1 else None
     for chain, line in enumerate(values):
-        ax.plot(iterations, line, color=colour_of(chain), linewidth=1, label=f"chain {chain}")
+        ax.plot(
+            iterations,
+            line,
+            color=colour_of(chain),
+            linewidth=1,
+            label=f"chain {chain}" + " (best)" * (chain == best),
+        )
     ax.set_title(title, size="medium", loc="right")  # The axis's multiplier sits on the left.
     ax.set_xlabel("Iteration", size="small")
     ax.ticklabel_format(axis="y", useOffset=False)

@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 
 from sharedparts.estimator import SharedParts, results_of
 from sharedparts.model import Corpus
+from sharedparts.model.corpus import has_types
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.numerics.trees import take
 from sharedparts.model.program import mixture_at
+from sharedparts.model.rows import joined
 from sharedparts.model.scoring.scorer import category_shares
-from sharedparts.plots.canvas import MissingModelError, NothingToDrawError
+from sharedparts.plots.canvas import AxesArray, MissingModelError, NothingToDrawError
 from sharedparts.plots.framing import Floats
 from sharedparts.plots.reliability import alignment_of
 from sharedparts.recognition.explanation import Assigned, assigned
@@ -55,10 +57,64 @@ class ChainView:
     def caption(self) -> str:
         return chain_caption(self.results, self.chain)
 
-    def shift_of(self, category: int) -> Floats:
-        """The shift added to the parts' means in plots. For a table it is the category's mean r."""
-        shifts = category_shares(self.corpus)[category] @ self.references
-        return shifts * (self.corpus.columns is not None)
+    def outlines(self, category: int) -> tuple[Floats, Floats]:
+        """Return the means and covariances to draw for the parts, with the axes (copy, part).
+
+        A table is drawn in its own coordinates. An outline then includes the spread of the part's
+        centre between the category's groups, each weighted by its points in that part.
+        """
+        parts, images = (
+            self.parameters.of_category(category),
+            self.corpus.category_index == category,
+        )
+        if not (images.any() and (self.corpus.columns or self.structure.copies > 1)):
+            return parts.part_mean[None], parts.part_cov[None]
+        means, covs = (x[images] if len(x) > 1 else x for x in self._placed)
+        weights = (self._counts[images] + 1e-6)[:, None, :, None]
+        weights = weights / weights.sum(axis=0)
+        gaps = means - (centres := (weights * means).sum(axis=0))
+        spreads = covs + gaps[..., None] * gaps[..., None, :]
+        return centres, (weights[..., None] * spreads).sum(axis=0)
+
+    @cached_property
+    def _placed(self) -> tuple[Floats, Floats]:
+        """The parts' means and covariances in each image, with the axes (image, copy, part)."""
+        categories, structure, size = (
+            self.corpus.category_index,
+            self.structure,
+            self.corpus.num_axes,
+        )
+        try:
+            families, span = self.mixture.position_families, structure.copy_span
+        except MissingModelError:  # The parameters hold only each part's first copy.
+            families, span = (
+                self.parameters.mixture(categories, False).position_families,
+                slice(None),
+            )
+        means, covs = (
+            np.asarray(
+                joined([getattr(x, name) for x in families], categories).by_image(categories), float
+            )[:, span]
+            for name in ("loc", "cov")
+        )
+        means = means if self.corpus.columns else means - self.references[:, None]
+        shape = -1, structure.num_parts, size
+        return means.reshape(len(means), *shape), covs.reshape(len(covs), *shape, size)
+
+    @cached_property
+    def _counts(self) -> Floats:
+        """The number of each image's features in each part."""
+        counts, assignments = (
+            np.zeros((len(self.corpus), self.structure.num_parts + 1)),
+            self.results.assignments,
+        )
+        if assignments is not None:
+            np.add.at(
+                counts,
+                (self.corpus.image_index, self.structure.part_of(assignments[self.chain])),
+                1,
+            )
+        return counts[:, :-1]
 
     @property
     def drawn_positions(self) -> Floats:
@@ -73,6 +129,7 @@ class ChainView:
             self.parameters.of_category(category).word_probs[part],
             self.corpus.word_names,
         )
+        count *= has_types(self.corpus)
         words = [word for word in np.argsort(-probs)[:count] if probs[word] >= probs.max() / 20]
         return [(names[word] if names else word, probs[word]) for word in words]
 
@@ -100,11 +157,7 @@ class ChainView:
                 return self.parameters.mixture(
                     self.corpus.category_index, self.structure.weights_by_image
                 )
-            if results.task.model is None:
-                raise MissingModelError(
-                    "This plot needs your own model, which is not saved with the run. Pass it "
-                    "again: load(path, model=...)."
-                )
+            require_model(results)
             return mixture_at(results.task.call().program, take(results.estimates, self.chain))
 
     @cached_property
@@ -151,6 +204,22 @@ def category_numbers(known: tuple[Any, ...], wanted: Any) -> list[int]:
     if not labels:
         raise ValueError("Name at least one category.")
     return [known.index(label) for label in labels]
+
+
+def say_which(panels: AxesArray, corpus: Corpus, wanted: Any) -> AxesArray:
+    """Note on the figure if `category_numbers` has left categories out."""
+    if wanted is None and corpus.num_categories > MOST_PANELS:
+        note = f"The first {MOST_PANELS} of {corpus.num_categories} categories"
+        panels[0].figure.suptitle(note, size="medium")
+    return panels
+
+
+def require_model(results: Results) -> None:
+    if results.task.model is None:
+        raise MissingModelError(
+            "This plot needs your own model, which is not saved with the run. Pass it again: "
+            "load(path, model=...)."
+        )
 
 
 def require_positions(run: SharedParts) -> None:

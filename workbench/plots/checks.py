@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,26 @@ from scipy.ndimage import gaussian_filter
 from sharedparts.estimator import SharedParts, results_of
 from sharedparts.inference.reading.summary import parameters_of
 from sharedparts.model import Corpus
-from sharedparts.model.corpus import UNLABELLED
+from sharedparts.model.corpus import UNLABELLED, has_types, nouns_of
 from sharedparts.model.numerics.precision import precision
+from sharedparts.model.numerics.trees import stacked
 from sharedparts.plots.canvas import (
     AxesArray,
     NothingToDrawError,
     grid_axes,
     open_frame,
 )
-from sharedparts.plots.chain_view import Floats, category_numbers, chain_caption, require_positions
+from sharedparts.plots.chain_view import (
+    Floats,
+    category_numbers,
+    chain_caption,
+    require_model,
+    require_positions,
+    say_which,
+)
 from sharedparts.plots.framing import Dims, Plane
-from sharedparts.plots.replication import replicated, spaced_draws
 from sharedparts.plots.text import literal, name_legend, shortened
+from sharedparts.recognition.replication import replicated, spaced_draws
 
 _WORD_REPLICATES, _POSITION_REPLICATES = 100, 5
 _BINS, _SMOOTHING = 60, 2.0
@@ -52,32 +61,42 @@ def word_check(
     Returns:
         A flat array of the axes that were drawn on, one per panel.
     """
-    if results_of(run).structure.appearance != "word":
-        raise NothingToDrawError(
-            "This run's model observes descriptors, so it has no words to check."
-        )
+    if results_of(run).structure.appearance != "word" or not has_types(run.corpus_):
+        raise NothingToDrawError("This run's model observes no words or types that it could check.")
+    require_model(results_of(run))
     chosen = category_numbers(run.corpus_.categories, categories)
     chain = results_of(run).chain_or_best(chain)
     draws = spaced_draws(results_of(run), chain, _WORD_REPLICATES)
     corpus, made = replicated(results_of(run), chosen, draws, "word")
+    cells = corpus.category_index[corpus.image_index] * corpus.num_words
+    shape = corpus.num_categories, corpus.num_words
+    counts = np.array(
+        [
+            np.bincount(cells + each["word"], minlength=np.prod(shape)).reshape(shape)[chosen]
+            for each in itertools.chain([{"word": corpus.words}], made)
+        ]
+    )
     panels = grid_axes(axes, len(chosen), 3.0, 2.4 + bool(corpus.word_names))
-    for ax, category in zip(panels, chosen, strict=True):
-        own = corpus.category_index[corpus.image_index] == category
-        observed, *replicates = (
-            np.bincount(words[own], minlength=corpus.num_words)
-            for words in (corpus.words, *made["word"])
-        )
+    for ax, category, (observed, *replicates) in zip(
+        panels, chosen, counts.swapaxes(0, 1), strict=True
+    ):
         order = np.argsort(-np.mean(replicates, axis=0), kind="stable")
         low, high = np.quantile(replicates, [0.05, 0.95], axis=0, method="nearest")[:, order]
         observed, ranks = observed[order], np.arange(1, corpus.num_words + 1)
         inside = (low <= observed) & (observed <= high)
         band = ax.fill_between(ranks, low, high, step="mid", color=_MADE_UP, alpha=0.45, lw=0)
         dots = ax.scatter(ranks, observed, s=min(9, 600 / len(ranks) + 1), c="0.15", linewidths=0)
+        for artist in band, dots:  # Hundreds of words would make a large vector picture.
+            artist.set_rasterized(len(ranks) > _MOST_NAMED)
         ax.set_yscale("function", functions=(_signed_root, _signed_square))
         ax.set_ylim(bottom=-0.1)
         ax.tick_params(labelsize="x-small")
         ax.locator_params(nbins=5)
-        ax.set_xlabel(f"Word rank; {inside.mean():.0%} in the band", size="small", color="0.35")
+        ax.set_xlabel(
+            f"Rank of the {nouns_of(corpus).word}; {inside.mean():.0%} in the band",
+            size="small",
+            color="0.35",
+        )
         if 0 < len(corpus.word_names) <= _MOST_NAMED:
             names = [shortened(corpus.word_names[word], 18) for word in order]
             ax.set_xticks(ranks, names, rotation=90, size=6)
@@ -87,7 +106,7 @@ def word_check(
         _name_panel(ax, corpus, category)
     panels[0].set_ylabel("Count", size="small")
     name_legend(panels[0], [dots, band], _legend(run, chain), fontsize="x-small")
-    return panels
+    return say_which(panels, corpus, categories)
 
 
 def position_check(
@@ -121,7 +140,9 @@ def position_check(
     results, plane = results_of(run), Plane(run.corpus_, dims)
     chosen = category_numbers(run.corpus_.categories, categories)
     draws = spaced_draws(results, chain := results.chain_or_best(chain), _POSITION_REPLICATES)
-    corpus, made = replicated(results, chosen, draws, "position")
+    require_model(results)
+    corpus, each = replicated(results, chosen, draws, "position")
+    made = stacked(list(each))
     with precision(results.float64):
         r = parameters_of(results.task.fitted_call(), results.structure, draws).reference
     shifts = 0 * made["position"] if r is None or plane.is_table else r[:, corpus.image_index]
@@ -137,7 +158,7 @@ def position_check(
     handles = [Line2D([], [], c="0.15", ls="", marker="."), Patch(fc=_MADE_UP, alpha=0.45)]
     style = {"fontsize": "x-small", "loc": "upper center", "ncols": 2, "borderaxespad": 0.1}
     name_legend(panels[0], handles, _legend(run, chain), **style)
-    return panels
+    return say_which(panels, corpus, categories)
 
 
 def _compare_positions(ax: Axes, observed: Floats, made: Floats, box: Floats) -> None:
@@ -150,8 +171,9 @@ def _compare_positions(ax: Axes, observed: Floats, made: Floats, box: Floats) ->
         ax.contourf(*grid, density.T, [level, density.max() + 1], colors=_MADE_UP, alpha=0.28)
     x, y = observed[:: len(observed) // _MOST_DOTS + 1].T
     ax.scatter(x, y, s=min(9, 1500 / len(x)), c="0.15", linewidths=0, rasterized=True)
+    some = f"\nDots: {len(x):,} of {len(observed):,}" * (len(x) < len(observed))
     shares = [np.mean(density_at(observed) >= level) for level in (inner, outer)]
-    ax.set_xlabel("{:.0%} and {:.0%} inside".format(*shares), size="small", color="0.35")
+    ax.set_xlabel("{:.0%} and {:.0%} inside".format(*shares) + some, size="small", color="0.35")
 
 
 def _legend(run: SharedParts, chain: int) -> list[str]:

@@ -25,13 +25,14 @@ from sharedparts.plots.framing import Dims, Plane
 from sharedparts.plots.one_image import one_new_image
 from sharedparts.plots.patches import patch_strips
 from sharedparts.plots.pixels import has_photos, photo_of, picture_paths
-from sharedparts.plots.text import literal, name_ticks, shortened
+from sharedparts.plots.text import image_noun, literal, name_ticks, shortened
 from sharedparts.recognition.background import per_image
 from sharedparts.recognition.explanation import Explanation, explained
-from sharedparts.storage.files import PathName, replacing
+from sharedparts.storage.files import PathName, check_all_writable, write_figure
 
 NUM_ALIKE = 5
 _MOST_WITNESSES = 5
+_PICTURE = "picture of evidence"
 
 
 class PartEvidence(NamedTuple):
@@ -81,13 +82,16 @@ def explanation(
     return _drawn(state, one, explained(state.results, one, chain, between), axes, dims)
 
 
-def save_explanations(run: SharedParts, corpus: Corpus, folder: PathName) -> list[Path]:
+def save_explanations(
+    run: SharedParts, corpus: Corpus, folder: PathName, overwrite: bool
+) -> list[Path]:
     """Write each image's explanation as `NAME.explained.png`, and return the paths."""
     state, paths = ChainView(run), picture_paths(list(corpus.names), folder, "explained")
+    check_all_writable(paths, _PICTURE, overwrite)
     for number, path in enumerate(paths):
-        with offscreen(), replacing(path) as temporary:
+        with offscreen():
             panels = _drawn(state, corpus[number], explained(state.results, corpus[number]), None)
-            panels[0].figure.savefig(temporary, dpi=110)
+            write_figure(panels[0].figure, path, _PICTURE, overwrite, dpi=110)
     return paths
 
 
@@ -138,7 +142,7 @@ def _drawn(
         caption = f"Grey: {others:+.1f} nats. Its own sites: {rest:+.1f}"
         ax.set_xlabel(caption, size="small", color="0.35")
     names = [shortened(state.corpus.categories[o], 24) for o in why.rivals[0]]
-    rival = names[1] if names[1:] else "the average image"
+    rival = names[1] if names[1:] else f"the average {image_noun(image)}"
     literal(ax.set_title(f"{names[0]}\nover {rival}, by {why.margins[0]:.1f} nats", size="medium"))
     panels[1].set_title(state.caption.capitalize(), loc="right", size="small", color="0.35")
     _list_evidence(panels[1], state.corpus, image, evidence, colours)

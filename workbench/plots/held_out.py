@@ -126,6 +126,8 @@ def confusion_matrix(evaluation: Evaluation, *, ax: Axes | None = None) -> Axes:
 def held_out_against_time(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Draw the held-out log likelihood per feature against sampling time, for each estimator.
 
+    A line is the mean over the chains, and its band reaches from the worst chain to the best.
+
     Args:
         table: A table that `sharedparts.compare` returned. Each row gives one curve.
         ax: The Matplotlib axes to draw on. None makes a new figure.
@@ -133,7 +135,7 @@ def held_out_against_time(table: pd.DataFrame, *, ax: Axes | None = None) -> Axe
     Returns:
         The axes that were drawn on.
     """
-    columns = ["name", "seconds", "held_out_log_likelihood"]
+    columns = ["name", "seconds", "held_out_log_likelihood", "low", "high"]
     curves = pd.DataFrame(table.attrs.get("curves", []), columns=columns)
     curves = curves[curves["name"].isin(table.index)]
     if curves.empty:
@@ -143,6 +145,8 @@ def held_out_against_time(table: pd.DataFrame, *, ax: Axes | None = None) -> Axe
     for number, (name, curve) in enumerate(curves.groupby("name", sort=False)):
         points = curve["seconds"], curve["held_out_log_likelihood"]
         lines += ax.plot(*points, marker=".", color=colour_of(number))
+        band = curve["seconds"], curve["low"], curve["high"]
+        ax.fill_between(*band, color=colour_of(number), alpha=0.2, linewidth=0)
         names.append(shortened(name))
     name_legend(ax, lines, names, loc="lower right")
     # Speeds differ by orders of magnitude, but every curve starts at 0.
@@ -151,7 +155,7 @@ def held_out_against_time(table: pd.DataFrame, *, ax: Axes | None = None) -> Axe
     ax.set_xscale("symlog", linthresh=linear_until, linscale=0.4)
     ax.xaxis.set_major_formatter("{x:g}")
     ax.set_xlim(-0.2 * linear_until, 1.3 * max(curves["seconds"].max(), linear_until))
-    ax.set(xlabel="Seconds of sampling", ylabel="Held-out log likelihood per feature")
+    ax.set(xlabel="Seconds of sampling", ylabel="Mean held-out log likelihood")
     ax.grid(color="0.92")
     open_frame(ax)
     return ax

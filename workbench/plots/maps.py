@@ -16,7 +16,7 @@ from sharedparts.estimator import SharedParts, results_of
 from sharedparts.model import Corpus
 from sharedparts.model.corpus import UNLABELLED
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, grid_axes, single_axes
-from sharedparts.plots.chain_view import category_numbers, require_positions
+from sharedparts.plots.chain_view import category_numbers, require_positions, say_which
 from sharedparts.plots.framing import Dims, Floats, Plane
 from sharedparts.plots.text import literal, shortened
 
@@ -116,7 +116,7 @@ def density(
         literal(panel.set_title(_title(title, word, grid), size="medium"))
     for figure in dict.fromkeys(panel.figure for panel in panels):
         _colour_bar([x for x in panels if x.figure is figure], colours, "Density", "max")
-    return panels
+    return say_which(panels, corpus, categories)
 
 
 def difference(

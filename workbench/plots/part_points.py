@@ -14,10 +14,9 @@ _MOST_DOTS, _NUM_TYPES, _NUM_COLUMNS = 400, 3, 4
 
 
 def points_of(state: ChainView, part: int, weights: Floats) -> np.ndarray:
-    """A sample of the features that the part explains best, in the weighted categories."""
+    """The features that the part explains best, in the weighted categories."""
     in_category = weights[state.corpus.category_index, part][state.corpus.image_index] > 0
-    features = np.flatnonzero((state.training.parts == part) & in_category)
-    return features[:: len(features) // _MOST_DOTS + 1]
+    return np.flatnonzero((state.training.parts == part) & in_category)
 
 
 def draw_parts_points(
@@ -32,8 +31,10 @@ def draw_parts_points(
         row, column = divmod(index, columns)
         bounds = (column + 0.17) / columns, 1 - (row + 0.82) / rows, 0.8 / columns, 0.56 / rows
         panel, category = ax.inset_axes(bounds) if parts[1:] else ax, weights[:, part].argmax()
+        points = state.corpus.positions[points_of(state, part, weights)]
         with plane.framing(panel, box):
-            x, y = plane.of(state.corpus.positions[points_of(state, part, weights)]).T
+            x, y = plane.of(points[:: len(points) // _MOST_DOTS + 1]).T
+            panel.set_xlabel(f"{len(x):,} of its {len(points):,} points")
             panel.scatter(x, y, 7, color=colours.get(part, "0.4"), lw=0, gid=f"part {part}")
         types = state.commonest_types(part, int(category), _NUM_TYPES)
         lines = [f"Part {part} ({state.caption})"]

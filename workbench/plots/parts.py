@@ -11,13 +11,19 @@ from matplotlib.axes import Axes
 
 from sharedparts.estimator import SharedParts
 from sharedparts.plots.canvas import AxesArray, distinct_colours, grid_axes
-from sharedparts.plots.chain_view import ChainView, Floats, category_numbers, require_positions
+from sharedparts.plots.chain_view import (
+    ChainView,
+    Floats,
+    category_numbers,
+    require_positions,
+    say_which,
+)
 from sharedparts.plots.framing import Dims, Plane
 from sharedparts.plots.pixels import MissingPhotoError, has_photos, photo_of
 from sharedparts.plots.text import literal, shortened
 
 _DRAWN_SHARE = 0.95  # Of a category's θ. The lighter parts would only add haze.
-_MOST_NUMBERED = 12
+_MOST_NUMBERED, _LABEL_SIZE = 12, 0.055
 
 
 def category_parts(
@@ -38,8 +44,8 @@ def category_parts(
     Student-t part is drawn from its scale matrix, because it may have no covariance.
 
     Positions are offsets x − r from the reference position, so a shared part has the same position
-    and number in every panel. A table of points is drawn in its own coordinates instead, with each
-    category's parts shifted by the category's mean r.
+    and number in every panel. A table of points is drawn in its own coordinates instead, and
+    each ellipse then includes the spread of the groups' shifts, so that it holds the part's points.
 
     Args:
         run: A fitted estimator whose model has positions.
@@ -76,11 +82,11 @@ def category_parts(
                     _show_example(ax, state, category)
             except MissingPhotoError as error:
                 missing = error
-            _draw_parts(ax, state, plane, category, most_parts)
+            _draw_parts(ax, state, plane, box, category, most_parts)
         literal(ax.set_title(shortened(state.corpus.categories[category]), size="medium"))
     if missing:
         warnings.warn(f"{missing} The parts are drawn without it.", stacklevel=2)
-    return panels
+    return say_which(panels, state.corpus, categories)
 
 
 def heaviest_parts(weights: Floats, most_parts: int) -> list[int]:
@@ -89,37 +95,49 @@ def heaviest_parts(weights: Floats, most_parts: int) -> list[int]:
     return order[: min(int(enough), most_parts)].tolist()
 
 
+def apart(places: Floats) -> list[int]:
+    """Choose the labels that would hide no earlier one, from their places as shares of a panel."""
+    kept: list[int] = []
+    for number, place in enumerate(places):
+        if (np.abs(places[kept] - place).max(axis=1, initial=0) > _LABEL_SIZE).all():
+            kept.append(number)
+    return kept
+
+
 def _show_example(ax: Axes, state: ChainView, category: int) -> None:
     if (image := state.example_of(category)) is not None:
         photo, reference = photo_of(state.corpus, image), state.references[image]
         photo.show_faded(ax, -photo.corner - reference, photo.corner - reference)
 
 
-def _draw_parts(ax: Axes, state: ChainView, plane: Plane, category: int, most_parts: int) -> None:
+def _draw_parts(
+    ax: Axes, state: ChainView, plane: Plane, box: Floats, category: int, most_parts: int
+) -> None:
     weights = state.weights[category]
-    parts = state.parameters.of_category(category)
-    means, covs = parts.part_mean + state.shift_of(category), parts.part_cov
+    means, covs = state.outlines(category)
     unstable = ~state.recurs(category)
     heaviest = heaviest_parts(weights, most_parts)
     colours, count = distinct_colours(heaviest), len(heaviest)
     halo = [patheffects.withStroke(linewidth=2.2, foreground="white")]
+    numbered = apart(plane.of(means[0, heaviest[:_MOST_NUMBERED]]) / (box[1] - box[0]))
     for rank, part in enumerate(heaviest):
         boldness, colour = weights[part] / weights.max(), colours.get(part, np.full(3, 0.4))
-        ellipse = plane.ellipse(means[part], covs[part])
-        ellipse.set(
-            facecolor=(*colour, 0.28 * boldness),
-            edgecolor=(*colour, 0.25 + 0.75 * boldness),
-            linewidth=0.5 + 1.7 * boldness,
-            linestyle="--" if unstable[part] else "-",
-            gid=f"part {part}",
-        )
-        ax.add_patch(ellipse)
-        if rank < _MOST_NUMBERED:
-            x, y = plane.of(means[part])
+        for mean, cov in zip(means[:, part], covs[:, part], strict=True):
+            ellipse = plane.ellipse(mean, cov)
+            ellipse.set(
+                facecolor=(*colour, 0.28 * boldness),
+                edgecolor=(*colour, 0.25 + 0.75 * boldness),
+                linewidth=0.5 + 1.7 * boldness,
+                linestyle="--" if unstable[part] else "-",
+                gid=f"part {part}",
+            )
+            ax.add_patch(ellipse)
+        if rank in numbered:
+            x, y = plane.of(means[0, part])
             number = ax.text(x, y, str(part), ha="center", va="center", size=8, weight="bold")
             number.set(color=0.75 * colour, path_effects=halo, clip_on=True)
     share = weights[heaviest].sum()
-    caption = f"{count} of {len(weights)} parts, {share:.0%} of θ ({state.caption})"
+    caption = f"{count} of {len(weights)} parts, {share:.0%} of the weight ({state.caption})"
     if dashed := unstable[heaviest].sum():
         caption += f"\n{dashed} dashed: not in every chain"
     ax.set_xlabel(caption, size="small", color="0.35")

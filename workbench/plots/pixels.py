@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike, NDArray
 
 from sharedparts.features.arrays import Pixels, resized
+from sharedparts.features.extraction import is_reflection
 from sharedparts.features.in_memory import InMemory, path_and_box
 from sharedparts.features.photos import UnusablePhotoError, read_photo
 from sharedparts.model import Corpus
@@ -72,7 +73,7 @@ def photo_of(corpus: Corpus, image: int) -> Photo:
         raise MissingPhotoError(f"A photo has changed since the fit. {error}") from None
     if pixels.shape[1::-1] != tuple(size):
         raise MissingPhotoError(
-            f"The photo {path} has changed since the fit, when it was {size[0]:g} × {size[1]:g} "
+            f"The photo {name} has changed since the fit, when it was {size[0]:g} × {size[1]:g} "
             "pixels. Put the original back."
         )
     if size.max() > _LARGEST_SIDE:
@@ -80,20 +81,9 @@ def photo_of(corpus: Corpus, image: int) -> Photo:
     return Photo(pixels[:, ::-1] if is_reflection(corpus, image) else pixels, size)
 
 
-def is_reflection(corpus: Corpus, image: int) -> bool:
-    """Return whether an image is a reflection, which follows its original and shares its name."""
-    return image > 0 and corpus.names[image - 1] == corpus.names[image]
-
-
 def picture_paths(photos: list[str], folder: PathName, kind: str) -> list[Path]:
-    """`NAME.kind.png` for each photo, in a folder that is made if need be.
-
-    Photos of one name are numbered. Earlier pictures may be replaced, but never one of the photos.
-    """
+    """Return `NAME.kind.png` for each photo. Names that would clash are numbered."""
     folder = Path(folder).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file. Give a folder for the drawings.")
-    folder.mkdir(parents=True, exist_ok=True)
 
     def identity(path: PathName) -> str:
         return os.path.realpath(path).casefold()  # Some file systems ignore case.

@@ -12,7 +12,7 @@ from sharedparts.fitting import sampling
 from sharedparts.inputs.data import Data
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, colour_of, grid_axes
 from sharedparts.plots.framing import Dims, Plane
-from sharedparts.plots.replication import simulated
+from sharedparts.recognition.replication import simulated
 from sharedparts.runs import settings
 
 _MOST_DOTS = 3000

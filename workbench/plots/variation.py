@@ -1,4 +1,4 @@
-"""A posterior predictive check of how much the images of one category differ from each other."""
+"""The plot of how much the images of one category differ from each other."""
 
 from __future__ import annotations
 
@@ -7,17 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from scipy import stats
 
 from sharedparts.estimator import SharedParts, results_of
-from sharedparts.model import Corpus
 from sharedparts.plots.canvas import AxesArray, NothingToDrawError, grid_axes, open_frame
-from sharedparts.plots.chain_view import category_numbers, chain_caption
-from sharedparts.plots.replication import replicated, spaced_draws
+from sharedparts.plots.chain_view import category_numbers, chain_caption, require_model, say_which
 from sharedparts.plots.text import image_noun, literal, name_ticks, shortened
-
-_NUM_REPLICATES, _FEWEST_IMAGES = 100, 3
-_FALSE_ALARMS = 0.01  # For the whole plot.
+from sharedparts.recognition.group_variation import FEWEST_IMAGES, variation, variation_of
 
 
 def group_check(
@@ -27,8 +22,8 @@ def group_check(
 
     This is a posterior predictive check. Dots show the observed statistics, and bars show their 90%
     range in replicated data. One panel per position axis shows the standard deviation of the
-    images' mean positions. Another shows the chi-squared statistic of the image × word counts, per
-    degree of freedom.
+    images' mean positions. The others show the chi-squared statistic of each image's counts by
+    region and by word, per degree of freedom.
 
     Each replicate draws the images' own latent sites afresh, so a model cannot pass merely by
     having fitted them. A red cross marks a misfit that is well beyond chance, allowing for the
@@ -43,73 +38,24 @@ def group_check(
     Returns:
         A flat array of the axes that were drawn on, one per panel.
     """
-    results = results_of(run)
-    chain, chosen = (
-        results.chain_or_best(chain),
-        category_numbers(run.corpus_.categories, categories),
-    )
-    table = variation(run, chosen, chain)
+    require_model(results := results_of(run))
+    chosen = category_numbers(run.corpus_.categories, categories)
+    if chain is None and len(chosen) == run.corpus_.num_categories:
+        table = pd.DataFrame(variation_of(results))  # The diagnosis reports the same figures.
+    else:
+        table = variation(results, chosen, results.chain_or_best(chain))
+    if table.empty:
+        raise NothingToDrawError(
+            f"No category has the {FEWEST_IMAGES} {image_noun(run.corpus_)}s that this check needs."
+        )
+    chain = results.chain_or_best(chain)
     statistics = table.groupby("statistic", sort=False)
     panels = grid_axes(axes, len(statistics), 3.6, 1.6 + 0.3 * len(chosen))
     for ax, (title, rows) in zip(panels, statistics, strict=True):
         _draw(ax, rows)
-        literal(ax.set_title(str(title), size="medium"))
+        literal(ax.set_title(shortened(title, 44), size="medium"))
     panels[0].set_xlabel(f"Bars: replicated ({chain_caption(results, chain)})", size="small")
-    return panels
-
-
-def variation(run: SharedParts, categories: list[int], chain: int) -> pd.DataFrame:
-    """One row per statistic and category: `observed`, `low`, `high` and `misfit`."""
-    results, structure = results_of(run), results_of(run).structure
-    sites = ["position"] * structure.has_positions + ["word"] * (structure.appearance == "word")
-    draws = spaced_draws(results, chain, _NUM_REPLICATES)
-    shared = {name: x for name, x in draws.items() if name not in structure.image_sites}
-    corpus, made = replicated(results, categories, shared, *sites)
-    actual = {"position": corpus.positions, "word": corpus.words}
-    data = {site: np.concatenate([actual[site][None], made[site]]) for site in sites}
-    rows = []
-    for category in categories:
-        images = np.flatnonzero((corpus.category_index == category) & (corpus.lengths > 0))
-        for name, values in (
-            _statistics(corpus, images, data) if len(images) >= _FEWEST_IMAGES else ()
-        ):
-            (low, high), roots = np.quantile(values[1:], [0.05, 0.95]), np.cbrt(values)
-            is_outside = not values[1:].min() <= values[0] <= values[1:].max()
-            score = is_outside * abs(roots[0] - roots[1:].mean()) / (roots[1:].std() or np.inf)
-            rows.append((name, corpus.categories[category], values[0], low, high, score))
-    if not rows:
-        raise NothingToDrawError(
-            f"No category has the {_FEWEST_IMAGES} images that this check needs."
-        )
-    table = pd.DataFrame(
-        rows, columns=["statistic", "category", "observed", "low", "high", "misfit"]
-    )
-    return table.assign(misfit=table["misfit"] > stats.norm.isf(_FALSE_ALARMS / 2 / len(table)))
-
-
-def _statistics(corpus: Corpus, images: np.ndarray, data: dict[str, np.ndarray]) -> list[Any]:
-    """Each statistic's name, and its value in the observed data and then in each replicate."""
-    spans, found = [slice(*corpus.offsets[image : image + 2]) for image in images], []
-    if "position" in data:
-        spreads = np.std(
-            [data["position"][:, x].mean(axis=1, dtype=float) for x in spans], 0, ddof=1
-        )
-        for axis, values in zip(corpus.axis_names, spreads.T, strict=True):
-            found.append((f"Sd of each {image_noun(corpus)}'s mean {shortened(axis)}", values))
-    if "word" in data:
-        size, name = corpus.num_words, shortened(corpus.columns.word) if corpus.columns else "word"
-        tables = (
-            np.array([np.bincount(row[x], None, size) for x in spans]) for row in data["word"]
-        )
-        found.append((f"Dispersion of the counts by {name}", np.array([*map(_dispersion, tables)])))
-    return found
-
-
-def _dispersion(counts: np.ndarray) -> float:
-    counts = counts[:, counts.any(axis=0)]
-    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
-    dof = max((len(counts) - 1) * (counts.shape[1] - 1), 1)
-    return float(np.sum((counts - expected) ** 2 / expected) / dof)
+    return say_which(panels, run.corpus_, categories)
 
 
 def _draw(ax: Axes, rows: pd.DataFrame) -> None:

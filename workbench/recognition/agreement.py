@@ -9,8 +9,9 @@ from scipy.stats import chi
 
 from sharedparts.inference.posterior.diagnosis import Agreement, Diagnosis, diagnosis_given
 from sharedparts.inference.posterior.modes import is_refined
+from sharedparts.model.corpus import nouns_of
 from sharedparts.recognition.folds import cross_validated_scores
-from sharedparts.recognition.weight_intervals import notes_on_weights
+from sharedparts.recognition.model_verdict import model_verdict
 from sharedparts.runs.results import Results
 
 _NUM_REFITS = 100
@@ -19,8 +20,8 @@ _NUM_REFITS = 100
 def diagnosis_of(results: Results) -> Diagnosis:
     """Return the run's diagnosis, which is computed once per fit."""
     if "diagnosis" not in results.cache:
-        found = diagnosis_given(results.posterior, agreement_of(results), notes_on_weights(results))
-        results.cache["diagnosis"] = found
+        found = results.posterior, agreement_of(results), nouns_of(results.task.corpus)
+        results.cache["diagnosis"] = diagnosis_given(*found, *model_verdict(results))
     return results.cache["diagnosis"]
 
 

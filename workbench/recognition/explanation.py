@@ -22,7 +22,7 @@ from sharedparts.recognition.background import per_image, under_the_average_imag
 from sharedparts.recognition.scores import check_tells_categories_apart
 from sharedparts.runs.results import Results
 
-_TILE = 1024
+_TILE = 256
 # A sampler state with less weight than this is skipped, and its contribution goes into `rest`.
 _LEAST_SHARE = 1e-4
 
@@ -84,7 +84,10 @@ def part_shares(results: Results, corpus: Corpus) -> Float[np.ndarray, "image pa
 
     Each row sums to 1, unless all of the image's features are clutter.
     """
-    structure, why = results.structure, _explained(results, corpus, results.best_chain)
+    structure, why = (
+        results.structure,
+        _explained(results, corpus, results.best_chain, only_parts=True),
+    )
     banks = results.task.corpus.num_categories if structure.unshared else 1
     counts = np.zeros((len(corpus), banks, structure.num_parts + 1))
     np.add.at(counts, (corpus.image_index, why.rivals[corpus.image_index, 0] % banks, why.parts), 1)
@@ -93,7 +96,11 @@ def part_shares(results: Results, corpus: Corpus) -> Float[np.ndarray, "image pa
 
 
 def _explained(
-    results: Results, corpus: Corpus, chain: int, between: list[int] | None = None
+    results: Results,
+    corpus: Corpus,
+    chain: int,
+    between: list[int] | None = None,
+    only_parts: bool = False,
 ) -> Explanation:
     scorer, count = results.scorer(), results.task.corpus.num_categories
     choices = np.tile(between, (len(corpus), 1)) if between else every_category(corpus, count)
@@ -114,7 +121,8 @@ def _explained(
             given = cache(partial(under, corpus[number], number))
             for rival in range(2 if between else 1):
                 parts[rival, span] = given(chain, pair[rival]).parts
-            for state, rival in np.argwhere(shares[number][:, pair] > _LEAST_SHARE).tolist():
+            matters = (shares[number][:, pair] > _LEAST_SHARE) & (not only_parts)
+            for state, rival in np.argwhere(matters).tolist():
                 found = given(state, pair[rival]).log_likelihoods
                 terms[rival, span] += shares[number, state, pair[rival]] * found
     rivals, totals = (np.take_along_axis(x, ranks, axis=1) for x in (choices, pooled))
@@ -165,13 +173,12 @@ def explanation_frame(
 def assigned(mixture: Mixture, corpus: Corpus, structure: Structure) -> Assigned:
     """The corpus's `image_index` must count through the mixture's images."""
     count, found = corpus.num_features, [(np.zeros(0, int), np.zeros(0), np.zeros(0))]
-    size = _TILE if count < 16 * _TILE else 16 * _TILE
+    size = _TILE if count < 64 * _TILE else 64 * _TILE
     for first in range(0, count, size):  # Equal batches need only one compilation.
         chosen = np.minimum(first + np.arange(size), count - 1)
         found.append(jax.device_get(_assigned(mixture, take(mixture.features(corpus), chosen))))
     parts, fits, totals = (np.concatenate(column)[:count] for column in zip(*found, strict=True))
-    parts = parts - structure.clutter[0]
-    return Assigned(np.where((parts >= 0) & (parts < structure.num_parts), parts, -1), fits, totals)
+    return Assigned(structure.part_of(parts), fits, totals)
 
 
 @jax.jit

@@ -7,34 +7,22 @@ import pandas as pd
 from jaxtyping import Float
 
 from sharedparts.inference.posterior.imputation import imputed
-from sharedparts.inputs.data import Data, Reader
 from sharedparts.model import Corpus
-from sharedparts.model.corpus import with_marks
-from sharedparts.model.frames import groups_in
+from sharedparts.model.corpus import sorted_features, with_observations_at
 from sharedparts.model.numerics.precision import precision
 from sharedparts.runs.results import Results
 
-# Store each point's row number as a mark, so that it survives sorting and filtering.
-_ROW = "<row>"
-
 
 def imputation_frame(
-    results: Results, reader: Reader, data: Data, mark: str, feature_weight: float
+    results: Results, mark: str, feature_weight: float, corpus: Corpus
 ) -> pd.DataFrame:
     """The table of `SharedParts.impute`."""
-    train = results.task.corpus
-    table = reader.frame_of(data) if reader.kind_of(data) == "table" else None
-    source = reader.open(data if table is None else table, labelled=False)
-    if table is not None and isinstance(source, Corpus) and source.columns:
-        groups = groups_in(table, source.columns)[0]
-        source = with_marks(source, {_ROW: np.argsort(groups, kind="stable")})
-    corpus, index = reader.in_words_of(train, source), None
-    if table is not None:
-        index = table.index[corpus.mark_values.pop(_ROW).astype(int)]
     values = predicted_mark(results, corpus, mark, feature_weight)
     (observed,) = (x for x in results.task.fitted_call().program.mixture.marks if x.name == mark)
-    levels = train.mark_levels.get(mark, range(values.shape[1]))
-    return pd.DataFrame(values, index, list(levels) if observed.table else ["mean"])
+    if observed.is_circular:
+        values = np.arctan2(values[:, 1:], values[:, :1])
+    levels = results.task.corpus.mark_levels.get(mark, range(values.shape[1]))
+    return pd.DataFrame(values, columns=list(levels) if observed.table else ["mean"])
 
 
 def predicted_mark(
@@ -48,7 +36,13 @@ def predicted_mark(
         )
     if not (isinstance(feature_weight, Real) and 0 < feature_weight <= 1):
         raise ValueError(f"feature_weight must be above 0 and at most 1, not {feature_weight!r}.")
+    # The predictions use random numbers, which must not follow the order of the rows.
+    images = np.argsort(np.array(corpus.names, object), kind="stable")
+    moved = np.argsort(np.argsort(images)[corpus.image_index], kind="stable")
+    within = sorted_features(corpus[images])
+    ordered = with_observations_at(corpus[images], within)
     with precision(results.float64):
         scorer = results.scorer()
         results.task.call()  # This raises if the model is missing or has changed.
-        return imputed(scorer, results.task.structure(), corpus, mark, float(feature_weight))
+        found = imputed(scorer, results.task.structure(), ordered, mark, float(feature_weight))
+    return found[np.argsort(moved[within])]

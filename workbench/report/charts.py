@@ -22,10 +22,11 @@ from sharedparts.plots.canvas import (
     offscreen,
     single_axes,
 )
+from sharedparts.plots.chain_view import MOST_PANELS
 from sharedparts.plots.framing import Dims
 from sharedparts.plots.pixels import MissingPhotoError, has_photos
 
-_MOST_PANELS = 6
+NUM_EXAMPLES = 6
 _PIXELS_PER_INCH = 96
 
 
@@ -41,10 +42,10 @@ def charts_of(
 ) -> tuple[dict[str, list[Chart]], list[str]]:
     """The plots that apply to this run, by name, and why any that should are missing."""
     corpus, results = run.corpus_, results_of(run)
-    checked = corpus.categories[:_MOST_PANELS]
-    images = np.unique(corpus.category_index, return_index=True)[1][:_MOST_PANELS]
+    checked = corpus.categories[:MOST_PANELS]
+    images = np.unique(corpus.category_index, return_index=True)[1][:NUM_EXAMPLES]
     if corpus.num_categories == 1:
-        images = np.unique(np.linspace(0, len(corpus) - 1, _MOST_PANELS).astype(int))
+        images = np.unique(np.linspace(0, len(corpus) - 1, NUM_EXAMPLES).astype(int))
 
     def examples() -> list[Axes]:
         pairs = zip(images.tolist(), _panels(len(images), 3.4), strict=True)
@@ -63,7 +64,9 @@ def charts_of(
         ),
     }
     if corpus.columns:
-        wanted["groups"] = partial(plots.group_check, run)
+        wanted["groups"] = lambda: plots.group_check(
+            run, checked, axes=_panels(corpus.num_axes + 2, 1.4 + 0.3 * len(checked))
+        )
     if OBJECT in results.structure.marks and has_photos(corpus):
         wanted["layout"] = partial(plots.scene_layout, run)
     if evaluation is not None:

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from matplotlib.patches import Ellipse
+from matplotlib.ticker import MaxNLocator
 
 from sharedparts.plots.framing import Floats, Plane
 
@@ -20,11 +22,11 @@ class Drawing:
         box: The low and the high corner of what it shows, among the positions.
     """
 
-    def __init__(self, plane: Plane, boxes: Iterable[Floats]) -> None:
+    def __init__(self, plane: Plane, boxes: Iterable[Floats], margin: float = 0.02) -> None:
         """It holds all of the `boxes`, each of which is a low and a high corner."""
         corners = np.vstack(list(boxes))
         low, high = corners.min(axis=0), corners.max(axis=0)
-        self.plane, self.box = plane, np.array([low, high]) + np.outer([-1, 1], high - low) / 50
+        self.plane, self.box = plane, np.array([low, high]) + np.outer([-1, 1], high - low) * margin
         sides = self.box[1] - self.box[0]
         self.height = round(WIDTH * sides[1] / sides[0])
         if plane.is_table and sides.max() > _MOST_STRETCH * sides.min():
@@ -35,6 +37,18 @@ class Drawing:
 
     def point(self, position: Floats) -> list[float]:
         return self._scaled(position).round(1).tolist()
+
+    def ticks(self, axis: int) -> list[tuple[float, str]]:
+        """Round values along an axis, each with its place in the drawing."""
+        low, high = self.box[:, axis]
+        values = MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)
+        return [
+            (self.point(np.full(2, x))[axis], f"{x + 0:.10g}") for x in values if low <= x <= high
+        ]
+
+    def line(self, positions: Any) -> str:
+        """The SVG path through some positions."""
+        return "M" + " ".join(map(str, self._scaled(positions).round().astype(int).ravel()))
 
     def rectangle(self, box: Floats) -> dict[str, float]:
         """The attributes of an SVG element that fills the box."""

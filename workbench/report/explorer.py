@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from sharedparts.plots.canvas import NothingToDrawError, distinct_colours
 from sharedparts.plots.chain_view import ChainView
 from sharedparts.plots.framing import Dims, Floats, Plane
 from sharedparts.plots.part_points import points_of
-from sharedparts.plots.parts import heaviest_parts
+from sharedparts.plots.parts import apart, heaviest_parts
 from sharedparts.plots.patches import typical_features
 from sharedparts.plots.pixels import has_photos
 from sharedparts.report.album import Album, Backdrop, Strip, backdrop_of
@@ -44,9 +45,10 @@ class Part:
         has_panel: Whether it is among the `MOST_PARTS`. Only then are the other fields filled in.
         thumbnail: Four of its patches.
         strips: Its typical patches.
-        ellipse: Where it lies in its heaviest user.
-        drawing: A view that holds all of that ellipse.
-        points: For a table, a sample of the positions that it explains best.
+        ellipses: Where it lies in its heaviest user.
+        drawing: A view of those ellipses.
+        points: For a table, a sample of the positions that it explains best in that category.
+        num_points: The number from which they were sampled.
         types: For a table, its commonest types. For a scene, its commonest object.
     """
 
@@ -61,9 +63,10 @@ class Part:
     has_panel: bool = False
     thumbnail: Strip | None = None
     strips: list[Strip] = field(default_factory=list)
-    ellipse: Ellipse | None = None
+    ellipses: list[Ellipse] = field(default_factory=list)
     drawing: Drawing | None = None
     points: Floats | None = None
+    num_points: int = 0
     types: list[tuple[object, float]] = field(default_factory=list)
 
     @property
@@ -72,12 +75,13 @@ class Part:
 
 
 class Use(NamedTuple):
-    """One of a category's heaviest parts."""
+    """One of a category's heaviest parts. It has no number if that would hide another."""
 
     part: Part
     colour: str
     strip: Strip | None
-    ellipse: Ellipse | None
+    ellipses: list[Ellipse]
+    is_numbered: bool = False
 
 
 class Category(NamedTuple):
@@ -113,6 +117,7 @@ class Explorer:
 
     def __init__(self, state: ChainView, photos: bool, dims: Dims) -> None:
         self.state, self.least_use = state, least_use(state)
+        self._outlines = cache(state.outlines)
         self.album = Album(state.corpus) if photos and has_photos(state.corpus) else None
         self.plane: Plane | None = None
         with suppress(NothingToDrawError):
@@ -129,6 +134,11 @@ class Explorer:
             self._fill_in(part)
         self.parts = [part for part in self.every_part if part.has_panel]
         self.categories = [self._category(category) for category in shown]
+
+    @property
+    def types(self) -> list[object]:
+        """The types that are among some part's commonest."""
+        return sorted({name for part in self.parts for name, _ in part.types}, key=str)
 
     @property
     def clutter_share(self) -> float:
@@ -152,15 +162,16 @@ class Explorer:
     def _fill_in(self, part: Part) -> None:
         state, corpus = self.state, self.state.corpus
         weights = state.weights if part.owner is None else self._of(part.owner)
-        part.has_panel, part.ellipse = True, self._ellipse(part.number, part.main_user)
-        part.drawing = self._drawing(part.main_user, [part.ellipse])
+        part.has_panel, part.ellipses = True, self._ellipses(part.number, part.main_user)
+        part.drawing = self._drawing(part.main_user, part.ellipses)
         if self.album:
             features = typical_features(state, part.number, weights)[:_PATCHES_PER_PART]
             starts = range(0, len(features), _PATCHES_PER_STRIP)
             part.strips = [self.album.strip(features[x : x + _PATCHES_PER_STRIP]) for x in starts]
             part.thumbnail = self.album.strip(features[:4], is_square=True)
         if corpus.columns and state.structure.appearance == "word":
-            sample = points_of(state, part.number, weights)
+            sample = points_of(state, part.number, self._of(part.main_user))
+            part.num_points = len(sample)
             part.points = corpus.positions[sample[:: len(sample) // _DOTS_PER_PART + 1]]
             part.types = state.commonest_types(part.number, part.main_user, _MOST_TYPES)
         elif OBJECT in state.structure.marks and OBJECT in corpus.mark_levels:
@@ -179,26 +190,32 @@ class Explorer:
                 features = typical_features(self.state, number, self._of(category))
                 strip = self.album.strip(features[:_PATCHES_PER_USE])
             part, colour = self.part(number, category), to_hex(tuple(colours[number]))
-            uses.append(Use(part, colour, strip, self._ellipse(number, category)))
+            uses.append(Use(part, colour, strip, self._ellipses(number, category)))
         used = [
             self.part(x, category) for x in np.argsort(-weights) if weights[x] >= self.least_use
         ]
-        return Category(uses, self._drawing(category, [use.ellipse for use in uses]), used)
+        if drawing := self._drawing(category, [x for use in uses for x in use.ellipses]):
+            centres = np.array([use.ellipses[0].center for use in uses])
+            numbered = apart(centres / np.ptp(drawing.box, axis=0))
+            uses = [use._replace(is_numbered=n in numbered) for n, use in enumerate(uses)]
+        return Category(uses, drawing, used)
 
-    def _drawing(self, category: int, outlines: list[Ellipse | None]) -> Drawing | None:
-        if self.plane is None or not (ellipses := [ellipse for ellipse in outlines if ellipse]):
+    def _drawing(self, category: int, ellipses: list[Ellipse]) -> Drawing | None:
+        """All the drawings of a table have one range. Others widen to hold their ellipses."""
+        if self.plane is None or not ellipses:
             return None
         frame = self.backdrops[category].box if category in self.backdrops else self.frame
-        return Drawing(self.plane, [frame, *map(bounds_of, ellipses)])
+        return Drawing(
+            self.plane, [frame, *map(bounds_of, [] if self.plane.is_table else ellipses)]
+        )
 
     def _of(self, category: int) -> Floats:
         """The weights, with zeros for every other category."""
         weights = self.state.weights
         return weights * (np.arange(len(weights)) == category)[:, None]
 
-    def _ellipse(self, number: int, category: int) -> Ellipse | None:
-        parts = self.state.parameters.of_category(category)
-        if parts.part_mean is None or self.plane is None:
-            return None
-        mean = parts.part_mean[number] + self.state.shift_of(category)
-        return self.plane.ellipse(mean, parts.part_cov[number])
+    def _ellipses(self, number: int, category: int) -> list[Ellipse]:
+        if self.state.parameters.part_mean is None or self.plane is None:
+            return []
+        means, covs = self._outlines(category)
+        return [*map(self.plane.ellipse, means[:, number], covs[:, number])]

@@ -13,18 +13,20 @@ import jinja2
 from sharedparts.comparison.evaluation import Evaluation, Mislabelled, evaluated
 from sharedparts.estimator import SharedParts, results_of
 from sharedparts.features.names import printable
+from sharedparts.fitting.notices import warnings_kept
 from sharedparts.inference.start.optima import AGREEMENT
 from sharedparts.inputs.data import Data
-from sharedparts.model.corpus import UNLABELLED
-from sharedparts.plots.canvas import NothingToDrawError
-from sharedparts.plots.chain_view import ChainView
+from sharedparts.model.corpus import UNLABELLED, has_types, nouns_of
+from sharedparts.plots.canvas import MissingModelError, NothingToDrawError
+from sharedparts.plots.chain_view import MOST_PANELS, ChainView, require_model
 from sharedparts.plots.framing import Dims
 from sharedparts.plots.pixels import MissingPhotoError, has_photos
 from sharedparts.plots.reliability import alignment_of
-from sharedparts.report.charts import charts_of
+from sharedparts.report.atlas import Atlas
+from sharedparts.report.charts import NUM_EXAMPLES, charts_of
 from sharedparts.report.explorer import Explorer
 from sharedparts.report.mistakes import MOST_MISTAKES, mistake_of
-from sharedparts.storage.files import PathName, check_writable, replacing
+from sharedparts.storage.files import PathName, check_writable, replacing, stamp_of
 
 
 def write_report(
@@ -34,8 +36,9 @@ def write_report(
     test: Data | None = None,
     negatives: Data | None = None,
     images: PathName | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """Write one HTML file in which to explore the parts, the categories and the mistakes.
+    """Write one HTML file in which to explore a table's maps, the parts and the mistakes.
 
     The page holds reduced copies of some training photos. If they have moved, it says so and does
     without them.
@@ -46,8 +49,9 @@ def write_report(
         test: Labelled data, for the confusion matrix and the mistakes.
         negatives: Data that shows no object, for ROC curves. It needs `test`.
         images: The folder of the photos, if `test` is annotations that do not lead to them.
+        overwrite: Whether to replace a file that is not an earlier report.
     """
-    check_writable(path)
+    check_writable(path, "report", overwrite)
     if negatives is not None and test is None:
         raise ValueError("ROC curves need test data as well as negatives. Give both.")
     evaluation, wrong = (None, None) if test is None else evaluated(run, test, negatives, images)
@@ -64,6 +68,15 @@ def write_report(
             explored = _explored(state, wrong, photos, dims)
     except NothingToDrawError as error:
         notes = [str(error)]
+    atlas, structure = None, results.structure
+    if corpus.columns and structure.has_mixture and structure.has_positions and corpus.num_axes > 1:
+        try:
+            require_model(results)
+            with warnings_kept() as of_maps:
+                atlas = Atlas(results)
+            notes += of_maps
+        except MissingModelError as error:
+            notes.append(str(error))
     charts, reasons = charts_of(run, evaluation, photos, dims)
     recurring = None
     with suppress(NothingToDrawError):
@@ -80,7 +93,9 @@ def write_report(
     )
     environment.globals |= explored | {
         "corpus": corpus,
-        "nouns": _nouns(run),
+        "nouns": nouns_of(corpus)._replace(image="photo")
+        if has_photos(corpus)
+        else nouns_of(corpus),
         "recurring": recurring,
         "least_overlap": AGREEMENT,
         "evaluation": evaluation,
@@ -93,11 +108,17 @@ def write_report(
         is_labelled=corpus.categories != (UNLABELLED,),
         rows=_category_rows(run, evaluation),
         charts=charts,
-        notes=notes + reasons,
+        notes=dict.fromkeys(notes + reasons),
+        warnings=results.warnings,
+        atlas=atlas,
+        has_types=has_types(corpus),
+        most_panels=MOST_PANELS,
+        num_examples=NUM_EXAMPLES,
         script=script,
+        stamp=stamp_of("report"),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    with replacing(path) as temporary:
+    with replacing(path, "report", overwrite) as temporary:
         temporary.write_text(page, "utf-8", newline="\n")
 
 
@@ -111,14 +132,6 @@ def _explored(
     if explorer.album:
         explorer.album.cut()
     return {"explorer": explorer, "mistakes": mistakes}
-
-
-def _nouns(run: SharedParts) -> dict[str, str]:
-    """What the page calls the data."""
-    if run.corpus_.columns:
-        return {"image": "group", "feature": "point", "word": "type"}
-    image = "photo" if has_photos(run.corpus_) else "image"
-    return {"image": image, "feature": "feature", "word": "word"}
 
 
 def _category_rows(run: SharedParts, evaluation: Evaluation | None) -> list[dict[str, Any]]:

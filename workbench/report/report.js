@@ -6,7 +6,9 @@ document.documentElement.classList.add("scripted");
 document.addEventListener("DOMContentLoaded", () => {
   const all = (selector, within = document) => [...within.querySelectorAll(selector)];
   const explorers = new Map(all(".explorer").map((each) => [each.dataset.kind, each]));
-  const form = document.querySelector(".controls");
+  const form = document.getElementById("part-controls");
+  const atlas = document.getElementById("atlas");
+  const maps = atlas && JSON.parse(atlas.dataset.maps);
   const cards = all(".cards a");
   const shown = new Map();
 
@@ -27,13 +29,14 @@ document.addEventListener("DOMContentLoaded", () => {
     for (const [name, value] of Object.entries(values)) {
       value ? state.set(name, value) : state.delete(name);
     }
-    if (`#${state}` !== location.hash) history[method](null, "", `#${state}`);
+    history[method](null, "", `#${state}`);
     render();
   }
 
   function render() {
     const state = address();
     if (form) arrange(state);
+    if (atlas) paint(state);
     for (const [kind, explorer] of explorers) {
       const wanted = `${kind}-${state.get(kind)}`;
       const id = panelOf(wanted) ? wanted : `${kind}-${explorer.dataset.first}`;
@@ -61,6 +64,29 @@ document.addEventListener("DOMContentLoaded", () => {
     }
   }
 
+  /** Show the maps of the chosen type, and the difference between the chosen categories. */
+  function paint(state) {
+    const chosen = { only: "" };
+    for (const field of all("select", atlas)) {
+      field.value = state.get(field.name) ?? field.dataset.default;
+      if (field.selectedIndex < 0) field.value = field.dataset.default;
+      chosen[field.name] = field.value;
+      for (const name of all(`[data-name=${field.name}]`)) name.textContent = field.selectedOptions[0].text;
+    }
+    const pair = [chosen.a, chosen.b].map(Number);
+    const difference = document.getElementById("difference");
+    difference?.classList.toggle("reversed", pair[0] > pair[1]);
+    difference?.classList.toggle("same", pair[0] === pair[1]);
+    for (const map of all(".map")) {
+      const key = map.closest("figure").dataset.category ?? `${Math.min(...pair)}-${Math.max(...pair)}`;
+      const [picture, top, outline] = maps[`${map.dataset.view}/${chosen.only}/${key}`] || [];
+      if (!picture) continue;
+      map.querySelector("image").setAttribute("href", picture);
+      map.querySelector(".outline")?.setAttribute("d", outline);
+      for (const end of all("data", map)) end.textContent = top;
+    }
+  }
+
   /** Sort and filter the cards of the parts. */
   function arrange(state) {
     const fields = all("[name]", form);
@@ -77,7 +103,8 @@ document.addEventListener("DOMContentLoaded", () => {
     picker.scrollTop = 0;
     for (const card of cards) {
       const isLight = ["weight", "sharing"].some((x) => Number(card.dataset[x]) < Number(state.get(x)));
-      card.hidden = isLight || ![null, card.dataset.recurs].includes(state.get("recurs"));
+      const hasType = [null, ...card.dataset.types.split(" ")].includes(state.get("type"));
+      card.hidden = isLight || !hasType || ![null, card.dataset.recurs].includes(state.get("recurs"));
     }
     const visible = linksOf(picker);
     makeTabStop(picker, visible.find((x) => x.hash === `#${shown.get("part")}`) || visible[0]);
@@ -100,21 +127,28 @@ document.addEventListener("DOMContentLoaded", () => {
     else if (inner.bottom > outer.bottom) picker.scrollTop += inner.bottom - outer.bottom + 4;
   }
 
-  function goTo(kind) {
-    const explorer = explorers.get(kind);
-    explorer?.scrollIntoView({ block: "start" });
+  /** Scroll to an explorer, or to the section with this id. */
+  function goTo(place) {
+    const explorer = explorers.get(place);
+    (explorer || document.getElementById(place))?.scrollIntoView({ block: "start" });
     explorer?.querySelector(".picker [tabindex='0']")?.focus({ preventScroll: true });
+  }
+
+  function follow(link, method) {
+    const id = link.getAttribute("href").slice(1);
+    const [kind, key] = panelOf(id) || [];
+    change(kind ? { [kind]: key, at: kind } : { at: id }, method);
+    // On a narrow screen, the panel lies under its list.
+    const isBelow = document.getElementById(id).getBoundingClientRect().top > 0.6 * innerHeight;
+    const stays = link.closest("[data-stays]") || (link.closest(".picker") && !isBelow);
+    if (!stays) goTo(kind || id);
   }
 
   document.addEventListener("click", (event) => {
     const link = event.target.closest("a[href^='#']");
     if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault(); // Following it would replace the whole address.
-    const id = link.getAttribute("href").slice(1);
-    const panel = panelOf(id);
-    if (!panel) return document.getElementById(id).scrollIntoView();
-    change({ [panel[0]]: panel[1], at: panel[0] });
-    if (!link.closest(".picker, [data-stays]")) goTo(panel[0]);
+    follow(link, "pushState");
   });
 
   document.addEventListener("keydown", (event) => {
@@ -131,14 +165,17 @@ document.addEventListener("DOMContentLoaded", () => {
     const next = links[Math.max(0, Math.min(place + step, links.length - 1))];
     makeTabStop(list, next);
     next.focus();
-    if (list.matches(".picker, [data-stays]")) next.click();
+    if (!list.matches(".picker, [data-stays]")) return;
+    // All the steps through one list make a single entry in the history.
+    const [kind] = panelOf(next.hash.slice(1));
+    follow(next, address().get("at") === kind ? "replaceState" : "pushState");
   });
 
   for (const list of all("[data-list]")) makeTabStop(list, list.querySelector("a"));
-  if (form) {
-    form.hidden = false;
-    form.addEventListener("submit", (event) => event.preventDefault());
-    form.addEventListener("input", ({ target }) => {
+  for (const controls of all(".controls")) {
+    controls.hidden = false;
+    controls.addEventListener("submit", (event) => event.preventDefault());
+    controls.addEventListener("input", ({ target }) => {
       change({ [target.name]: target.value }, target.matches("input") ? "replaceState" : "pushState");
     });
   }

@@ -150,6 +150,8 @@ class Results:
         forgets: Whether cross-validation runs a few sweeps without the held-out images before it
             scores them. It is False for a run from a file of version 1 or 2, so that the run's
             probabilities do not change.
+        warnings: The warnings that were given during the fit.
+        variation: The rows of the check of the variation between groups, once it has been made.
         cache: Other values that are computed on first use.
     """
 
@@ -168,6 +170,8 @@ class Results:
     agreement: Agreement | None = None
     familiarities: list[float] | None = None
     forgets: bool = True
+    warnings: list[str] = field(default_factory=list)
+    variation: list[dict[str, Any]] | None = None
     cache: dict[str, Any] = field(default_factory=dict)
 
     @property

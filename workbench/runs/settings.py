@@ -208,6 +208,11 @@ def stated_arguments(recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def _argument_as_data(name: str, value: object) -> object:
+    if hasattr(value, "iloc"):
+        raise ValueError(
+            f"model_kwargs cannot match {name} by its index. Put it in the corpus's order, and "
+            "convert it with .to_numpy()."
+        )
     array = np.asarray(value)
     if not (array.dtype.kind in "biuf" or value is None or isinstance(value, str)):
         raise ValueError(
@@ -237,7 +242,7 @@ def priors_as_data(priors: Priors) -> dict[str, Any]:
 
 def priors_from_data(data: Mapping[str, Any]) -> Priors:
     def restored(name: str, value: Any) -> Any:
-        if not isinstance(value, dict):
+        if not (isinstance(value, dict) and isinstance(value.get("distribution"), str)):
             return value
         family = getattr(dist, value["distribution"], None)
         try:

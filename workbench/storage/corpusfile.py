@@ -23,18 +23,19 @@ from sharedparts.storage.schema import as_arrays, as_dataset
 _COVARIATE, _MARK, _SCALE = "covariate.", "mark.", "scale."
 
 
-def save_corpus(corpus: Corpus, path: PathName) -> None:
+def save_corpus(corpus: Corpus, path: PathName, *, overwrite: bool = False) -> None:
     """Write a corpus and its vocabulary to a NetCDF file, to avoid extracting features again.
 
     Args:
         corpus: The corpus to save.
         path: The file to write.
+        overwrite: Whether to replace a file that is not an earlier corpus file.
 
     Example::
 
         sharedparts.save_corpus(Vocabulary().fit_transform("photos/train"), "train.nc")
     """
-    write_groups(path, "corpus", corpus_groups(corpus, path))
+    write_groups(path, "corpus", corpus_groups(corpus, path), overwrite=overwrite)
 
 
 def load_corpus(path: PathName, *, features: FeatureType | None = None) -> Corpus:
@@ -78,12 +79,11 @@ def corpus_dataset(corpus: Corpus, path: PathName) -> xr.Dataset:
         variables["image_size"] = (("image", "side"), np.asarray(corpus.image_sizes))
     # JSON keeps any file name intact, and keeps the label 7 apart from the label "7".
     texts = {"categories": json.dumps(corpus.categories), "names": json.dumps(corpus.names)}
-    if corpus.folder:  # The file may move without the photos, or together with them.
-        with suppress(ValueError):  # No path leads from one drive to another.
-            texts["folders"] = json.dumps([corpus.folder])
-            texts["folders"] = json.dumps(
-                [corpus.folder, os.path.relpath(corpus.folder, _beside(path))]
-            )
+    # The photos' folder is saved relative to the file. A path by way of the root would give away
+    # the whole absolute path, so it is left out.
+    with suppress(ValueError):  # No path leads from one drive to another.
+        if corpus.folder and Path(os.path.commonpath([corpus.folder, _beside(path)])).name:
+            texts["folders"] = json.dumps([os.path.relpath(corpus.folder, _beside(path))])
     texts |= {
         name: json.dumps(getattr(corpus, name)) for name in ("word_names", "levels", "columns")
     }

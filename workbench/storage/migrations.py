@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from sharedparts.inference.posterior.datatree import image_coordinate
 from sharedparts.model.parameters import Parameters
 from sharedparts.storage.early_formats import version_1_structure
 from sharedparts.storage.schema import FORMAT_VERSION, as_arrays, as_dataset, parameters_dataset
@@ -83,7 +84,7 @@ def _from_version_3(tree: xr.DataTree) -> xr.DataTree:
 
     A run's settings take the priors with which it was fitted wherever those may differ from
     today's defaults, so that fitting it again gives the same model. Version 4 also records the
-    search for the best mode, of which an older file knows nothing.
+    search for the best mode, of which an older file knows nothing, and names the images.
     """
     added = {"search_rounds": None, "most_draws": None}
     if "sampler_state" in tree.children:
@@ -102,9 +103,13 @@ def _from_version_3(tree: xr.DataTree) -> xr.DataTree:
         facts["settings"] = _with_own_reference(facts["settings"]) | added
         facts["settings"]["priors"] |= _without(defaults, used)
         tree.attrs["run"] = json.dumps(facts)
+        names = image_coordinate(json.loads(tree["corpus"].attrs["names"]), is_table)
+        for group in {"posterior", "parts"} & tree.children.keys():
+            if "image" in tree[group].dims:
+                tree[group] = tree[group].to_dataset().assign_coords(image=names)
     elif tree.attrs["sharedparts_file"] == "checkpoint":
         settings = _with_own_reference(json.loads(tree.attrs["settings"])) | added
-        settings["priors"] = _without(_PRIORS_OF_VERSION_3, settings["priors"])
+        settings["priors"] = _without(_PRIORS_OF_VERSION_3, settings["priors"] or {})
         tree.attrs |= {"settings": json.dumps(settings), "planned_samples": settings["num_samples"]}
     return tree
 

@@ -23,7 +23,11 @@ _COMPRESSED = {"zlib": True, "complevel": 1, "shuffle": True}
 
 
 def write_groups(
-    path: PathName, kind: str, groups: Groups, attrs: Mapping[str, object] = {}
+    path: PathName,
+    kind: str,
+    groups: Groups,
+    attrs: Mapping[str, object] = {},
+    overwrite: bool = False,
 ) -> None:
     root = xr.Dataset(attrs={**attrs, "sharedparts_file": kind, "format_version": FORMAT_VERSION})
     sums = {name: _checksum(group) for name, group in ({"/": root} | groups).items()}
@@ -41,7 +45,7 @@ def write_groups(
     content = io.BytesIO()
     tree = xr.DataTree.from_dict({"/": root} | groups)
     tree.to_netcdf(content, engine="h5netcdf", encoding=encoding)  # type: ignore[call-overload]
-    with replacing(path, is_run=kind == "run") as temporary:
+    with replacing(path, kind, overwrite) as temporary:
         temporary.write_bytes(content.getvalue())
 
 

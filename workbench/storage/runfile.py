@@ -8,7 +8,7 @@ import xarray as xr
 from sharedparts.features import FeatureType
 from sharedparts.inference.history import History
 from sharedparts.inference.posterior.alignment import renumbered
-from sharedparts.inference.posterior.datatree import in_stacking_order, sites_in
+from sharedparts.inference.posterior.datatree import sites_in
 from sharedparts.inference.posterior.diagnosis import Agreement
 from sharedparts.inference.posterior.overview import with_overview
 from sharedparts.model.call import NAMED_MODELS, Draw, Model
@@ -34,7 +34,7 @@ _TO_SCORE = "corpus", "vocabulary", "estimates", "parameters", "assignments"
 _SIGNATURE = "signature", "signature_draw"
 
 
-def write_run(results: Results, path: PathName) -> None:
+def write_run(results: Results, path: PathName, overwrite: bool = False) -> None:
     task = results.task
     priors = priors_as_data(task.priors)
     priors_from_data(priors)  # Fail now if the priors could not be read back.
@@ -65,9 +65,11 @@ def write_run(results: Results, path: PathName) -> None:
         "agreement": results.agreement,
         "familiarities": results.familiarities,
         "forgets": results.forgets,
+        "warnings": results.warnings,
+        "variation": results.variation,
     }
     attrs = {name: results.posterior.attrs[name] for name in schema.ARVIZ_ATTRS}
-    write_groups(path, "run", groups, attrs | {"run": json.dumps(facts)})
+    write_groups(path, "run", groups, attrs | {"run": json.dumps(facts)}, overwrite)
 
 
 def read_run(
@@ -95,9 +97,7 @@ def read_run(
             read_signature(tree),
         )
         groups = {
-            name: in_stacking_order(tree[name].to_dataset())
-            for name in schema.ARVIZ_GROUPS
-            if name in tree.children
+            name: tree[name].to_dataset() for name in schema.ARVIZ_GROUPS if name in tree.children
         }
         posterior = xr.DataTree.from_dict(groups)
         posterior.attrs |= {
@@ -119,6 +119,8 @@ def read_run(
             agreement=facts["agreement"] and Agreement(*facts["agreement"]),
             familiarities=facts["familiarities"],
             forgets=facts.get("forgets", False),
+            warnings=facts.get("warnings", []),
+            variation=facts.get("variation"),
         )
         if "background_corpus" in tree:
             results.clutter = corpus = read_corpus(tree["background_corpus"], vocabulary, path)

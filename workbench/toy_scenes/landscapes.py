@@ -5,26 +5,32 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from sharedparts.storage.files import PathName
+from sharedparts.storage.files import PathName, replacing
+from sharedparts.toys.pictures import save_toy
 
 OBJECTS = "sky", "field", "house", "tree"
 _WIDTH, _HEIGHT = 200, 150
 
 
-def draw_landscapes(folder: PathName, *, num_scenes: int = 24, seed: int = 0) -> None:
+def draw_landscapes(
+    folder: PathName, *, num_scenes: int = 24, seed: int = 0, overwrite: bool = False
+) -> None:
     """Write `images/NAME.png`, `masks/NAME.png` and `classes.txt`.
 
     A house and a tree stand on a horizon whose height varies, so their heights are correlated. The
     tree stands to the right of the house. Each object has a texture of its own.
 
     Args:
-        folder: Where to write. Files of the same names are replaced.
+        folder: Where to write.
         num_scenes: The number of scenes.
         seed: The random seed. The same seed gives the same scenes.
+        overwrite: Whether to replace files that are not earlier drawings.
     """
-    for name in ("images", "masks"):
-        Path(folder, name).mkdir(parents=True, exist_ok=True)
-    Path(folder, "classes.txt").write_text("\n".join(OBJECTS) + "\n")
+    classes, names = Path(folder, "classes.txt").expanduser(), "\n".join(OBJECTS).encode() + b"\n"
+    classes.parent.mkdir(parents=True, exist_ok=True)
+    if not classes.is_file() or classes.read_bytes() != names:
+        with replacing(classes, "list of these objects", overwrite) as temporary:
+            temporary.write_bytes(names)
     y, x = np.mgrid[:_HEIGHT, :_WIDTH]
     colours = np.array([(150, 190, 235), (150, 170, 80), (190, 95, 75), (40, 115, 60)])
     for number in range(num_scenes):
@@ -39,5 +45,5 @@ def draw_landscapes(folder: PathName, *, num_scenes: int = 24, seed: int = 0) ->
             colours[mask] + (28 * np.choose(mask, textures) + rng.normal(0, 6, x.shape))[..., None]
         )
         name = f"landscape_{number:03}.png"
-        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(Path(folder, "images", name))
-        Image.fromarray(mask).save(Path(folder, "masks", name))
+        for home, values in {"images": pixels.clip(0, 255), "masks": mask}.items():
+            save_toy(Image.fromarray(values.astype(np.uint8)), Path(folder, home, name), overwrite)

@@ -21,11 +21,12 @@ def draw_scenes(
     scales: tuple[float, float] = (1, 1),
     seed: int = 0,
     plain: bool = False,
+    overwrite: bool = False,
 ) -> pd.DataFrame:
     """Write scenes of the toys of `draw_toys`, as `scene_000.png` and so on.
 
     Args:
-        folder: Where to write. Files of the same names are replaced.
+        folder: Where to write.
         num_scenes: The number of scenes.
         num_objects: The number of toys per scene, which do not overlap. 0 gives only clutter.
         clutter: The number of scraps per scene.
@@ -33,6 +34,7 @@ def draw_scenes(
         scales: The range of the toys' sizes, relative to those of `draw_toys`.
         seed: The random seed. The same seed gives the same scenes.
         plain: As for `draw_toys`.
+        overwrite: Whether to replace files that are not earlier drawings.
 
     Returns:
         The true boxes, as `detect` lists them but without scores.
@@ -44,7 +46,6 @@ def draw_scenes(
             f"A scene of {size[0]} × {size[1]} pixels has room for {columns * rows} toys at scale "
             f"{scales[1]:g}, not {num_objects}. Make the scene larger, or ask for fewer toys."
         )
-    Path(folder).mkdir(parents=True, exist_ok=True)
     paths = [str(Path(folder, f"scene_{number:03}.png")) for number in range(num_scenes)]
     boxes: list[tuple[str | int, ...]] = []
     for number, path in enumerate(paths):
@@ -59,7 +60,7 @@ def draw_scenes(
             boxes.append(
                 (path, label, *pictures.draw_object(image, label, (x, y), scale, rng, plain))
             )
-        image.save(path)
+        pictures.save_toy(image, Path(path), overwrite)
     truth = pd.DataFrame(boxes, columns=["image", "label", "x", "y", "width", "height"])
     truth.attrs["images"] = paths
     return truth

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from sharedparts.storage.files import PathName
+from sharedparts.storage.files import PathName, write_png
 from sharedparts.toys import shapes
 
 CATEGORIES = tuple(shapes.RECIPES)
@@ -30,12 +30,13 @@ def draw_toys(
     clutter: int = 0,
     seed: int = 0,
     plain: bool = False,
+    overwrite: bool = False,
 ) -> pd.DataFrame:
     """Draw a small synthetic data set, for trying the library without a download.
 
     The pictures show six kinds of toy, each at a random position, or clutter alone. They are
     written to `train/<category>`, `test/<category>`, `background/train` and `background/test` under
-    `folder`. Files of the same names are replaced, and no others are touched.
+    `folder`.
 
     Args:
         folder: The folder to write to.
@@ -45,6 +46,7 @@ def draw_toys(
         seed: The random seed. The same seed gives the same pictures.
         plain: Whether a pale, featureless body separates each toy's top from its base. The toys
             then have exactly six parts. Otherwise they can be divided into parts in many ways.
+        overwrite: Whether to replace files that are not earlier drawings.
 
     Returns:
         A table with one row per picture of a toy. Its columns are `path`, `split`, `label`, the
@@ -64,13 +66,16 @@ def draw_toys(
                 draw_clutter(image, clutter, rng)
                 x, y = (SIDE // 2 + rng.integers(-_MOST_SHIFT, _MOST_SHIFT + 1, 2)).tolist()
                 box = draw_object(image, label, (x, y), rng.uniform(0.94, 1.06), rng, plain)
-                path = _save(image, Path(folder, split, label, f"{label}_{number:03}.png"))
+                path = save_toy(
+                    image, Path(folder, split, label, f"{label}_{number:03}.png"), overwrite
+                )
                 rows.append((path, split, label, x, y, *box))
         for number in range(2 * count):
             rng = np.random.default_rng([seed, split_number, len(CATEGORIES), number])
             image = blank((SIDE, SIDE), rng)
             draw_clutter(image, _SCRAPS_IN_BACKGROUND + clutter, rng)
-            _save(image, Path(folder, "background", split, f"clutter_{number:03}.png"))
+            path_of_clutter = Path(folder, "background", split, f"clutter_{number:03}.png")
+            save_toy(image, path_of_clutter, overwrite)
     columns = ["path", "split", "label", "x", "y", "left", "top", "width", "height"]
     return pd.DataFrame(rows, columns=columns)
 
@@ -108,7 +113,7 @@ def draw_clutter(image: Image.Image, count: int, rng: np.random.Generator) -> No
         pen.stamp(image, (x, y), tilt=rng.uniform(0, 360))
 
 
-def _save(image: Image.Image, path: Path) -> str:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path)
+def save_toy(image: Image.Image, path: Path, overwrite: bool) -> str:
+    path.expanduser().parent.mkdir(parents=True, exist_ok=True)
+    write_png(image, path, "toy picture", overwrite)
     return str(path)

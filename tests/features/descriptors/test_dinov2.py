@@ -9,6 +9,9 @@ from sklearn.preprocessing import normalize
 
 from sharedparts.features import Dinov2, Vocabulary
 from sharedparts.features.descriptors import dinov2
+from sharedparts.features.descriptors.kinds import to_settings
+from sharedparts.inputs.data import Reader
+from sharedparts.model import Corpus
 
 WIDTH, HEADS, LAYERS, SIDE = 8, 2, 2, 3
 
@@ -135,12 +138,22 @@ def test_the_published_network_tells_similar_animals_apart_from_two_photos(real_
 def test_a_download_is_pinned_and_checked(network, draw, monkeypatch):
     asked = []
 
-    def download(source, name, revision):
-        asked.append(revision)
+    def download(source, name, revision, force_download):
+        asked.append((revision, force_download))
         return network[0] / name
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     dinov2._load.cache_clear()
     with pytest.raises(OSError, match="is not the published file"):
         Dinov2()(draw())
-    assert set(asked) == {dinov2.PINNED[Dinov2.source][0]}
+    assert asked == [(dinov2.PINNED[Dinov2.source][0], again) for again in (False, True)]
+
+
+def test_a_corpus_that_was_split_after_extraction_is_refused():
+    vocabulary = Vocabulary.restore(
+        {"features": to_settings(Dinov2()), "random_state": 0}, np.eye(4)
+    )
+    corpus = Corpus.from_arrays([[0, 1], [2, 3]], np.zeros((2, 2, 2)), vocabulary=vocabulary)
+    assert len(Reader(False, False).in_words_of(corpus, corpus[1])) == 1
+    with pytest.raises(ValueError, match="split the photos before"):
+        Reader(False, False).in_words_of(corpus[0], corpus[1])

@@ -5,7 +5,11 @@ from scipy.special import logsumexp
 
 from sharedparts.model import Corpus, log_likelihood, simulate
 from sharedparts.model.parameters import Parameters
+from sharedparts.model.scoring.contenders import contenders
+from sharedparts.model.scoring.replicates import log_mean_exp, standard_error
+from sharedparts.model.scoring.scorer import Scorer
 from sharedparts.model.scoring.stock import score_states
+from sharedparts.model.structure import Structure
 
 CORPUS, TRUTH = simulate(images_per_category=2, features_per_image=50)
 TRUTH.pop("assignments")
@@ -138,3 +142,31 @@ def test_a_wrong_method_or_vocabulary_is_refused():
         log_likelihood(CORPUS, TRUTH, method="mode")
     with pytest.raises(ValueError, match="corpus has 2 words, but the model has 12"):
         log_likelihood(Corpus.from_arrays([[1]], [[(0, 0)]]), TRUTH)
+
+
+def test_small_images_with_several_modes_are_scored_within_their_errors():
+    sizes = {"features_per_image": 4, "images_per_category": 20, "num_words": 3, "num_parts": 4}
+    corpus, truth = simulate(**sizes, part_sd=0.3, reference_sd=1)
+    states = Parameters.of_stock_sites({name: value[None] for name, value in truth.items()})
+    line = np.linspace(-6, 6, 161)
+    grid = np.dstack(np.meshgrid(line, line)).reshape(-1, 2)
+    expected = [
+        logsumexp(integrand(corpus[m], truth, 0, grid)) + 2 * np.log(0.075) for m in range(60)
+    ]
+    rough, sampled = (
+        score_states(corpus, states, np.zeros((60, 1), int), sampled_up_to=most)[0][:, 0, 0]
+        for most in (0, 4)
+    )
+    gaps = np.abs(log_mean_exp(sampled) - expected)
+    assert np.abs(rough[:, 0] - expected).max() > 2 * gaps.max()
+    assert np.mean(gaps < 2 * standard_error(sampled)) > 0.85
+
+
+def test_skipping_hopeless_categories_changes_no_label():
+    corpus, truth = simulate(images_per_category=4, features_per_image=300)
+    sites = {name: np.stack([value] * 5) for name, value in truth.items()}
+    scorer = Scorer(Structure({}, 4), corpus, sites, Parameters.of_stock_sites(sites), None)
+    for test in corpus, corpus.subsample(features_per_image=12):
+        quick, full = (log_mean_exp(x) for x in (contenders(scorer, test), scorer.replicates(test)))
+        np.testing.assert_array_equal(quick.argmax(axis=1), full.argmax(axis=1))
+        assert np.isinf(quick).any()

@@ -239,3 +239,54 @@ def test_a_log_gets_only_the_ends_of_a_progress_bar(capsys):
             bar.last_print_t -= 1
             bar.update()
     assert capsys.readouterr().err.count("Working") == 2
+
+
+WRITERS = {
+    "demo -o out": "out/parts.png",
+    "extract TRAIN --words 5 -o out/a.nc": "out/a.nc",
+    "fit TRAIN -o out/a.nc": "out/a.nc",
+    "fit TRAIN -o out/b.nc": "out/b.nc.checkpoint",
+    "refine RUN -o out/a.nc": "out/a.nc",
+    "predict RUN PHOTO --csv out/a.csv": "out/a.csv",
+    "predict RUN PHOTO --explain out": "out/car_000.explained.png",
+    "compare TRAIN --plot out/a.svg": "out/a.svg",
+    "detect RUN PHOTO --coco out/a.json": "out/a.json",
+    "detect RUN PHOTO --draw out": "out/car_000.boxes.png",
+    "segment RUN PHOTO -o out": "out/car_000.png",
+    "maps RUN -o out": "out/density.png",
+    "report RUN -o out/a.html": "out/a.html",
+}
+
+
+def test_every_command_that_writes_is_listed():
+    commands = {each.callback.__name__ for each in cli.commands.app.registered_commands}
+    assert commands - {line.split()[0] for line in WRITERS} == {"evaluate"}
+
+
+@pytest.mark.parametrize("line", WRITERS)
+def test_a_foreign_file_is_left_untouched(command, run_file, toys, tmp_path, line):
+    photo, target = toys / "test/car/car_000.png", tmp_path / WRITERS[line]
+    target.parent.mkdir()
+    shutil.copy(photo, target)
+    places = {"TRAIN": toys / "train", "RUN": run_file, "PHOTO": photo}
+    status, _, errors = command(*(places.get(word, word) for word in line.split()))
+    assert (status, "would be overwritten" in errors) == (2, True)
+    assert target.read_bytes() == photo.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "line", [x for x in WRITERS if x.startswith(("extract", "predict", "detect"))]
+)
+def test_a_command_can_be_forced_and_then_repeated(command, run_file, toys, tmp_path, line):
+    (target := tmp_path / WRITERS[line]).parent.mkdir()
+    target.write_text("notes")
+    places = {"TRAIN": toys / "train/car", "RUN": run_file, "PHOTO": toys / "test/car/car_000.png"}
+    arguments = [places.get(word, word) for word in line.split()]
+    assert command(*arguments, "--force")[0] == command(*arguments)[0] == 0
+    assert target.read_bytes() != b"notes"
+
+
+def test_a_saved_file_does_not_name_the_working_folder(command, toys, tmp_path):
+    shutil.copytree(toys / "test/car", "photos/car")
+    assert command("extract", "photos", "-o", "corpus.nc", "--words", 5)[0] == 0
+    assert str(tmp_path).encode() not in (tmp_path / "corpus.nc").read_bytes()

@@ -7,7 +7,7 @@ from sharedparts.cli.demo import run_demo
 def test_the_demo_refuses_to_replace_a_users_file(tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text("mine")
-    with pytest.raises(FileExistsError, match="did not write"):
+    with pytest.raises(FileExistsError, match="would be overwritten"):
         run_demo(tmp_path)
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
 

@@ -91,12 +91,12 @@ def test_annotations_are_all_that_detection_needs(tmp_path):
         assert plots.part_patches(run).images
 
 
-def test_the_command_says_what_it_understood_and_warns_of_a_test_split(tmp_path, capsys):
+def test_the_command_says_what_it_understood_and_leaves_a_test_split_out(tmp_path, capsys):
     for split, count in ("train", 3), ("test", 2):
         table(discs(tmp_path / split, count, 0), tmp_path / "set" / split)
     arguments = ["fit", str(tmp_path / "set"), "-o", str(tmp_path / "a.nc"), "--words", "99999"]
     # So many words end the fit once the data has been read.
-    with pytest.warns(UserWarning, match="the split 'test', with 2 photos"):  # noqa: SIM117
+    with pytest.warns(UserWarning, match="2 photos in held-out splits"):  # noqa: SIM117
         with pytest.raises(ValueError, match="too few to learn"):
             app(arguments)
     said = capsys.readouterr().err

@@ -38,7 +38,9 @@ def reports(toy_run, quick, planted, tmp_path_factory):
     bare = as_one_category(toy_run.corpus_, UNLABELLED)
     write_report(SharedParts(12, **SETTINGS).fit(bare), folder / "unlabelled.html")
     train, held_out = (x.to_frame().rename(columns={"x": "east", "image": "plot"}) for x in planted)
-    table_run = quick(columns={"image": "plot", "position": ["east", "y"]}).fit(train)
+    table_run = quick(columns={"image": "plot", "position": ["east", "y"]})
+    with pytest.warns(UserWarning, match="not used"):
+        table_run.fit(train.assign(note="<b>"))
     write_report(table_run, folder / "points.html", test=held_out.assign(label="category 0"))
     return folder, run, test
 
@@ -81,7 +83,6 @@ def test_the_three_choices_are_independent_and_kept_in_the_address(visit, width)
     link.click()
     assert showing(page) == chosen
     assert 0 <= page.locator(f"#{chosen[0]} h3").bounding_box()["y"] < 700
-    page.click('.contents [href="#checks"]')
     assert showing(visit("many", width, "#" + page.url.split("#")[1])) == chosen
     page.reload()
     assert showing(page) == chosen
@@ -167,8 +168,7 @@ def test_every_ellipse_lies_within_its_drawing(visit):
         return [across - matrix.e, matrix.e + across - 300, down - matrix.f,
                 matrix.f + down - view.height];
     }))"""
-    for name in "many", "points":
-        assert -150 < visit(name).locator(".drawing ellipse").evaluate_all(reach) < 0
+    assert -150 < visit("many").locator(".drawing ellipse:not(.evidence)").evaluate_all(reach) < 0
 
 
 def test_a_page_leaves_out_what_does_not_apply(visit):
@@ -176,10 +176,89 @@ def test_a_page_leaves_out_what_does_not_apply(visit):
     assert not re.search(r"(?i)categor|no label|held-out|mistake", text)
     text = visit("points").inner_text("body")
     assert "east" in text
-    assert not re.search(r"(?i)photo|image|\bwords?\b", text)
+    assert not re.search(
+        r"(?i)photo|image|\bwords?\b", text + visit("points").text_content("#verdict")
+    )
 
 
 def test_without_scripts_it_is_a_document(visit):
     page = visit("many", 360, java_script_enabled=False)
     assert len(showing(page)) == 256 + 6 + 6
     assert not page.is_visible(".controls")
+
+
+@WIDTHS
+def test_a_table_opens_with_both_verdicts_its_warnings_and_the_maps(visit, width):
+    page = visit("points", width)
+    assert page.locator("h2").first.get_attribute("id") == "maps"
+    assert "checks of how much groups differ" in page.inner_text("#model-verdict")
+    assert "['note'] are not used" in page.inner_text("#warnings")
+    ticks = page.locator(".panels .drawing:has(.axis)").evaluate_all(
+        "all => all.map(x => [...x.querySelectorAll('.axis text')].map(y => y.textContent).join())"
+    )
+    assert len({*ticks[:7]}) == 1
+    assert ticks[0].count(",") >= 6
+
+
+@WIDTHS
+def test_the_reader_picks_two_categories_and_a_type(visit, width):
+    page = visit("points", width)
+
+    def difference():
+        picture = page.get_attribute("#difference image", "href")
+        return picture, page.get_attribute("#difference .outline", "d")
+
+    first, density = difference(), page.get_attribute("[data-category='0'] image", "href")
+    assert first[1].startswith("M")
+    page.select_option("[name=b]", "2")
+    assert page.inner_text("#difference h3") == "category 0 minus category 2"
+    assert (second := difference()) != first
+    page.select_option("[name=a]", "2")
+    page.select_option("[name=b]", "0")
+    assert (difference(), page.get_attribute("#difference", "class")) == (second, "reversed")
+    page.select_option("[name=only]", "3")
+    page.reload()
+    assert difference() != second
+    assert page.get_attribute("[data-category='0'] image", "href") != density
+
+
+def test_parts_are_filtered_by_type_and_mistakes_are_named(visit):
+    page = visit("points")
+    page.select_option("[name=type]", "1")
+    assert 0 < len(found := cards(page, "types")) < 4
+    assert all("1" in types.split() for types in found)
+    assert re.search(r"plot \d+, by \d+\.\d nats", page.inner_text('.picker [href="#mistake-0"]'))
+
+
+def test_back_returns_to_the_earlier_view(visit):
+    page = visit("many")
+    page.click('.contents [href="#checks"]')
+    page.go_back()
+    page.wait_for_function("scrollY < 300")
+    page.locator("#category-0 li a").first.click()
+    before = page.evaluate("history.length")
+    for _ in range(10):
+        page.keyboard.press("ArrowRight")
+    assert page.evaluate("history.length") == before
+    page.go_back()
+    page.wait_for_function(
+        "Math.abs(document.getElementById('category-0').getBoundingClientRect().y) < 700"
+    )
+
+
+def test_a_part_that_is_picked_by_keyboard_comes_into_view(visit):
+    page = visit("many", 390)
+    page.focus('.cards [href="#part-0"]')
+    page.evaluate(
+        "scrollBy(0, document.activeElement.getBoundingClientRect().bottom - innerHeight)"
+    )
+    page.keyboard.press("ArrowRight")
+    assert 0 < page.locator("#part-1 h3").bounding_box()["y"] < 500
+
+
+def test_a_mistake_shows_the_plain_photo_and_all_its_parts(visit):
+    panel = visit("many").locator("#mistake-0")
+    assert panel.locator(".plain image").evaluate("x => getComputedStyle(x).opacity") == "1"
+    assert panel.locator("ellipse").count() == panel.locator(".rows li").count() > 0
+    panel.locator("summary").first.click()
+    assert panel.locator("details a:visible").count() > 0

@@ -8,6 +8,7 @@ import pytest
 from altered_runs import ODD_NAMES, altered, with_photos_gone
 
 from sharedparts import evaluate, write_report
+from sharedparts.storage.files import stamp_of
 
 ALWAYS = {"traces", "examples", "words"}
 OF_TRAINING = ALWAYS | {"positions"}
@@ -94,9 +95,9 @@ def test_other_runs_get_the_sections_that_apply(quick, planted, tmp_path, settin
 
 
 def test_a_mistake_leaves_an_earlier_report_alone(toy_run, toys, tmp_path):
-    (tmp_path / "a.html").write_text("earlier")
+    (tmp_path / "a.html").write_text(earlier := stamp_of("report"))
     with pytest.raises(ValueError, match="test data as well as negatives"):
         write_report(toy_run, tmp_path / "a.html", negatives=toys / "background" / "test")
     with pytest.raises(FileNotFoundError, match="does not exist"):
         write_report(toy_run, tmp_path / "nowhere" / "a.html")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == [earlier]

@@ -11,9 +11,11 @@ import numpyro
 import pytest
 
 from sharedparts import SharedParts, evaluate, load, load_corpus
+from sharedparts.estimator import results_of
 from sharedparts.inference.gibbs.kernel import GibbsState
 from sharedparts.inference.gradient.svi import SVIState
 from sharedparts.model import shared_parts
+from sharedparts.model.scoring.scorer import averaged, every_category
 from sharedparts.storage.schema import STATE_NAMES, state_as_saved, state_as_used
 
 VERSION_1 = Path(__file__).parent / "version_1"
@@ -78,15 +80,21 @@ def test_a_run_of_each_algorithm_and_model_scores_as_before_and_saves_again(name
     for run in (load(path, model=model) for path in (path_of(name), tmp_path / "again.nc")):
         sums = {site: float(abs(x).sum()) for site, x in run.posterior_["posterior"].items()}
         assert sums == pytest.approx(expected["posterior sums"], rel=1e-5)
-        assert run.classes_.tolist() == expected["classes"]
+        assert list(run.corpus_.categories) == expected["classes"]
         assert run.diagnosis_.verdict == expected["verdict"]
         assert int(run.assignments_.sum()) == expected["sum of assignments"]
         # The release used other random numbers, so a score that needs any has Monte Carlo error.
         scores, errors = run.log_likelihood(test, return_error=True)
-        assert errors.any() == (stem in ("scaled", "scene"))
-        assert np.all(np.abs(scores - expected["log_likelihood"]) < 2e-3 + 5 * errors)
-        gaps = np.abs(run.predict_proba(test) - expected["probabilities"])
-        assert np.all(gaps < 1e-3 + errors.max(axis=1, keepdims=True))
+        scorer, order = results_of(run).scorer(), np.argsort(expected["classes"])
+        released = scores
+        if scorer.structure.scoring == "stock":  # The release left Laplace's error uncorrected.
+            released = averaged(scorer.by_state(test, every_category(test, len(order))))[:, order]
+            errors *= 0
+        gaps = released - np.array(expected["log_likelihood"])[:, order]
+        assert np.all(np.abs(gaps) < 2e-3 + 5 * errors)
+        allowed = 1e-3 + (errors + np.abs(scores - released)).max(axis=1, keepdims=True)
+        gaps = run.predict_proba(test) - np.array(expected["probabilities"])[:, order]
+        assert np.all(np.abs(gaps) < allowed)
         for field, value in expected.get("priors", {}).items():
             # The settings give the same priors too, so a refit is a fit of the same model.
             for priors in (run.priors_, run.priors.for_corpus(run.corpus_)):

@@ -1,7 +1,10 @@
 """Simulating replicated data from the model, for the predictive checks."""
 
+from collections.abc import Iterator
+
 import jax
 import numpy as np
+from numpyro import handlers
 from numpyro.infer import Predictive
 
 from sharedparts.inference.posterior.datatree import sites_in
@@ -12,10 +15,9 @@ from sharedparts.model.numerics.compilation import compiled
 from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.precision import precision
 from sharedparts.model.numerics.trees import take
-from sharedparts.plots.canvas import MissingModelError
 from sharedparts.runs.results import Results
 
-_FEATURES_PER_CATEGORY = 4000
+_WITHOUT_SITES = 100
 
 
 def spaced_draws(results: Results, chain: int, count: int) -> Draw:
@@ -29,23 +31,32 @@ def spaced_draws(results: Results, chain: int, count: int) -> Draw:
 
 def replicated(
     results: Results, categories: list[int], draws: Draw, *sites: str
-) -> tuple[Corpus, Draw]:
-    """Subsample the training features, and simulate the named sites for them at each draw."""
-    if results.task.model is None:
-        raise MissingModelError(
-            "Replicated data needs your own model, which is not saved with the run. Pass it "
-            "again: load(path, model=...)."
-        )
+) -> tuple[Corpus, Iterator[Draw]]:
+    """Return all the features of some categories, and their replicates one draw at a time."""
     call, scope = results.task.call(), results.structure.scope
-    images = np.bincount(call.corpus.category_index, minlength=call.corpus.num_categories)
-    most = _FEATURES_PER_CATEGORY // max(images[categories].max(), 1) + 1
-    corpus = call.corpus.subsample(features_per_image=most)
     # The images of other categories must stay, since the draws have sites for them.
-    is_shown = np.isin(corpus.category_index, categories)[corpus.image_index]
-    corpus = with_features(corpus, is_shown | (np.diff(corpus.image_index, prepend=-1) > 0))
-    with precision(results.float64):
-        made = simulated(call, corpus, draws, [scope + site for site in sites])
-    return corpus, {site: made[scope + site] for site in sites}
+    is_shown = np.isin(call.corpus.category_index, categories)[call.corpus.image_index]
+    corpus = with_features(
+        call.corpus, is_shown | (np.diff(call.corpus.image_index, prepend=-1) > 0)
+    )
+    blank = with_scales_of(call.corpus, corpus.without_observations())
+
+    def predict(corpus: Corpus, draw: Draw, key: jax.Array) -> Draw:
+        model = handlers.substitute(handlers.seed(call.run_on, key), draw)
+        trace = handlers.trace(model).get_trace(corpus)
+        return {site: trace[scope + site]["value"] for site in sites}
+
+    def replicates() -> Iterator[Draw]:
+        with precision(results.float64):
+            traced = Traced.of(predict, blank, take(draws, 0), np.zeros(2, np.uint32))
+        for number in range(len(next(iter(draws.values()), range(_WITHOUT_SITES)))):
+            with precision(results.float64):
+                made = _evaluated(
+                    traced, blank, take(draws, number), np.array([0, number], np.uint32)
+                )
+            yield jax.device_get(made)
+
+    return corpus, replicates()
 
 
 def simulated(
