@@ -118,7 +118,7 @@ def test_a_bad_frame_is_refused():
         Corpus.from_frame(frame)
     with pytest.raises(ValueError, match=r"lacks the columns \['y'\]"):
         Corpus.from_frame(frame.drop(columns="y"))
-    with pytest.raises(ValueError, match="Row 1 of the frame names no image"):
+    with pytest.raises(ValueError, match="row 1: its 'image' is missing"):
         Corpus.from_frame(frame.assign(image=["a", None]))
 
 

@@ -188,7 +188,7 @@ def test_a_copy_by_another_library_loads(saved, fitted, tmp_path):
 def test_only_a_run_replaces_a_run_and_it_keeps_its_mode(saved, fitted):
     saved.chmod(0o600)
     for write in (lambda: save_corpus(fitted.corpus_, saved), lambda: write_report(fitted, saved)):
-        with pytest.raises(FileExistsError, match="is not a corpus"):
+        with pytest.raises(FileExistsError, match="would be overwritten"):
             write()
     fitted.save(saved)
     assert saved.stat().st_mode & 0o777 == 0o600
