@@ -9,7 +9,7 @@ RUN := UV_PROJECT_ENVIRONMENT=$(VENV) $(UV) run --frozen --compile-bytecode --py
 demo: $(UV)
 	$(RUN) --no-dev sharedparts demo -o demo
 
-# Writes site/docs/index.html. A broken link is an error.
+# Writes site/index.html. A broken link is an error.
 docs: $(UV)
 	$(RUN) --group docs sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . site
 

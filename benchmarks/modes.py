@@ -50,6 +50,7 @@ def study(options):
     for rounds, seed in ((x, y) for x in options.rounds for y in options.seeds):
         settings = {"reference": options.reference, "num_chains": 4, "progress": False}
         began = time.process_time()
+        settings["model"] = "shared_parts"
         run = SharedParts(options.parts, search_rounds=rounds, random_state=seed, **settings)
         tree, seconds = run.fit(train).posterior_, time.process_time() - began
         diagnosis, fits = diagnose(tree), tree["sample_stats"]["feature_log_likelihood"]
@@ -78,7 +79,10 @@ def mixing():
     corpus = as_table(positions, np.zeros(4000, int))
     for kinds in planning._OVERRELAXED, ():
         planning._OVERRELAXED = kinds
-        run = SharedParts(2, reference=False, num_samples=4000, progress=False).fit(corpus)
+        run = SharedParts(
+            2, model="shared_parts", reference=False, num_samples=4000, progress=False
+        )
+        run.fit(corpus)
         weights = run.posterior_["posterior"]["part_weights"].values[:, :, 0, 0]
         began = time.process_time()
         run.fit(corpus)

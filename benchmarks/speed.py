@@ -26,9 +26,9 @@ from sharedparts.model.call import ModelCall
 GIBBS = ("blocked", "gibbs-em", "collapsed")
 
 
-def under_mcmc(name, corpus, num_parts, num_sweeps):
+def under_mcmc(name, corpus, num_parts, num_sweeps, model=shared_parts):
     """A function that continues a run. Jitting it spares `MCMC` from compiling at every call."""
-    kernel = algorithms()[name](shared_parts)
+    kernel = algorithms()[name](model)
     mcmc = MCMC(kernel, num_warmup=0, num_samples=num_sweeps, progress_bar=False)
     state = kernel.init(jax.random.key(0), 0, None, (corpus, num_parts), {})
 

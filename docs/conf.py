@@ -1,11 +1,14 @@
 """Sphinx's settings. The repository is the source folder, so links work there and on the site."""
 
 import re
+from importlib import metadata
+from pathlib import Path
 
 from docutils import nodes
 from latex2mathml.converter import convert
 
 project = "sharedparts"
+version = release = metadata.version(project)
 root_doc = "docs/index"
 include_patterns = [
     "README.md",
@@ -33,7 +36,7 @@ napoleon_attr_annotations = False  # Attributes' types would spell out jaxtyping
 strip_signature_backslash = True  # Without this, an attribute such as `centres_` loses its "_".
 
 html_theme = "furo"
-html_title = project
+html_title = f"{project} {version}"
 html_show_copyright = False
 html_static_path = ["static"]
 html_css_files = ["site.css"]
@@ -67,6 +70,14 @@ def write_display_math(translator, node):
     raise nodes.SkipNode
 
 
+def write_root_index(app, _):
+    """Lead from the site's root to the manual's first page."""
+    link = f"{root_doc}.html"
+    page = f'<meta http-equiv="refresh" content="0; url={link}"><a href="{link}">The manual</a>'
+    Path(app.outdir, "index.html").write_text(f"<!doctype html><title>{project}</title>{page}")
+
+
 def setup(app):
-    """Register the MathML renderer."""
+    """Register the MathML renderer and the root's index."""
+    app.connect("build-finished", write_root_index)
     app.add_html_math_renderer("mathml", (write_inline_math, None), (write_display_math, None))

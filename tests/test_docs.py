@@ -55,6 +55,13 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def test_the_gallery_shows_the_code_that_is_tested():
+    source = (ROOT / "tests/oracles/gallery.py").read_text("utf-8")
+    blocks = code_of(ROOT / "docs/gallery.md", "py")
+    assert len(blocks) > 10
+    assert [block for block in blocks if block not in source] == []
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

@@ -9,6 +9,7 @@ models.
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import gammaln
 from jaxtyping import Array, PRNGKeyArray
 
 from sharedparts.inference.adapter import ProgramKernel
@@ -16,6 +17,7 @@ from sharedparts.inference.gradient.preliminary_run import preliminary_run
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.model.call import Draw
+from sharedparts.model.factors import Dirichlet
 from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.moments import sum_by
 from sharedparts.model.structure import Structure
@@ -38,18 +40,43 @@ class GradientKernel(ProgramKernel):
             )
 
     def sites(self, problem: Problem, sample: Draw) -> Draw:
-        free = _moved(problem, sample, to_sites=True)
-        return problem.program.values({}, free, "continuous", "deterministic")
+        weights, free, _ = _unpacked(problem, sample)
+        return problem.program.values(weights, free, "continuous", "deterministic")
 
 
 def potential(problem: Problem, coordinates: Draw) -> Array:
     """Return the negative log density at the coordinates, with the assignments summed out."""
-    program, free = problem.program, _moved(problem, coordinates, to_sites=True)
-    values_of = program.at({}, free)
-    pairs = values_of([(x.log_prob, x.scale) for x in program.sites.values() if x.log_prob])
+    program, (weights, free, logs) = problem.program, _unpacked(problem, coordinates)
+    values_of = program.at(weights, free)
+    others = [x for name, x in program.sites.items() if x.log_prob and name not in logs]
+    pairs = values_of([(x.log_prob, x.scale) for x in others])
     terms = [log_prob if scale is None else log_prob * scale for log_prob, scale in pairs]
     terms += program.log_jacobians(values_of, free).values()
+    for name, own in logs.items():  # The log Jacobian is the sum of these logarithms.
+        alpha = jnp.broadcast_to(values_of(program.sites[name].form).concentration, own.shape)
+        terms += [alpha * own - gammaln(alpha), gammaln(alpha.sum(axis=-1))]
     return -sum((term.sum() for term in terms), jnp.zeros(()))
+
+
+def _unpacked(problem: Problem, coordinates: Draw) -> tuple[Draw, Draw, Draw]:
+    """Return the Dirichlet sites' values, the other sites' coordinates, and the values' logarithms.
+
+    This is NumPyro's stick-breaking transform, but in logarithms. Sparse weights underflow, and
+    their density would otherwise be flat or infinite from there on.
+    """
+    free, logs = dict(_moved(problem, coordinates, to_sites=True)), {}
+    for name in _dirichlet_sites(problem):
+        x = free.pop(name)
+        x, edge = x - jnp.log(jnp.arange(x.shape[-1], 0, -1)), jnp.zeros((*x.shape[:-1], 1))
+        left = jnp.concatenate([edge, jax.nn.log_sigmoid(-x).cumsum(axis=-1)], axis=-1)
+        logs[name] = left + jnp.concatenate([jax.nn.log_sigmoid(x), edge], axis=-1)
+    weights = {name: jnp.exp(x) + jnp.finfo(x.dtype).tiny ** 0.5 for name, x in logs.items()}
+    return weights, free, logs
+
+
+def _dirichlet_sites(problem: Problem) -> list[str]:
+    sites = problem.program.of_kind("continuous").items()
+    return [n for n, x in sites if isinstance(x.form, Dirichlet) and x.facts.support == "simplex"]
 
 
 def is_from_search(problem: Problem, given: Draw) -> bool:
@@ -78,7 +105,12 @@ def start(problem: Problem, key: PRNGKeyArray, given: Draw) -> tuple[Draw, Draw]
 def _as_coordinates(problem: Problem, point: Draw, draws: Draw) -> tuple[Draw, Draw]:
     """Convert a point to these coordinates, and estimate their variances from the draws."""
 
+    weights, float_type = point.keys() & _dirichlet_sites(problem), jnp.result_type(float)
+
     def converted(values: Draw) -> Draw:
+        # The inverse of stick breaking subtracts from 1, so it loses weights near rounding error.
+        raised = {name: values[name] + 64 * jnp.finfo(float_type).eps for name in weights}
+        values = values | {name: x / x.sum(axis=-1, keepdims=True) for name, x in raised.items()}
         return _moved(problem, problem.program.coordinates(values), to_sites=False)
 
     position = jax.tree.map(

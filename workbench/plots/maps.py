@@ -6,10 +6,12 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
+from contourpy import contour_generator
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
+from matplotlib.collections import LineCollection
+from matplotlib.colors import Normalize, PowerNorm
 
 from sharedparts.densities.population import Population, population_of
 from sharedparts.estimator import SharedParts, results_of
@@ -74,6 +76,11 @@ class Grid:
         found = population.densities(self._positions, self._axes, self._blur)
         return found.reshape(*found.shape[:3], *map(len, self.centres[::-1]))
 
+    def around(self, cells: np.ndarray) -> list[Any]:
+        """Return closed lines around the chosen cells, along the map's edge where they reach it."""
+        x, y = (np.pad(each, 1, "reflect", reflect_type="odd") for each in self.centres)
+        return [*contour_generator(x, y, np.pad(1.0 * cells, 1)).lines(0.5)]
+
 
 def density(
     run: SharedParts,
@@ -108,9 +115,10 @@ def density(
     grid, chosen = Grid(corpus, dims, at), category_numbers(corpus.categories, categories)
     panels = grid_axes(axes if ax is None else ax, len(chosen), *grid.plane.panel_size)
     means = grid.densities(population_of(results_of(run), word, cluster)).mean(axis=0)[chosen, 0]
-    colours = ScalarMappable(Normalize(0, top := brightest(means)), colormaps["YlOrRd"])
+    # A square root keeps a diffuse category visible beside a concentrated one.
+    colours = ScalarMappable(PowerNorm(0.5, 0, brightest(means)), colormaps["YlOrRd"])
     for panel, category, mean in zip(panels, chosen, means, strict=True):
-        _paint(panel, grid, colours, mean, np.clip(5 * mean / top, 0, 0.85))
+        _paint(panel, grid, colours, mean, np.clip(2.5 * colours.norm(mean) - 0.1, 0, 0.85))
         label = corpus.categories[category]
         title = "" if label == UNLABELLED else shortened(label)
         literal(panel.set_title(_title(title, word, grid), size="medium"))
@@ -196,9 +204,8 @@ def _paint(
             pixels, extent=(*grid.box.T.ravel(),), aspect=ax.get_aspect(), zorder=1.5, **style
         )
         for sign, colour in {1: "#67001f", -1: "#053061"}.items():
-            if signs is not None and (signs == sign).any():
-                region = 1.0 * (signs == sign)
-                ax.contour(*grid.centres, region, [0.5], colors=colour, linewidths=0.8)
+            if signs is not None and (lines := grid.around(signs == sign)):
+                ax.add_collection(LineCollection(lines, colors=colour, linewidths=0.8), False)
 
 
 def _title(subject: str, word: Any, grid: Grid) -> str:

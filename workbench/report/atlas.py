@@ -6,7 +6,6 @@ import itertools
 from typing import Any
 
 import numpy as np
-from contourpy import contour_generator
 from matplotlib import colormaps
 from matplotlib.colors import LinearSegmentedColormap
 from PIL import Image
@@ -64,18 +63,14 @@ class Atlas:
         }
         for word, own in by_type.items():
             key, means = f"{len(self.views)}/{word}/", own.mean(axis=0)
-            top = brightest(means)
             for category, mean in zip(self.categories, means, strict=True):
+                top = brightest(mean)
                 self.maps[f"{key}{category}"] = [_picture(mean / top, _SEQUENTIAL), f"{top:.2g}"]
             for (m, a), (n, b) in itertools.combinations(enumerate(self.categories), 2):
                 gap, signs = contrast(own[:, m], own[:, n])
                 top = brightest(gap)
                 levels = (gap / top).clip(-1, 1) * np.where(signs, 1, 0.4)
-                outlines = (
-                    contour_generator(grid.centres[0], grid.centres[1], 1.0 * (signs == x))
-                    for x in (1, -1)
-                )
-                outline = "".join(drawing.line(x) for each in outlines for x in each.lines(0.5))
+                outline = "".join(drawing.line(x) for s in (1, -1) for x in grid.around(signs == s))
                 self.maps[f"{key}{a}-{b}"] = [
                     _picture((1 + levels) / 2, _DIVERGING),
                     f"{top:.2g}",

@@ -7,10 +7,12 @@ import arviz_stats
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import pytest
 from arviz_stats.base import array_stats
 from numpyro.infer import MCMC, NUTS, init_to_value
+from scipy import stats
 
 from sharedparts.inference import (
     BlockedGibbs,
@@ -144,6 +146,31 @@ def test_coordinates_are_invertible_with_a_unit_jacobian(model):
 
     np.testing.assert_allclose(matrix(True) @ matrix(False), np.eye(len(flat)), atol=1e-5)
     np.testing.assert_allclose(abs(np.linalg.det(matrix(True))), 1, rtol=1e-4)
+
+
+def test_sparse_weights_keep_their_density_where_they_underflow():
+    alpha = np.array([2.0, 0.001, 0.002, 0.004])
+
+    def prior_only(corpus):
+        numpyro.sample("weights", dist.Dirichlet(alpha))
+
+    with jax.enable_x64():
+        call = ModelCall(prior_only, (CORPUS,), {})
+        problem = read_problem(call, read_structure(call))
+
+        def log_density(x):
+            return -coordinates.potential(problem, {"weights": np.array(x)})
+
+        x, transform = np.array([0.3, -1.0, 2.0]), dist.transforms.StickBreakingTransform()
+        expected = stats.dirichlet(alpha).logpdf(transform(x))
+        assert log_density(x) == pytest.approx(
+            expected + transform.log_abs_det_jacobian(x, transform(x))
+        )
+        # Far out, a weight's logarithm has an exponential tail whose rate is its concentration.
+        assert log_density([0, -2e3, 0]) - log_density([0, -3e3, 0]) == pytest.approx(1)
+        assert log_density([2e3, 0, 0]) - log_density([3e3, 0, 0]) == pytest.approx(7)
+        corner = {"weights": np.array([1, 1e-300, 1e-30, 1e-300])}
+        assert abs(coordinates.start(problem, jax.random.key(0), corner)[0]["weights"]).max() < 40
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter of Pareto")
