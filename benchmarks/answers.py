@@ -99,7 +99,7 @@ def sweep():
     train = frames_of("peaks")[0]
     corpus = Corpus.from_frame(train, **columns_of("peaks"))
     contenders = {
-        "ours": under_mcmc("blocked", corpus, 32, 20, varying_weights),
+        "ours": under_mcmc("blocked", corpus, 32, 20, varying_weights, num_warmup=200),
         "GC-LDA": (partial(baselines.GCLDA(train, 32).sweep, 20), 20 * len(train)),
     }
     ours, theirs = map(np.median, race(contenders, 11).values())

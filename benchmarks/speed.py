@@ -26,11 +26,11 @@ from sharedparts.model.call import ModelCall
 GIBBS = ("blocked", "gibbs-em", "collapsed")
 
 
-def under_mcmc(name, corpus, num_parts, num_sweeps, model=shared_parts):
+def under_mcmc(name, corpus, num_parts, num_sweeps, model=shared_parts, num_warmup=0):
     """A function that continues a run. Jitting it spares `MCMC` from compiling at every call."""
-    kernel = algorithms()[name](model)
+    kernel = algorithms()[name](model, search_rounds=0)
     mcmc = MCMC(kernel, num_warmup=0, num_samples=num_sweeps, progress_bar=False)
-    state = kernel.init(jax.random.key(0), 0, None, (corpus, num_parts), {})
+    state = kernel.init(jax.random.key(0), num_warmup, None, (corpus, num_parts), {})
 
     @jax.jit
     def resume(state):
@@ -44,6 +44,8 @@ def under_mcmc(name, corpus, num_parts, num_sweeps, model=shared_parts):
         nonlocal state
         state, *_ = jax.block_until_ready(resume(state))
 
+    for _ in range(num_warmup // num_sweeps):
+        advance()
     sizes = resume.memory_analysis()
     advance.memory = sum(
         getattr(sizes, f"{x}_size_in_bytes") for x in ("argument", "output", "temp")

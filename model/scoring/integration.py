@@ -304,7 +304,7 @@ class _Integrand:
             lambda tile: at_points(partial(ratios, tile)),
             self.tiles,
             keys[0],
-            effort * (_NUM_PARTICLES if len(self.centre) else self.tiles.size // 32),
+            effort * _NUM_PARTICLES,
         )
         values = self._values(best)
         values[urn] = mean.reshape(values[urn].shape)

@@ -34,7 +34,7 @@ from sharedparts.model.scoring.new_images import one_image_program
 from sharedparts.model.scoring.placement import Tiles
 
 _STRIDE = 8  # Resampling costs more than a step, so it is done once per this many features.
-_LOOK_AHEAD_ITERATIONS = 6
+_LOOK_AHEAD_ITERATIONS = 12
 # An entry that the look-ahead overlooks is rarely tried, which gives the estimate a heavy tail and
 # makes its error look small. This pseudocount keeps every plausible entry in play.
 _DEFENSIVE = 0.2

@@ -1,6 +1,7 @@
 """The half of a table's verdict that says whether the model allows for how its groups differ."""
 
 import numpy as np
+from scipy import stats
 
 from sharedparts.inference.posterior.datatree import parameters_in, sites_in
 from sharedparts.recognition.group_variation import variation_of
@@ -28,7 +29,8 @@ def model_verdict(results: Results) -> tuple[bool | None, list[str]]:
         ]
     if (width := relative_width(results)) < _NARROWEST:
         notes += [
-            f"The intervals of the categories' weights are only {width:.2f} times as wide as the "
+            f"The intervals of the categories' weights are at most {width:.2f} times as wide as "
+            "the "
             "differences between groups warrant, so do not report them, or those of a covariate's "
             "effect."
         ]
@@ -52,6 +54,7 @@ def relative_width(results: Results) -> float:
     """Return the weights' posterior standard deviation over the standard error between groups.
 
     It is the lower quartile over the categories and their parts, or NaN if it cannot be measured.
+    With few groups the standard error is itself uncertain, so its lower 90% limit is taken.
     """
     corpus, structure, chain = results.task.corpus, results.structure, results.best_chain
     # A site of that name is what a user would report, whatever the mixture's own weights are.
@@ -69,7 +72,8 @@ def relative_width(results: Results) -> float:
     for category, sds in enumerate(weights[chain].std(axis=0)):
         own = shares[(corpus.category_index == category) & (corpus.lengths > 0)]
         if len(own) >= _FEWEST_GROUPS:
-            errors = own.std(axis=0, ddof=1) / np.sqrt(len(own))
+            dof = len(own) - 1
+            errors = own.std(axis=0, ddof=1) * np.sqrt(dof / stats.chi2.isf(0.1, dof) / len(own))
             counted = (own.mean(axis=0) > _LEAST_WEIGHT) & (errors > 0)
             ratios += [*(sds[counted] / errors[counted])]
     return float(np.quantile(ratios, 0.25)) if ratios else np.nan

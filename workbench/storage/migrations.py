@@ -108,7 +108,9 @@ def _from_version_3(tree: xr.DataTree) -> xr.DataTree:
             if "image" in tree[group].dims:
                 tree[group] = tree[group].to_dataset().assign_coords(image=names)
     elif tree.attrs["sharedparts_file"] == "checkpoint":
-        settings = _with_own_reference(json.loads(tree.attrs["settings"])) | added
+        settings = json.loads(tree.attrs["settings"]) | added
+        # True was the default. For a user's own model, the signature reveals any difference.
+        settings["reference"] = None if settings["reference"] else False
         settings["priors"] = _without(_PRIORS_OF_VERSION_3, settings["priors"] or {})
         tree.attrs |= {"settings": json.dumps(settings), "planned_samples": settings["num_samples"]}
     return tree

@@ -65,7 +65,7 @@ def test_scores_are_right_and_their_errors_are_honest(edits):
 def test_errors_that_matter_are_warned_of():
     noise = np.random.default_rng(0).normal(size=(1, 2, 16))
     close, apart = (noise / 4 + np.array([[0], [gap]]) for gap in (0.01, 5))
-    with pytest.warns(UserWarning, match="could change the label of 1 of the 1 images"):
+    with pytest.warns(UserWarning, match="could change the label in 1 of 1 cases"):
         pooled(close, for_labels=True)
     with pytest.warns(UserWarning, match="errors exceed"):
         pooled(6 * noise)

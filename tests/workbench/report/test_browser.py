@@ -32,7 +32,7 @@ def reports(toy_run, quick, planted, tmp_path_factory):
     run = SharedParts(256, **SETTINGS).fit(toy_run.corpus_)
     run = altered(run, categories=(*ODD_NAMES[:-1], "w" * 80))
     test = run.corpus_[::8]
-    predicted = run.log_likelihood(test).argmax(axis=1).astype(np.int32)
+    predicted = np.array([*map(run.corpus_.categories.index, run.predict(test))], np.int32)
     test = dataclasses.replace(test, category_index=(predicted + 1) % 6)
     write_report(run, folder / "many.html", test=test)
     bare = as_one_category(toy_run.corpus_, UNLABELLED)
@@ -136,7 +136,8 @@ def test_parts_are_sorted_and_filtered_and_their_counts_match_their_tables(visit
 def test_a_mistake_adds_up_to_the_margin_between_its_two_labels(visit, reports):
     (_, run, test), page = reports, visit("many")
     scores = run.log_likelihood(test)
-    margins = scores.max(axis=1) - scores[np.arange(len(test)), test.category_index]
+    truth = np.searchsorted(run.classes_, test.labels)
+    margins = scores.max(axis=1) - scores[np.arange(len(test)), truth]
     found = []
     for panel in page.locator("[id^=mistake-]").all():
         *terms, margin = map(float, panel.locator(".sum tr > :last-child").all_text_contents()[1:])
