@@ -1,6 +1,6 @@
 """What `refine` reaches on real data. Name one or more studies.
 
-football: Four models of the football events, refined with the defaults.
+football: The default fit to the football events, refined with the defaults.
 birds, caltech: The birds' 16 descriptor parts, and caltech16 with 32 parts.
 mixing: The smallest ESS per CPU second within a mode, with and without the shift of one category.
 """
@@ -13,9 +13,8 @@ from pathlib import Path
 
 import arviz_stats
 import numpy as np
-import pandas as pd
-import scores
 from caltech import folder
+from real_tables import columns_of, frames_of
 from sklearn.metrics import balanced_accuracy_score
 
 from sharedparts import SharedParts
@@ -25,18 +24,19 @@ from sharedparts.fitting.assembly import assemble
 from sharedparts.inference import BlockedGibbs, register
 from sharedparts.model import Corpus
 from sharedparts.model.matching import matched
-from sharedparts.model.scoring.scorer import averaged, every_category
 
 
 def fits(run):
     return run.posterior_["sample_stats"]["feature_log_likelihood"].mean("draw").values
 
 
-def report(name, run, test=None, means="part_mean"):
+def report(name, run, test=None):
     began = time.monotonic()
     refined = run.refine(time_budget=600)
     seconds, posterior = time.monotonic() - began, refined.posterior_["posterior"].to_dataset()
-    r_hat, ess = (f(posterior[[means]])[means] for f in (arviz_stats.rhat, arviz_stats.ess))
+    r_hat, ess = (
+        f(posterior[["part_mean"]])["part_mean"] for f in (arviz_stats.rhat, arviz_stats.ess)
+    )
     print(
         f"{name}: {refined.diagnosis_.verdict} after {seconds:.0f} s and {refined.num_warmup} + "
         f"{refined.num_samples} sweeps. The means' R-hat is {float(r_hat.max()):.2f}, and their "
@@ -46,42 +46,17 @@ def report(name, run, test=None, means="part_mean"):
         flush=True,
     )
     if test is not None:
-        choices, own = every_category(test, test.num_categories), test.category_index
-        by_state = results_of(run).scorer().by_state(test, choices)
-        best = by_state[:, run.diagnosis_.best_chain :: run.num_chains]
-        rows = {"pooled": averaged(by_state), "best chain": averaged(best)}
-        for row, found in (rows | {"refined": refined.log_likelihood(test)}).items():
+        own = test.category_index
+        for row, each in {"pooled": run, "refined": refined}.items():
+            found = each.log_likelihood(test)
             held_out = found[np.arange(len(test)), own].sum() / test.num_features
             accuracy = balanced_accuracy_score(own, found.argmax(axis=1))
             print(f"    {row}: held out {held_out:.3f}, accuracy {accuracy:.3f}", flush=True)
 
 
-def football_tables():
-    """The test table, without any type that the training one lacks."""
-    tables, columns = (
-        Path(os.environ["SHAREDPARTS_DATA"], "football"),
-        ["group", "type", "category"],
-    )
-    frames = (pd.read_csv(tables / f"{x}.csv")[[*columns, "x", "y"]] for x in ("train", "test"))
-    train, test = (
-        Corpus.from_frame(x, image="group", word="type", label="category") for x in frames
-    )
-    return train, matched(test, train)
-
-
 def football():
-    train, test = football_tables()
-    for name, settings in {
-        "10 aligned parts": {"reference": False},
-        "10 parts with weights per image": {"model": scores.own_weights},
-        "10 parts with reference positions": {},
-        "20 aligned parts": {"num_parts": 20, "reference": False},
-    }.items():
-        short = {"num_warmup": 100, "num_samples": 100, "search_rounds": 0, "progress": False}
-        short["inference"] = "auto" if "model" in settings else "gibbs-em"
-        run = SharedParts(**{"num_parts": 10} | short | settings)
-        own = "model" in settings
-        report(name, run.fit(train), None if own else test, "mean" if own else "part_mean")
+    train, test = (Corpus.from_frame(x, **columns_of("football")) for x in frames_of("football"))
+    report("football", SharedParts(progress=False).fit(train), matched(test, train))
 
 
 def birds():
@@ -105,7 +80,8 @@ def mixing():
     Now and then a chain leaves it, so each chain is measured by itself, and the median is taken.
     """
     register("without the shift", WithoutCategoryShift)
-    run = SharedParts(10, num_chains=4, progress=False).fit(football_tables()[0])
+    run = SharedParts(10, model="shared_parts", columns=columns_of("football"), progress=False)
+    run.fit(frames_of("football")[0])
     results = results_of(run.refine())
     for name in ("without the shift", "blocked"):
         task = results.task.with_settings(inference=name, num_chains=5, num_samples=7000)

@@ -74,9 +74,18 @@ def test_scores_are_the_models_own(run, corpora):
 def test_what_cannot_be_done_is_refused(run):
     with pytest.raises(ValueError, match="not this edited model's"):
         run.detect("anything.png")
-    new = Corpus.from_arrays([[0]], [[(0, 0)]], ["new"])
-    with pytest.raises(ValueError, match="old and the new images together"):
-        run.add_categories(new.with_covariates(time=[0.0]))
+
+
+def test_a_copy_of_a_category_gets_that_categorys_weights(run):
+    first = run.corpus_[run.corpus_.category_index == 0]
+    copy = Corpus.from_arrays(
+        *(np.split(x, first.offsets[1:-1]) for x in (first.words, first.positions)),
+        ["copy"] * len(first),
+        first.num_words,
+    )
+    more = run.add_categories(copy.with_covariates(time=first.covariates["time"]))
+    weights = more.posterior_["posterior"]["weights"].mean(["chain", "draw"])
+    np.testing.assert_allclose(weights.sel(category="copy"), weights[0], atol=0.03)
 
 
 def test_a_saved_run_needs_its_own_function_and_then_goes_on(run, quick, corpora, tmp_path):
