@@ -124,7 +124,8 @@ def test_chains_that_part_are_restarted_and_a_spent_budget_is_admitted(unequal, 
     assert unequal.refine().diagnosis_.verdict == "converged within one mode"
     assert rounds == [(0, 500), (0, 1000)]
     rounds.clear()
-    assert "They began together" in unequal.refine(time_budget=0).diagnosis_.message
+    message = unequal.refine(time_budget=0).diagnosis_.message
+    assert "They began together" in " ".join(message.split())
     assert len(rounds) == 1
 
 
