@@ -99,7 +99,7 @@ class Info(NamedTuple):
 class Move:
     """One update within a Gibbs sweep, which must leave the posterior invariant.
 
-    Pass your own moves to `BlockedGibbs`. docs/architecture.md shows how to write and test one.
+    Pass your own moves to `BlockedGibbs`. The manual's page on architecture has an example.
 
     Attributes:
         name: A short description, which `describe_moves` shows.

@@ -57,9 +57,8 @@ class Elliptical:
         )
         tables: list[Rows] = [means, shapes]
         if (dof := self.dof) is not None:
-            half = dof.values / 2
-            gain = gammaln(half + size / 2) - gammaln(half) - size / 2 * jnp.log(half)
-            tables.append(Rows((1 / dof.values, half + size / 2, gain), dof.owner))
+            tails = 1 / dof.values, (dof.values + size) / 2, _log_peak_ratio(dof.values, size)
+            tables.append(Rows(tails, dof.owner))
 
         def of_entries(position: Array, entries: list[Any]) -> Array:
             mean, (precision, log_peak), *tails, _ = entries
@@ -242,6 +241,23 @@ def unexpanded(distribution: dist.Distribution) -> dist.Distribution:
     return distribution
 
 
+def _log_peak_ratio(dof: Any, size: int) -> Array:
+    """Return the log of a Student-t's peak density over that of the matching Gaussian.
+
+    For many degrees of freedom, the two gamma functions cancel to less than their rounding error. A
+    sampler would climb that noise, so Stirling's series takes over.
+    """
+    half, step = jnp.asarray(dof, float) / 2, size / 2
+    few, many = jnp.minimum(half, 9), jnp.maximum(half, 7)
+
+    def remainder(x: Array) -> Array:
+        return (1 / 12 - (1 / 360 - 1 / 1260 / x**2) / x**2) / x
+
+    series = (many + step - 0.5) * jnp.log1p(step / many) - step
+    series += remainder(many + step) - remainder(many)
+    return jnp.where(half < 8, gammaln(few + step) - gammaln(few) - step * jnp.log(few), series)
+
+
 def _log_density(point: Array, is_one_part: bool, distribution: dist.Distribution) -> Array:
     """Return the log density of a point, which is −∞ outside the support.
 
@@ -254,6 +270,13 @@ def _log_density(point: Array, is_one_part: bool, distribution: dist.Distributio
         return sum(
             (_log_density(x, True, one) for x, one in zip(point, axes, strict=True)), jnp.zeros(())
         )
+    entry = unexpanded(distribution.base_dist if has_axes else distribution)
+    if type(entry) is dist.StudentT:
+        dof, z = entry.df, (point - entry.loc) / entry.scale
+        log_peak = _log_peak_ratio(dof, 1) - jnp.log(entry.scale * jnp.sqrt(2 * jnp.pi))
+        found = log_peak - (dof + 1) / 2 * jnp.log1p(z**2 * (1 / dof))
+        axes_of_event = tuple(range(-distribution.event_dim, 0))
+        return jnp.broadcast_to(found, distribution.shape()).sum(axes_of_event)
     # Without validation, NumPyro's `log_prob` can be finite outside the support.
     return jnp.where(distribution.support(point), distribution.log_prob(point), -jnp.inf)
 

@@ -24,7 +24,7 @@ class Priors:
     """The hyperparameters of a model, in the units of the corpus's positions.
 
     All arguments are optional keywords. A field that you leave out is None until `for_corpus`
-    fills in its default, which docs/model.md lists. The class is a JAX pytree.
+    fills in its default, which the manual's page on the model lists. The class is a JAX pytree.
 
     >>> Priors(alpha=0.5, part_cov_scale=[[4.0, 0.0], [0.0, 1.0]]).alpha
     0.5
@@ -37,8 +37,8 @@ class Priors:
         part_cov_dof: ν_p, the degrees of freedom of the inverse-Wishart prior on a part's
             covariance, in SciPy's convention.
         part_cov_scale: Δ_p, the scale matrix of that prior. A number means that multiple of the
-            identity. By default it is proportional to the variance of the positions. For a
-            table of points it is the corpus's `least_scatter`.
+            identity. By default it is proportional to the variance of the positions, or for a
+            table of points to the scatter of its tightest clusters.
         part_mean_strength: κ_p. The prior covariance of a part's mean is the part's covariance
             divided by this number.
         reference_cov_dof: ν_o, the degrees of freedom of the inverse-Wishart prior on the

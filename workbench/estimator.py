@@ -91,7 +91,7 @@ class SharedParts(Conventions):
 
     Args:
         num_parts: The number P of parts. For a table of points, None chooses the number with the
-            most evidence, as docs/algorithms.md explains. For other data it takes one per 200
+            most evidence, less a price per part. For other data it takes one per 200
             features, up to 256, and at least two per category, or 16 for a model of continuous
             descriptors. For "scene_parts" this is the number of parts per object.
         num_words: The number of visual words in the vocabulary that is learned from photos.
@@ -532,8 +532,8 @@ class SharedParts(Conventions):
             cluster: As in `share`.
 
         Returns:
-            The same draws as `share` gives, in the table's units, with the dimensions chain, draw,
-            category and point.
+            Draws that match those of `share`, per unit of the table's area or volume, with the
+            dimensions chain, draw, category and point.
         """
         return density_at(self._results, positions, word, cluster)
 

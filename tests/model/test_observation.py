@@ -106,3 +106,19 @@ def test_an_argument_of_the_wrong_shape_is_named(changed, message):
     arguments = {"weights": WEIGHTS[0], "appearance": dist.Categorical(WORDS[0])}
     with pytest.raises(ValueError, match=message):
         observe(CORPUS, **arguments | changed)
+
+
+@pytest.mark.parametrize("dof", [0.3, 5.0, 15.9, 16.0, 300.0, 2e7])
+def test_student_t_densities_are_accurate_for_any_degrees_of_freedom(dof):
+    def density(place):
+        def model():
+            observe(CORPUS, jnp.ones(1), dist.Categorical(WORDS[0, :1]), place)
+
+        return log_density(model, (), {}, {})[0] - np.log(WORDS[0, 0, CORPUS.words]).sum()
+
+    joint = dist.MultivariateStudentT(dof, jnp.zeros((1, 2)), np.linalg.cholesky(COV))
+    expected = stats.multivariate_t(np.zeros(2), COV, dof).logpdf(CORPUS.positions).sum()
+    assert density(joint) == pytest.approx(expected, abs=1e-4)
+    axes = dist.StudentT(dof, jnp.zeros((1, 2)), 0.7).to_event(1)
+    expected = stats.t(dof, 0, 0.7).logpdf(CORPUS.positions).sum()
+    assert density(axes) == pytest.approx(expected, abs=1e-4)

@@ -124,6 +124,16 @@ def student(corpus, num_parts, priors=None):
     )
 
 
+def student_table(corpus, num_parts, priors=None):
+    theta, words, mean, cov, _ = stock(corpus, num_parts, priors, reference=False)
+    dof = sample("dof", dist.LogNormal(jnp.log(6.0), 0.5))
+    with plate("category", corpus.num_categories):
+        concentration = sample("concentration", dist.LogNormal(2.5, 2))[corpus.category_index]
+    with plate("image", corpus.num_images):
+        own = sample("group_weights", dist.Dirichlet(concentration[:, None] * theta))
+    observe(corpus, own, words, dist.MultivariateStudentT(dof, mean, jnp.linalg.cholesky(cov)))
+
+
 def covariate(corpus, num_parts, priors=None):
     theta, words, mean, cov, r = stock(corpus, num_parts, priors)
     spread = sample("spread", dist.LogNormal(-0.5, 0.5))

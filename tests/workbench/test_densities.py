@@ -104,6 +104,7 @@ def test_intervals_of_the_bootstrap_cover_as_students_do(num_groups):
 def test_bad_questions_are_refused(run):
     for ask, message in [
         (lambda: run.share(lambda x: x > 3), "one Boolean per point"),
+        (lambda: run.share(lambda x: x["x"] > 3), "have no names"),
         (lambda: run.share((0, 3)), "must be a function"),
         (lambda: run.share(is_left, word="brief"), "no type 'brief'"),
         (lambda: run.share(is_left, cluster="x"), "columns that name the groups"),

@@ -42,7 +42,7 @@ def compare(
             fewer chains is repeated with other seeds while the time budget allows.
 
     Returns:
-        A table with one row per estimator. docs/comparing.md explains its columns, and
+        A table with one row per estimator. The manual explains its columns, and
         `plots.held_out_against_time` draws it.
 
     Example::

@@ -57,12 +57,12 @@ def _cluster_names(corpus: Corpus, cluster: Hashable | None) -> list[str]:
     """Name each group's cluster. A photo and its reflection have one name, and so one cluster."""
     columns = corpus.columns
     group = columns.group if columns else ()
-    if cluster is not None and cluster not in group:
+    others = [name for name in group if columns and name != columns.label]
+    if cluster is not None and cluster not in others:
         raise ValueError(
-            f"cluster must be one of the columns that name the groups, {list(group)}, not "
+            f"cluster must be one of the columns that name the groups, {others}, not "
             f"{cluster!r}. Name the groups by several columns, as in image=['subject', 'visit']."
         )
-    others = [name for name in group if columns and name != columns.label]
     if cluster is None and len(others) == 1:
         cluster = others[0]
     if cluster is None or columns is None:

@@ -314,11 +314,17 @@ def _drawn(
 
 def _inside(region: Region, points: np.ndarray) -> np.ndarray:
     flat = points.reshape(-1, points.shape[-1]).astype(float)
-    found = np.asarray(region(flat))
+    wanted = (
+        "A region must be a function from an array of positions (point × axis) to one Boolean per "
+        "point, such as lambda x: x[:, 0] > 50."
+    )
+    try:
+        found = np.asarray(region(flat))
+    except IndexError as error:
+        raise ValueError(f"{wanted} The axes are numbered from 0, and have no names.") from error
     if found.shape != (len(flat),) or found.dtype != bool:
         raise ValueError(
-            "A region must be a function from an array of positions (point × axis) to one Boolean "
-            f"per point, such as lambda x: x[:, 0] > 50. For {len(flat)} points, this one gave "
-            f"{found.dtype} values of the shape {found.shape}."
+            f"{wanted} For the shape {flat.shape}, this one gave {found.dtype} values of the shape "
+            f"{found.shape}."
         )
     return found.reshape(points.shape[:-1])

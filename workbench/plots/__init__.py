@@ -1,7 +1,7 @@
 """Plots of what a run has learned, and of how well it fits.
 
 Each function draws on the Matplotlib axes that you pass, or makes its own, and returns them. No
-function changes Matplotlib's settings or backend. See docs/plots.md.
+function changes Matplotlib's settings or backend.
 """
 
 from sharedparts.plots.chain_traces import traces

@@ -61,8 +61,9 @@ class Task:
         """Return the model with its arguments, after checking that a user's model is unchanged."""
         if self.model is None:
             raise ValueError(
-                f"This run was made with your own model ({self.recipe['model']}), which cannot be "
-                "saved in a file. Pass it again: load(path, model=...)."
+                f"This run was made with your own model ({self.recipe['model']}), whose code is "
+                "not "
+                "in the file. Pass it again, in Python: load(path, model=...)."
             )
         call = self._new_call(self.model)
         is_known = self.recipe["model"] in NAMED_MODELS or _traces_alike(call, self._call)
