@@ -37,6 +37,7 @@ def timed(function, *args):
 
 
 def in_a_new_process(function, *args):
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 

@@ -20,7 +20,7 @@ from sharedparts.model.program import mixture_at
 from sharedparts.model.scoring.integration import integrate_states
 from sharedparts.model.scoring.new_images import for_image, obstacle, one_image_program
 from sharedparts.model.scoring.planar import is_planar
-from sharedparts.model.scoring.replicates import log_mean_exp, pooled, standard_error
+from sharedparts.model.scoring.replicates import log_mean_exp, standard_error
 from sharedparts.model.scoring.stock import MANY_FEATURES, Method, score_states
 from sharedparts.model.structure import Structure
 
@@ -58,13 +58,10 @@ class Scorer:
             )
 
     def by_state(
-        self, corpus: Corpus, categories: Int[np.ndarray, "image choice"], thorough: bool = False
+        self, corpus: Corpus, categories: Int[np.ndarray, "image choice"]
     ) -> Float[np.ndarray, "image state choice"]:
         """Each image's log likelihood under each state, and under each category chosen for it."""
-        replicates = self.with_own_sites(corpus, categories, thorough=thorough)[0]
-        if thorough:
-            pooled(averaged(replicates))  # Warns of large errors.
-        return log_mean_exp(replicates)
+        return log_mean_exp(self.with_own_sites(corpus, categories, thorough=False)[0])
 
     def with_own_sites(
         self,

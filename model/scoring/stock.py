@@ -20,12 +20,15 @@ from sharedparts.model.parameters import Parameters
 from sharedparts.model.scoring.importance import NUM_REPLICATES, sampled_integral
 from sharedparts.model.scoring.laplace import FEW_FEATURES, NUM_STARTS, find_modes
 from sharedparts.model.scoring.placement import CategoryDensity, Tiles, for_each_image
+from sharedparts.model.scoring.replicates import log_mean_exp, standard_error
 
 Method = Literal["integral", "plug-in"]
 
 _ROOM, _ROOM_ENTRIES = 64, 2**20
 # A state whose score lies this many nats below another's adds nothing to their mean.
 _NEGLIGIBLE = 7
+# A score whose standard error exceeds this is sampled afresh, with several times the samples.
+_ROUGH, _NUM_REPEATS = 0.25, 8
 # Beyond this many features, Laplace's approximation is usually within 0.01 nats.
 MANY_FEATURES = 256
 
@@ -68,9 +71,10 @@ def score_states(
     def score(image: int) -> Float[np.ndarray, "state choice entry"]:
         tiles = tiles_of(image)
         cases = np.dstack(np.meshgrid(range(num_states), categories[image], indexing="ij"))
-        key = np.array([0, tiles.seed()], np.uint32)
+        seed = tiles.seed()
 
-        def run(is_chosen: np.ndarray, how: str) -> np.ndarray:
+        def run(is_chosen: np.ndarray, how: str, repeat: int = 0) -> np.ndarray:
+            key = np.array([repeat, seed], np.uint32)
             order = np.argsort(~is_chosen.ravel(), kind="stable")
             given = _flatten_and_pad(cases.reshape(-1, 1, 2)[order]), key
             with precision(float64):
@@ -85,6 +89,9 @@ def score_states(
         found = found[..., [0, 1, *[2] * (NUM_REPLICATES if is_sampled.any() else 1)]]
         if is_sampled[image]:
             found[is_chosen] = run(is_chosen, "sampled")
+            if (is_rough := standard_error(found[..., 2:]) > _ROUGH).any():
+                again = [run(is_rough, "sampled", 1 + x)[:, 2:] for x in range(_NUM_REPEATS)]
+                found[is_rough, 2:] = log_mean_exp(np.array(again), axis=0)
         return found
 
     found = for_each_image(score, len(corpus))

@@ -18,7 +18,8 @@ from sharedparts.model import Corpus
 from sharedparts.model.call import Draw
 from sharedparts.model.corpus import nouns_of
 from sharedparts.model.numerics.precision import precision
-from sharedparts.model.scoring.scorer import Scorer, every_category
+from sharedparts.model.scoring.replicates import log_mean_exp, pooled
+from sharedparts.model.scoring.scorer import Scorer, averaged, every_category
 from sharedparts.recognition.agreement import agreement_of
 from sharedparts.runs.results import Task
 
@@ -115,7 +116,10 @@ def _scores(
     with precision(chains.float64):
         parameters = parameters_of(call, structure, states)
         scorer = Scorer(structure, task.corpus, states, parameters, lambda: call)
-        return scorer.by_state(test, choices, thorough=every)
+        replicates = scorer.with_own_sites(test, choices, thorough=every)[0]
+    if every:  # Warn of large errors, but only in the scores that are reported.
+        pooled(averaged(replicates[np.arange(len(test)), :, test.category_index][:, :, None]))
+    return log_mean_exp(replicates)
 
 
 def _columns(task: Task, chains: Chains) -> dict[str, object]:

@@ -137,7 +137,7 @@ def _draw_parts(
             number = ax.text(x, y, str(part), ha="center", va="center", size=8, weight="bold")
             number.set(color=0.75 * colour, path_effects=halo, clip_on=True)
     share = weights[heaviest].sum()
-    caption = f"{count} of {len(weights)} parts, {share:.0%} of the weight ({state.caption})"
+    caption = f"{count} of {len(weights)} parts, {share:.0%} of the weight\n({state.caption})"
     if dashed := unstable[heaviest].sum():
         caption += f"\n{dashed} dashed: not in every chain"
     ax.set_xlabel(caption, size="small", color="0.35")
