@@ -275,8 +275,8 @@ def _log_density(point: Array, is_one_part: bool, distribution: dist.Distributio
         dof, z = entry.df, (point - entry.loc) / entry.scale
         log_peak = _log_peak_ratio(dof, 1) - jnp.log(entry.scale * jnp.sqrt(2 * jnp.pi))
         found = log_peak - (dof + 1) / 2 * jnp.log1p(z**2 * (1 / dof))
-        axes_of_event = tuple(range(-distribution.event_dim, 0))
-        return jnp.broadcast_to(found, distribution.shape()).sum(axes_of_event)
+        found, event_axes = jnp.broadcast_to(found, distribution.shape()), distribution.event_dim
+        return found.sum(tuple(range(-event_axes, 0))) if event_axes else found
     # Without validation, NumPyro's `log_prob` can be finite outside the support.
     return jnp.where(distribution.support(point), distribution.log_prob(point), -jnp.inf)
 

@@ -10,6 +10,7 @@ from numpyro.infer.util import log_density
 from scipy import stats
 
 from sharedparts.model import Corpus, observe, per_category
+from sharedparts.model.position_families import AnyFamily
 
 RNG = np.random.default_rng(0)
 CORPUS = Corpus.from_arrays(
@@ -122,3 +123,4 @@ def test_student_t_densities_are_accurate_for_any_degrees_of_freedom(dof):
     axes = dist.StudentT(dof, jnp.zeros((1, 2)), 0.7).to_event(1)
     expected = stats.t(dof, 0, 0.7).logpdf(CORPUS.positions).sum()
     assert density(axes) == pytest.approx(expected, abs=1e-4)
+    assert AnyFamily.of(axes, "all", 1).is_elementwise  # Otherwise a sweep is far slower.
