@@ -77,8 +77,8 @@ def keyed_results(run, data, rows):
     by_group = run.predict_proba(data, as_frame=True).assign(label=run.predict(data))
     by_group[["a", "b", "c"]] = run.log_likelihood(data)
     explained, imputed = run.explain(data), run.impute(data, "ill")
-    assert explained.index.equals(rows.index)
-    assert imputed.index.equals(rows.index)
+    for each in (explained, imputed):
+        pd.testing.assert_index_equal(each.index, rows.index, exact=False, check_names=False)
     by_point = rows.assign(**explained[["part", "evidence"]], p=imputed[1])
     return by_group.sort_index(), by_point.sort_values(["plot", "x", "y"], ignore_index=True)
 
