@@ -73,7 +73,10 @@ def test_the_installed_demo_recognises_and_locates_the_toys_and_can_be_run_again
             assert np.asarray(picture.convert("L")).std() > 10
     assert printed.splitlines()[-1].split()[0] == str(folder / "report.html")
 
-    (folder / "report.html").write_text("stale")
+    with (folder / "report.html").open("a") as report:  # It is still known as an earlier report.
+        report.write("stale")
     assert call(site / "bin" / "sharedparts", "demo", "-o", folder, **options) == printed
-    assert run.diagnosis_.verdict.capitalize() in (folder / "report.html").read_text("utf-8")
+    page = (folder / "report.html").read_text("utf-8")
+    assert run.diagnosis_.verdict.capitalize() in page
+    assert not page.endswith("stale")
     assert (folder / "notes.txt").read_text() == "mine"
