@@ -93,8 +93,7 @@ def masks_for(photos: Sequence[str], folder: Path) -> dict[str, Path]:
     if not pairs:
         raise ValueError(
             f"No picture in {folder} is named like a photo. Give each mask its photo's name, such "
-            "as "
-            f"{Path(photos[0]).stem}.png."
+            f"as {Path(photos[0]).stem}.png."
         )
     if unused := sorted({*files} - {*pairs.values()}):
         warnings.warn(

@@ -48,8 +48,7 @@ def read_listing(table: Path) -> pd.DataFrame:
     if not likeness(header := header_of(frame)):
         raise ValueError(
             f"{table} has no header with a path column, but has {header}. For photos, start it "
-            "with "
-            "the line path,label. For a table of points, name its columns with columns= or "
+            "with the line path,label. For a table of points, name its columns with columns= or "
             "--column."
         )
     return frame

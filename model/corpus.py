@@ -429,8 +429,8 @@ class Corpus:
         counts = [
             _counted(self.num_images, nouns.image),
             _counted(self.num_features, nouns.feature),
+            _counted(self.num_categories, "category", "categories"),
         ]
-        counts += [_counted(self.num_categories, "category").replace("ys", "ies")]
         return f"Corpus({', '.join(counts + held)})"
 
     def __getitem__(self, index: int | slice | ArrayLike) -> Corpus:
@@ -741,8 +741,8 @@ def has_types(corpus: Corpus) -> bool:
     return corpus.num_words > 1
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}" + "s" * (count != 1)
+def _counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {plural or noun + 's'}"
 
 
 def _covariates(names: Sequence[str], stated: Mapping[str, Any], is_table: bool) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sharedparts.model.numerics import matrices
+from sharedparts.model.numerics.families import stirling_remainder
 from sharedparts.model.numerics.graphs import Traced
 from sharedparts.model.numerics.loops import read
 from sharedparts.model.numerics.precision import log1p
@@ -250,11 +251,8 @@ def _log_peak_ratio(dof: Any, size: int) -> Array:
     half, step = jnp.asarray(dof, float) / 2, size / 2
     few, many = jnp.minimum(half, 9), jnp.maximum(half, 7)
 
-    def remainder(x: Array) -> Array:
-        return (1 / 12 - (1 / 360 - 1 / 1260 / x**2) / x**2) / x
-
     series = (many + step - 0.5) * jnp.log1p(step / many) - step
-    series += remainder(many + step) - remainder(many)
+    series += stirling_remainder(many + step) - stirling_remainder(many)
     return jnp.where(half < 8, gammaln(few + step) - gammaln(few) - step * jnp.log(few), series)
 
 

@@ -269,9 +269,8 @@ class SharedParts(Conventions):
         """
         run = dataclasses.replace(self)
         mirror = self._results.task.recipe["mirror"]
-        new = reader_of(self).in_words_of(
-            self.corpus_, for_use(self._open(data, True), True), mirror
-        )
+        source = for_use(self._open(data, labelled=True), training=True)
+        new = reader_of(self).in_words_of(self.corpus_, source, mirror)
         run._fitted = with_new_categories(self._results, new)
         return run
 
@@ -299,7 +298,7 @@ class SharedParts(Conventions):
         scores[undecided(scores, corpus)] = np.nan
         if abstain:
             scores[familiarity(self._results, corpus, scores) < limit] = np.nan
-        scores = _rows(source, corpus, scores[:, self._columns])
+        scores = _rows(source, corpus, scores[:, self._class_order])
         labels, skipped = self.classes_[scores.argmax(axis=1)], np.isnan(scores).any(axis=1)
         return np.where(skipped, np.array(None), labels) if skipped.any() else labels
 
@@ -319,7 +318,7 @@ class SharedParts(Conventions):
         """
         source = self._open(X, labelled=False)
         corpus = self._corpus(source)
-        scores = category_scores(self._results, corpus)[:, self._columns]
+        scores = category_scores(self._results, corpus)[:, self._class_order]
         rows = _rows(source, corpus, probabilities(self._results, corpus, scores, calibrated))
         if not as_frame:
             return rows
@@ -355,11 +354,11 @@ class SharedParts(Conventions):
         source = self._open(data, labelled=False)
         corpus = self._corpus(source)
         replicates = score_replicates(self._results, corpus, method)
-        scores = _rows(source, corpus, pooled(replicates)[:, self._columns])
+        scores = _rows(source, corpus, pooled(replicates)[:, self._class_order])
         if not return_error:
             return scores
         errors = score_errors(self._results, corpus, replicates, method)
-        return scores, _rows(source, corpus, errors[:, self._columns])
+        return scores, _rows(source, corpus, errors[:, self._class_order])
 
     def score(
         self,
@@ -689,7 +688,7 @@ class SharedParts(Conventions):
     @property
     def classes_(self) -> NDArray[Any]:
         """The categories, sorted, which is the order of the columns of scores."""
-        return np.asarray(self.corpus_.categories)[self._columns]
+        return np.asarray(self.corpus_.categories)[self._class_order]
 
     @property
     def corpus_(self) -> Corpus:
@@ -763,7 +762,7 @@ class SharedParts(Conventions):
         return self._fitted
 
     @property
-    def _columns(self) -> NDArray[np.intp]:
+    def _class_order(self) -> NDArray[np.intp]:
         """The index in `corpus_.categories` of each of the `classes_`."""
         return np.argsort(self.corpus_.categories)
 

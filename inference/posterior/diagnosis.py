@@ -182,9 +182,8 @@ def diagnosis_given(
         notes += [
             f"Two independent chains should give the same label to {_percent(agreement.chains)} of "
             f"new {nouns.image}s (95% interval {low} to {high}, from {agreement.num_images} "
-            "training "
-            f"{nouns.image}s). A new fit would change about {1 - agreement.fits:.0%} of the "
-            "pooled labels."
+            f"training {nouns.image}s). A new fit would change about {1 - agreement.fits:.0%} of "
+            "the pooled labels."
         ]
     if divergences and "diverged" not in cause:
         notes += [f"{divergences} transitions diverged."]

@@ -167,7 +167,8 @@ def with_groups(
     }
     if log_likelihood:
         # LDA predicts from its training images' weights, but here they are integrated out.
-        scored = dataclasses.replace(structure, scoring=structure.scoring.replace("lda", "model"))  # type: ignore[arg-type]
+        is_lda = structure.scoring == "lda"
+        scored = dataclasses.replace(structure, scoring="model") if is_lda else structure
         is_stock = scored.scoring == "stock"
         parameters = parameters_of(call, structure, flat) if is_stock else Parameters()
         scorer = Scorer(scored, corpus, flat, parameters, lambda: call)

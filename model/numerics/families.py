@@ -104,6 +104,11 @@ def dirichlet_log_evidence(concentration: Array, counts: Array, axis: int) -> Ar
     return (entries + gammaln(total) - gammaln(total + counts.sum(axis))).sum()
 
 
+def stirling_remainder(x: Array) -> Array:
+    """Return log Γ(x) minus Stirling's approximation, from three terms of its series."""
+    return (1 / 12 - (1 / 360 - 1 / 1260 / x**2) / x**2) / x
+
+
 @jax.custom_jvp
 def log_rising(start: Array, steps: Array) -> Array:
     """Return log Γ(start + steps) − log Γ(start), up to a term that depends only on `steps`.
@@ -116,12 +121,10 @@ def log_rising(start: Array, steps: Array) -> Array:
     low, count = start + 3, jnp.where(steps > 0, steps, 1)
     high = low + count
 
-    def remainder(x: Array) -> Array:
-        return (1 / 12 - (1 / 360 - 1 / 1260 / x**2) / x**2) / x
-
     stepped_over = math.prod((start + i) / (start + i + count) for i in range(3))
     found = (low - 0.5) * jnp.log1p(count / low) + count * jnp.log1p(low / count)
-    return jnp.where(steps > 0, found + jnp.log(stepped_over) + remainder(high) - remainder(low), 0)
+    found = found + jnp.log(stepped_over) + stirling_remainder(high) - stirling_remainder(low)
+    return jnp.where(steps > 0, found, 0)
 
 
 @log_rising.defjvp

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from sharedparts.model.numerics import streams
 from sharedparts.model.numerics.plane import Gaussian, Vector
 from sharedparts.model.numerics.trees import take
+from sharedparts.model.numerics.variates import pick_by_totals
 from sharedparts.model.scoring.laplace import FEW_FEATURES, Mode
 from sharedparts.model.scoring.placement import CategoryDensity, Tiles
 
@@ -45,11 +46,11 @@ def sampled_integral(
 
     def samples(uniforms: Float[Array, " 7"]) -> Float[Array, "sample 2"]:
         near, far = map(Vector.of, streams.normal_quantile(uniforms[:4].reshape(2, 2)))
-        centre, cov = take((modes.point, covs), _picked(shares, uniforms[4]))
+        centre, cov = take((modes.point, covs), pick_by_totals(shares, 1 - uniforms[4]))
         pairs = [(centre, cov.root_times(near))]
         if has_votes:
             voter = (uniforms[5] * num_voters).astype(int)
-            part = _picked(jax.nn.softmax(of_words[voter]), uniforms[6])
+            part = pick_by_totals(jax.nn.softmax(of_words[voter]), 1 - uniforms[6])
             mean, cov = take((density.mean, density.cov), part)
             pairs += [(take(voters, voter) - mean, cov.root_times(far))]
         return jnp.stack([x.array() for at, step in pairs for x in (at + step, at - step)])
@@ -68,7 +69,3 @@ def sampled_integral(
     totals = jax.lax.fori_loop(0, rounds, add_round, jnp.full((NUM_REPLICATES, 2), -jnp.inf))
     # The approximation integrates to 1, and dividing by its estimate cancels the votes' noise.
     return totals[:, 0] - totals[:, 1]
-
-
-def _picked(shares: Array, uniform: Array) -> Array:
-    return jnp.sum(shares.cumsum()[:-1] < uniform * shares.sum())

@@ -152,13 +152,14 @@ class Population:
         count = 2 ** int(np.ceil(np.log2(np.clip(largest, _FEWEST_POINTS, _MOST_POINTS))))
         count *= 1 if all(map(has_statistics, families)) else _MORE_IF_RANDOM
         grid = stats.qmc.Sobol(1 + corpus.num_axes, scramble=False).random(count)
+        grid = grid[grid[:, 0].argsort()]
         rng, masses = np.random.default_rng(_seed_of(self.results)), self.masses[:, :, 0]
         keys = rng.integers(2**32, size=(len(masses), 2), dtype=np.uint32)
         given = self.draws | {"<masses>": masses, "<key>": keys}
         size, found = 8 * max(_POINTS_PER_BATCH // (8 * count * corpus.num_categories), 1), []
         for first in range(0, len(masses), size):
             with precision(self.results.float64):
-                shared = self.problem, self.units, in_current_precision(grid[grid[:, 0].argsort()])
+                shared = self.problem, self.units, in_current_precision(grid)
                 batch = take(given, np.s_[first : first + size])
                 points, totals = at_each_draw(_points, batch, 1, *shared, work=_POINTS_PER_BATCH**2)
             inside = [_inside(region, points).mean(axis=-1) for region in regions]

@@ -103,18 +103,7 @@ class ChainView:
 
     @cached_property
     def _counts(self) -> Floats:
-        """The number of each image's features in each part."""
-        counts, assignments = (
-            np.zeros((len(self.corpus), self.structure.num_parts + 1)),
-            self.results.assignments,
-        )
-        if assignments is not None:
-            np.add.at(
-                counts,
-                (self.corpus.image_index, self.structure.part_of(assignments[self.chain])),
-                1,
-            )
-        return counts[:, :-1]
+        return self.results.part_counts(self.chain)
 
     @property
     def drawn_positions(self) -> Floats:

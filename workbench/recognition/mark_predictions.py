@@ -39,8 +39,9 @@ def predicted_mark(
     # The predictions use random numbers, which must not follow the order of the rows.
     images = np.argsort(np.array(corpus.names, object), kind="stable")
     moved = np.argsort(np.argsort(images)[corpus.image_index], kind="stable")
-    within = sorted_features(corpus[images])
-    ordered = with_observations_at(corpus[images], within)
+    by_name = corpus[images]
+    within = sorted_features(by_name)
+    ordered = with_observations_at(by_name, within)
     with precision(results.float64):
         scorer = results.scorer()
         results.task.call()  # This raises if the model is missing or has changed.

@@ -30,9 +30,8 @@ def model_verdict(results: Results) -> tuple[bool | None, list[str]]:
     if (width := relative_width(results)) < _NARROWEST:
         notes += [
             f"The intervals of the categories' weights are at most {width:.2f} times as wide as "
-            "the "
-            "differences between groups warrant, so do not report them, or those of a covariate's "
-            "effect."
+            "the differences between groups warrant, so do not report them, or those of a "
+            "covariate's effect."
         ]
     if not notes:
         passed = [f"The model passes all {len(rows)} checks of how much groups differ."]
@@ -66,9 +65,7 @@ def relative_width(results: Results) -> float:
         return np.nan
     if weights.shape[2:] != (corpus.num_categories, structure.num_parts) or weights.shape[1] < 20:
         return np.nan
-    counts = np.zeros((len(corpus), structure.num_parts + 1))
-    np.add.at(counts, (corpus.image_index, structure.part_of(results.assignments[chain])), 1)
-    shares, ratios = counts[:, :-1] / np.maximum(corpus.lengths, 1)[:, None], []
+    shares, ratios = results.part_counts(chain) / np.maximum(corpus.lengths, 1)[:, None], []
     for category, sds in enumerate(weights[chain].std(axis=0)):
         own = shares[(corpus.category_index == category) & (corpus.lengths > 0)]
         if len(own) >= _FEWEST_GROUPS:

@@ -62,8 +62,7 @@ class Task:
         if self.model is None:
             raise ValueError(
                 f"This run was made with your own model ({self.recipe['model']}), whose code is "
-                "not "
-                "in the file. Pass it again, in Python: load(path, model=...)."
+                "not in the file. Pass it again, in Python: load(path, model=...)."
             )
         call = self._new_call(self.model)
         is_known = self.recipe["model"] in NAMED_MODELS or _traces_alike(call, self._call)
@@ -179,6 +178,15 @@ class Results:
     def best_chain(self) -> int:
         """The chain that fits the training data best, which is the one that is shown by default."""
         return best_chain(self.posterior)
+
+    def part_counts(self, chain: int) -> np.ndarray:
+        """Count each image's features in each part, in a chain's last state, without clutter."""
+        corpus = self.task.corpus
+        counts = np.zeros((len(corpus), self.structure.num_parts + 1))
+        if self.assignments is not None:
+            parts = self.structure.part_of(self.assignments[chain])
+            np.add.at(counts, (corpus.image_index, parts), 1)
+        return counts[:, :-1]
 
     def chain_or_best(self, chain: int | None) -> int:
         if chain is None:
