@@ -107,6 +107,7 @@ def find_photos(paths: Photos, *, strict: bool = False) -> PhotoList:
     The order given is kept. Each folder is searched recursively, in order of name.
     """
     found: list[str] = []
+    split_of: dict[str, str] = {}
     if isinstance(paths, pd.DataFrame):
         return _of_frame(paths, need_labels=False)
     for entry in _entries_of(paths):
@@ -116,13 +117,16 @@ def find_photos(paths: Photos, *, strict: bool = False) -> PhotoList:
             if not (inside := list(photos_under(source, strict).values())):
                 raise ValueError(f"There are no photos in {source} or its subfolders.")
             found += inside
+            split_of |= _splits_under(source, inside)
         elif is_table_file(source):
-            found += _of_file(source, need_labels=False).paths
+            listed = _of_file(source, need_labels=False)
+            found += listed.paths
+            split_of |= listed.split_of
         else:
             found.append(str(source))
     if not found:
         raise ValueError("No photos were given.")
-    return PhotoList(found)
+    return PhotoList(found, split_of=split_of)
 
 
 def photo_list(data: PhotoData, *, strict: bool = False) -> PhotoList:

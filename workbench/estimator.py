@@ -383,15 +383,13 @@ class SharedParts(Conventions):
         """
         is_labelled = self.corpus_.categories != (UNLABELLED,)
         has_y = is_labelled and y is not None
-        source = reader_of(self).open_with(X, y, None) if has_y else self._open(X, is_labelled)
-        source = source if sample_weight is not None else for_use(source, training=False)
-        if is_table := isinstance(source, Corpus) and source.columns is not None:
+        given = reader_of(self).open_with(X, y, None) if has_y else self._open(X, is_labelled)
+        source, weights = for_use(given, training=False), sample_weight
+        if isinstance(source, Corpus) and source.columns is not None:
             check_groups_are_whole(self.corpus_, self._corpus(source))
-        weights = (
-            joined_by_name(sample_weight, names_of(source), "sample_weight", is_table)
-            if is_table
-            else sample_weight
-        )
+            weights = joined_by_name(weights, names_of(source), "sample_weight", is_table=True)
+        elif weights is not None and len(weights) == len(given):
+            weights = np.asarray(weights)[np.isin(names_of(given), names_of(source))]
         values = self._hits(source) if is_labelled else self.score_samples(source)
         return float(np.ma.average(np.ma.masked_invalid(values), weights=weights))
 

@@ -116,8 +116,13 @@ def scenes_in(data: Any, images: PathName | None = None, *, strict: bool = False
     one = data[0] if isinstance(data, list) and len(data) == 1 else data
     is_file = isinstance(one, str | os.PathLike) and Path(one).suffix.lower() in _ANNOTATION_FILES
     if (is_file or images) and (gathered := sheets_at(one, images)):
-        return PhotoList(list(dict.fromkeys(str(sheet.path) for sheet in gathered.sheets)))
+        paths = list(dict.fromkeys(str(sheet.path) for sheet in gathered.sheets))
+        return PhotoList(paths, split_of=_splits_of(gathered))
     return find_photos(data, strict=strict)
+
+
+def _splits_of(gathered: Gathered) -> dict[str, str]:
+    return {str(sheet.path): sheet.split for sheet in gathered.sheets if sheet.split}
 
 
 def annotated_photos(
@@ -167,8 +172,7 @@ def annotated_photos(
             "as a crowd."
         )
     usable = usable.sort_values(["image", "name", "label"])
-    splits = {str(sheet.path): sheet.split for sheet in sheets if sheet.split}
-    splits = {path: splits[path] for path in sizes if path in splits}
+    splits = {path: split for path, split in _splits_of(gathered).items() if path in sizes}
     names, labels = usable["name"].tolist(), usable["label"].tolist()
     return AnnotatedPhotos(names, labels, sizes, boxes, gathered.format, split_of=splits)
 

@@ -1,5 +1,7 @@
 import copy
+import itertools
 import pickle
+import shutil
 
 import matplotlib.image
 import numpy as np
@@ -135,3 +137,23 @@ def test_nested_parameters():
         for each in run, SharedParts():
             with pytest.raises(ValueError, match="alhpa"):
                 each.set_params(**{name: 1})
+
+
+@pytest.mark.filterwarnings("ignore:The data has .* held-out splits")
+@pytest.mark.parametrize("form", ["folder", "file", "frame"])
+def test_labels_and_weights_given_apart_keep_the_splits(toy_run, toys, tmp_path, form):
+    rows = []
+    for split, photo in itertools.product(["test", "train"], sorted(toys.glob("test/*/*"))[::8]):
+        path = tmp_path / "photos" / split / photo.parent.name / photo.name
+        path.parent.mkdir(parents=True)
+        rows.append({"path": str(shutil.copy(photo, path)), "split": split})
+    frame = pd.DataFrame(rows)
+    frame.to_csv(tmp_path / "list.csv", index=False)
+    data = {"folder": tmp_path / "photos", "file": tmp_path / "list.csv", "frame": frame}[form]
+    labels = toy_run.predict(data)
+    trained_on = Reader(False, False).open_with(data, labels, None).for_use(training=True)
+    assert trained_on.paths == frame["path"][3:].tolist()
+
+    labels[0] = next(x for x in toy_run.classes_ if x != labels[0])
+    assert toy_run.score(data, labels) == pytest.approx(2 / 3)
+    assert toy_run.score(data, labels, sample_weight=[2, 1, 1, 9, 9, 9]) == pytest.approx(1 / 2)

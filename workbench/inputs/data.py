@@ -226,7 +226,7 @@ class Reader:
             )
         known = distinct_labels(names, labels, order)
         if isinstance(source, PhotoList):
-            return PhotoList(source.paths, labels)
+            return PhotoList(source.paths, labels, split_of=source.split_of)
         indices = label_indices(source.names, labels, known)
         return dataclasses.replace(source, category_index=indices, categories=known)
 
