@@ -34,7 +34,7 @@ _FEWEST_DRAWS, _ENOUGH_DRAWS = 20, 100
 _MOST_DRIFT = 0.01
 _LEAST_AGREEMENT, _FEWEST_IMAGES = 0.95, 20
 _LINE_WIDTH = 88
-_REFINE = "Next, {}: call run.refine(), or run `sharedparts refine`."
+_REFINE = "Next, {}: call run.refine(), which returns a new run, or run `sharedparts refine`."
 _LONGER = (
     "Next, sample for longer: give refine() a time_budget, or `sharedparts refine` a --time-budget."
 )
