@@ -74,7 +74,7 @@ def _broken_moves():
 def verdicts():
     """The truth of a run is known from how it was made, and from the planted assignments."""
     _broken_moves()
-    hard = {"num_parts": 12, "num_samples": 300}  # Too many parts for the search.
+    hard = {"num_parts": 12, "num_samples": 300, "search_rounds": 0}
     kinds = {
         "good: gibbs-em": {},
         "good: blocked": {"inference": "blocked"},

@@ -14,7 +14,6 @@ from sharedparts.inference.gibbs.estimates import first_draw, sets_the_parts
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.start import search
 from sharedparts.inference.start.optima import Optima, probes_of, record_of
-from sharedparts.inference.start.surrogate import surrogates_of
 from sharedparts.model.call import Draw
 from sharedparts.model.numerics.compilation import run_rarely
 
@@ -43,7 +42,7 @@ class Searches:
             self._optima.clear()
             return [given] * len(keys)
         with jax.core.eval_context():
-            surrogates = surrogates_of(problem)
+            surrogates = search.fitted_surrogates(problem)
         self._probes = [np.asarray(x.features)[probes_of(np.asarray(x.used))] for x in surrogates]
         if isinstance(keys[0], jax.core.Tracer):
             self._optima.clear()

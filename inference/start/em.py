@@ -157,7 +157,7 @@ def log_evidence_bound(data: Surrogate, fit: Fit) -> Float[Array, ""]:
     (1996). Terms that depend on nothing but the number of parts are left to the caller.
     """
     sums, active = sums_of(data, fit), fit.active
-    alpha = _weights_prior(data, sums.uses, active)
+    alpha = weights_prior(data, sums.uses, active)
     found = tile_by_tile(lambda x: entr(x).sum(axis=1), fit.responsibilities, len(active)).sum(
         dtype=float
     )
@@ -212,7 +212,7 @@ def _extrapolated(data: Surrogate, sums: Sums, earlier: Sums, momentum: Array) -
     return Sums(uses, tallies, tuple(map(valid, priors, further.moments, sums.moments)))
 
 
-def _weights_prior(data: Surrogate, uses: Array, active: Array) -> Float[Array, "row #part"]:
+def weights_prior(data: Surrogate, uses: Array, active: Array) -> Float[Array, "row #part"]:
     """Return the Dirichlet concentration of each row of weights."""
     if data.likeness is None:
         return data.alpha
@@ -223,7 +223,7 @@ def _weights_prior(data: Surrogate, uses: Array, active: Array) -> Float[Array, 
 
 def _estimates(data: Surrogate, sums: Sums, active: Array) -> Estimates:
     """The M-step, which gives the paper's point estimates Θ̂."""
-    alpha = _weights_prior(data, sums.uses, active) * active
+    alpha = weights_prior(data, sums.uses, active) * active
     weights = (sums.uses + alpha) / (sums.uses + alpha).sum(axis=1, keepdims=True)
     terms = [alpha * jnp.log(weights * alpha.sum(axis=1, keepdims=True) / alpha)]
     log_probs, normals = [], []

@@ -19,6 +19,10 @@ from jaxtyping import Array, PRNGKeyArray
 from scipy.special import gammaln
 
 from sharedparts.inference.problem import Problem
+from sharedparts.inference.start.empirical_bayes import (
+    with_fitted_likeness,
+    with_fitted_position_prior,
+)
 from sharedparts.inference.start.optima import Optima, probes_of
 from sharedparts.inference.start.rounds import (
     POLISH,
@@ -66,6 +70,12 @@ def default_rounds(problem: Problem) -> int:
         return int(np.clip(_TABLE_BUDGET // work, _FEWEST_ROUNDS, _MOST_ROUNDS))
     rounds = int(min(_BUDGET // work, _MOST_ROUNDS))
     return rounds if rounds >= _FEWEST_ROUNDS and problem.structure.has_positions else 0
+
+
+def fitted_surrogates(problem: Problem) -> list[Surrogate]:
+    """Build the surrogates, with an estimate for a concentration that the model will learn."""
+    sizes = _prior_within(problem.num_parts)
+    return [with_fitted_likeness(data, sizes) for data in surrogates_of(problem)]
 
 
 def _patience(num_parts: int) -> int:
@@ -165,7 +175,11 @@ def chosen_num_parts(problem: Problem, announce: Announce) -> int:
     with precision(True):
         for data in surrogates_of(problem):
             for limit in _LIMITS_ON_PARTS:
-                sizes, on_device = _prior_of_any(data, limit), jax.device_put(data)
+                sizes, fitted = _prior_of_any(data, limit), data
+                # Vague priors make parts costly, which is wanted only where parts have a price.
+                if np.sum(data.used) <= _FREE_FEATURES:
+                    fitted = with_fitted_position_prior(with_fitted_likeness(data, sizes), sizes)
+                on_device = jax.device_put(fitted)
                 searches = [Search(jax.random.PRNGKey(n), on_device, sizes) for n in (0, 1)]
                 rounds = _TABLE_BUDGET / 2 // (problem.corpus.num_features * capacity_for(limit))
                 rounds = int(np.clip(rounds, _FEWEST_ROUNDS, _ROUNDS_TO_CHOOSE))

@@ -22,7 +22,7 @@ from sharedparts.model.program import CATEGORY
 
 Array = Any  # The arrays are NumPy's until the search puts them on a device.
 
-# A concentration that the model learns has no value yet, so the search assumes at least this one.
+# A concentration that the model learns has no value yet, so the search starts from this one.
 _LEAST_GROUP_CONCENTRATION = 6.0
 _LEAST_SCALE = 1e-6
 

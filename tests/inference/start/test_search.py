@@ -7,13 +7,13 @@ import numpyro.distributions as dist
 import pytest
 from numpyro import plate, sample
 from planted_tables import as_table, planted_table
-from scipy import stats
+from scipy import optimize, stats
 
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading.reader import plain_structure
-from sharedparts.inference.start import em, search
+from sharedparts.inference.start import em, empirical_bayes, search
 from sharedparts.inference.start.surrogate import surrogates_of
-from sharedparts.model import Priors, observe, shared_parts
+from sharedparts.model import Priors, observe, shared_parts, varying_weights
 from sharedparts.model.call import ModelCall
 from sharedparts.model.numerics.precision import precision
 
@@ -26,7 +26,9 @@ def problem_of(model, corpus, *args):
 
 def searched(problem, seeds, rounds=60):
     keys = [jax.random.PRNGKey(seed) for seed in seeds]
-    starts, (searches,) = search.searched(keys, problem, surrogates_of(problem), rounds, str)
+    starts, (searches,) = search.searched(
+        keys, problem, search.fitted_surrogates(problem), rounds, str
+    )
     return [np.asarray(start["assignments"]) for start in starts], searches
 
 
@@ -71,11 +73,41 @@ def test_the_bound_of_certain_assignments_is_their_marginal_likelihood():
 
 
 @pytest.mark.slow
+def test_fitted_priors_make_the_parts_likeliest_and_recover_the_concentration():
+    rng = np.random.default_rng(0)
+    parts = rng.multinomial(1, rng.dirichlet(np.full(4, 6), 200).repeat(30, axis=0)).argmax(axis=1)
+    positions = rng.normal(
+        np.array([[0, 0], [0, 70], [90, 10], [60, 60]])[parts], rng.uniform(2, 6, (4, 2))[parts]
+    )
+    (data,) = surrogates_of(problem_of(varying_weights, as_table(positions, 0 * parts, 30), 4))
+    sizes = search._prior_within(4)
+    fitted = empirical_bayes.with_fitted_position_prior(data, sizes)
+    assert empirical_bayes.with_fitted_likeness(data, sizes).likeness == pytest.approx(24)
+
+    points, _, (sums, dof) = data.gaussian[0]
+    sets = [points[parts == k] for k in range(4)]
+
+    def loss(logs):
+        strength, scale = np.exp(logs[0]) * sums[0, 0], np.exp(logs[1]) * sums[1:, 1:]
+        return -sum(
+            stats.invwishart.logpdf(np.cov(x.T), dof, scale)
+            + stats.multivariate_normal.logpdf(x.mean(axis=0), cov=np.cov(x.T) / strength)
+            for x in sets
+        )
+
+    best = np.exp(optimize.minimize(loss, [0, 0]).x)
+    assert best.min() > 2
+    factors = np.diag(fitted.gaussian[0].prior.sums) / np.diag(sums)
+    np.testing.assert_allclose(factors, best[[0, 1, 1]], rtol=0.01)
+
+
+@pytest.mark.slow
 @pytest.mark.rotating
-def test_the_planted_number_of_parts_is_chosen():
+@pytest.mark.parametrize("model", [shared_parts, varying_weights])
+def test_the_planted_number_of_parts_is_chosen(model):
     numbers = [2, 3, 4, 5, 7, 8, 10, 12, 14, 15]
     tables = (planted_table(count, seed=100 + count)[0] for count in numbers)
-    problems = (problem_of(shared_parts, corpus, 2, None, False) for corpus in tables)
+    problems = (problem_of(model, corpus, 2, None, False) for corpus in tables)
     chosen = [search.chosen_num_parts(problem, str) for problem in problems]
     assert np.sum(np.equal(chosen, numbers)) >= 9
 
