@@ -73,9 +73,14 @@ def default_rounds(problem: Problem) -> int:
 
 
 def fitted_surrogates(problem: Problem) -> list[Surrogate]:
-    """Build the surrogates, with an estimate for a concentration that the model will learn."""
+    """Build the surrogates, estimating a small corpus's concentration if the model learns it."""
     sizes = _prior_within(problem.num_parts)
-    return [with_fitted_likeness(data, sizes) for data in surrogates_of(problem)]
+    return [with_fitted_likeness(x, sizes) if _is_small(x) else x for x in surrogates_of(problem)]
+
+
+def _is_small(data: Surrogate) -> bool:
+    """Whether parts have no price. If they have, vague priors help to keep them few and stable."""
+    return bool(np.sum(data.used) <= _FREE_FEATURES)
 
 
 def _patience(num_parts: int) -> int:
@@ -176,8 +181,7 @@ def chosen_num_parts(problem: Problem, announce: Announce) -> int:
         for data in surrogates_of(problem):
             for limit in _LIMITS_ON_PARTS:
                 sizes, fitted = _prior_of_any(data, limit), data
-                # Vague priors make parts costly, which is wanted only where parts have a price.
-                if np.sum(data.used) <= _FREE_FEATURES:
+                if _is_small(data):
                     fitted = with_fitted_position_prior(with_fitted_likeness(data, sizes), sizes)
                 on_device = jax.device_put(fitted)
                 searches = [Search(jax.random.PRNGKey(n), on_device, sizes) for n in (0, 1)]
