@@ -39,6 +39,36 @@ class RowCategorical(dist.Distribution):
         return jax.lax.scan(bisect, jnp.zeros(levels.shape, int), steps)[0]
 
 
+class StickBreaking(dist.transforms.StickBreakingTransform):
+    """NumPyro's map onto the simplex, computed so that small weights keep their precision.
+
+    NumPyro's subtracts from 1, and so loses a weight that is below the rounding error. Here a
+    weight is lost only below the root of the smallest float, beyond which a curvature overflows.
+    """
+
+    @staticmethod
+    def logarithms(x: Array) -> Array:
+        """Return the logarithms of the weights, whose sum is also the log Jacobian."""
+        x, edge = x - jnp.log(jnp.arange(x.shape[-1], 0, -1)), jnp.zeros((*x.shape[:-1], 1))
+        left = jnp.concatenate([edge, jax.nn.log_sigmoid(-x).cumsum(axis=-1)], axis=-1)
+        return left + jnp.concatenate([jax.nn.log_sigmoid(x), edge], axis=-1)
+
+    @staticmethod
+    def floored(weights: Array) -> Array:
+        return jnp.maximum(weights, jnp.finfo(weights.dtype).tiny ** 0.5)
+
+    def __call__(self, x: Any) -> Array:
+        return self.floored(jnp.exp(self.logarithms(x)))
+
+    def _inverse(self, y: Any) -> Array:
+        y = self.floored(jnp.asarray(y))
+        rest = jax.lax.cumsum(y[..., 1:], axis=y.ndim - 1, reverse=True)
+        return jnp.log(y[..., :-1] / rest * jnp.arange(rest.shape[-1], 0, -1))
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Array:
+        return self.logarithms(x).sum(axis=-1)
+
+
 class Wrapping(dist.transforms.ParameterFreeTransform):
     """The map from the real line around the circle, on which a sampler can cross from π to −π."""
 

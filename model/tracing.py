@@ -17,7 +17,7 @@ from numpyro.distributions import biject_to, constraints
 from numpyro.primitives import Messenger
 
 from sharedparts.model.corpus import Corpus, appearances_at
-from sharedparts.model.distributions import Wrapping
+from sharedparts.model.distributions import StickBreaking, Wrapping
 from sharedparts.model.factors import Form, form_of, log_prob
 from sharedparts.model.mixture import Mixture
 from sharedparts.model.observation import Descriptors, Marks, Positions, Words
@@ -252,7 +252,10 @@ def _site_record(message: Message, corpus: Corpus, scope: str, key: Array) -> Si
     else:
         # A new image's sites are integrated over their coordinates, which must not wrap around.
         wraps = entries is constraints.circular and "image" not in facts.plates
-        found["transform"] = transform = Wrapping() if wraps else biject_to(support)
+        transform = Wrapping() if wraps else biject_to(support)
+        if entries is constraints.simplex:
+            transform = dist.transforms.IndependentTransform(StickBreaking(), support.event_dim - 1)
+        found["transform"] = transform
         found["default"] = transform(jnp.zeros(transform.inverse_shape(value.shape)))
         base = fn
         while isinstance(base, dist.ExpandedDistribution | dist.Independent):

@@ -17,6 +17,7 @@ from sharedparts.inference.gradient.preliminary_run import preliminary_run
 from sharedparts.inference.problem import Problem
 from sharedparts.inference.reading import UnsupportedModelError
 from sharedparts.model.call import Draw
+from sharedparts.model.distributions import StickBreaking
 from sharedparts.model.factors import Dirichlet
 from sharedparts.model.numerics.compilation import run_rarely
 from sharedparts.model.numerics.moments import sum_by
@@ -61,16 +62,11 @@ def potential(problem: Problem, coordinates: Draw) -> Array:
 def _unpacked(problem: Problem, coordinates: Draw) -> tuple[Draw, Draw, Draw]:
     """Return the Dirichlet sites' values, the other sites' coordinates, and the values' logarithms.
 
-    This is NumPyro's stick-breaking transform, but in logarithms. Sparse weights underflow, and
-    their density would otherwise be flat or infinite from there on.
+    Sparse weights underflow, and without their logarithms the density would be flat from there on.
     """
-    free, logs = dict(_moved(problem, coordinates, to_sites=True)), {}
-    for name in _dirichlet_sites(problem):
-        x = free.pop(name)
-        x, edge = x - jnp.log(jnp.arange(x.shape[-1], 0, -1)), jnp.zeros((*x.shape[:-1], 1))
-        left = jnp.concatenate([edge, jax.nn.log_sigmoid(-x).cumsum(axis=-1)], axis=-1)
-        logs[name] = left + jnp.concatenate([jax.nn.log_sigmoid(x), edge], axis=-1)
-    weights = {name: jnp.exp(x) + jnp.finfo(x.dtype).tiny ** 0.5 for name, x in logs.items()}
+    free = dict(_moved(problem, coordinates, to_sites=True))
+    logs = {name: StickBreaking.logarithms(free.pop(name)) for name in _dirichlet_sites(problem)}
+    weights = {name: StickBreaking.floored(jnp.exp(x)) for name, x in logs.items()}
     return weights, free, logs
 
 
@@ -108,7 +104,7 @@ def _as_coordinates(problem: Problem, point: Draw, draws: Draw) -> tuple[Draw, D
     weights, float_type = point.keys() & _dirichlet_sites(problem), jnp.result_type(float)
 
     def converted(values: Draw) -> Draw:
-        # The inverse of stick breaking subtracts from 1, so it loses weights near rounding error.
+        # A weight that has underflowed would put the start far out in a tail.
         raised = {name: values[name] + 64 * jnp.finfo(float_type).eps for name in weights}
         values = values | {name: x / x.sum(axis=-1, keepdims=True) for name, x in raised.items()}
         return _moved(problem, problem.program.coordinates(values), to_sites=False)
