@@ -154,7 +154,8 @@ def clutter_for(task: Task, reader: Reader, source: Source) -> Corpus:
 def background_task(task: Task, clutter: Corpus) -> Task:
     """Return a task that fits the same model to the background images, as one category."""
     alone = task.on(clutter)
-    alone.recipe = task.recipe | {"num_samples": 1, "num_chains": 1}
+    # Clutter has no parts to find, so any mode describes it about as well as the best one.
+    alone.recipe = task.recipe | {"num_samples": 1, "num_chains": 1, "search_rounds": 0}
     return alone
 
 
