@@ -58,5 +58,7 @@ def toys(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy_run(toys):
     """A run fitted to the drawn photos. Tests must not change it."""
-    run = sharedparts.SharedParts(12, 80, num_warmup=60, num_samples=40, progress=False)
+    run = sharedparts.SharedParts(
+        12, 80, num_warmup=60, num_samples=40, search_rounds=2, progress=False
+    )
     return run.fit(toys / "train", background=toys / "background" / "train")

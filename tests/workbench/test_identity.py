@@ -16,6 +16,8 @@ from sharedparts.estimator import results_of
 from sharedparts.inputs.data import Reader
 from sharedparts.model import Corpus, Priors, frames
 
+pytestmark = pytest.mark.slow
+
 COLUMNS = {"image": "plot", "word": "kind", "label": "soil", "marks": "ill", "covariates": "age"}
 LEVELS = ["low", "medium", "high"]
 FORMATS = ["frame", "polars", "pyarrow", "dict", ".csv", ".csv.gz", ".tsv", ".parquet", ".xlsx"]
@@ -119,7 +121,6 @@ def test_that_check_fails_if_a_fault_is_put_back(run, tmp_path, monkeypatch, fau
         [check_one_run(run, seed, tmp_path) for seed in range(len(FORMATS))]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", [4, 7, 8])
 def test_a_refit_agrees_within_monte_carlo_error(run, seed, tmp_path):
     other = fit(disguised(random_table(0), seed, tmp_path)[0], seed)
@@ -157,7 +158,6 @@ def test_arviz_labels_every_pair_of_sites_rightly(run):
         assert "group_weights" not in names or "group_weights[12, 1]" in table.index
 
 
-@pytest.mark.slow
 def test_the_terms_for_loo_are_in_the_order_of_the_names(run):
     terms = run.to_arviz(log_likelihood=True)["log_likelihood"]["features"]
     assert terms["image"].values.tolist() == sorted(run.corpus_.names) != list(run.corpus_.names)
@@ -190,7 +190,6 @@ def test_the_other_rows_of_a_training_group_are_not_scored(run):
     assert len(run.predict(table[::2])) == 12
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Monte Carlo error could")
 def test_cross_validation_by_group_takes_a_label_per_row():
     table, columns = (

@@ -231,6 +231,7 @@ def test_the_group_check_flags_only_a_model_that_lacks_the_groups_shifts(run, qu
     assert table["observed"][9] == pytest.approx(test.statistic / test.dof)
 
 
+@pytest.mark.slow
 def test_a_part_that_the_prior_blurs_is_warned_of(quick, tables):
     with pytest.warns(UserWarning, match="much wider than most of their points"):
         quick(columns=COLUMNS, priors=Priors(part_cov_scale=1e6)).fit(tables[0])
