@@ -48,6 +48,8 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 256
 _TIE = 1.5
 # Searches that tie stop once their rounds without gain add up to this many times `_patience`.
 _SHARED_PATIENCE = 2.5
+# Rounds seldom stray to a distant rival of the best mode. Where it is cheap, new starts look too.
+_FRESH_STARTS = 3
 # When the number of parts is chosen, each must raise the log evidence by this many nats for every
 # feature beyond the first few thousand.
 _PRICE_OF_A_PART, _FREE_FEATURES = 0.0045, 3000
@@ -101,9 +103,9 @@ class Search:
     def is_stale(self) -> bool:
         return self.rounds_without_gain >= _patience(self.num_parts)
 
-    def advance(self) -> None:
-        """Run one round, from a new random start if the search has gone stale."""
-        start = self.blank if self.is_stale else self.current
+    def advance(self, afresh: bool = False) -> None:
+        """Run one round, from a new random start if asked to or if the search has gone stale."""
+        start = self.blank if afresh or self.is_stale else self.current
         with precision(True):  # The setting is local to each thread.
             found = next_candidate(self.key, self.rounds, self.data, self.sizes, start)
             # EM may have paused on a ridge, which must not be taken for another mode.
@@ -111,7 +113,7 @@ class Search:
                 found = next_candidate(self.key, POLISH, self.data, self.sizes, found)
             score, gain = float(found.score), float(found.score) - float(start.score)
             self.current = found if gain > 0 else start
-            if score > self.score:
+            if score > self.score + afresh * _TIE:
                 self.best, self.score, self.num_parts = found, score, int(found.fit.active.sum())
         self.rounds += 1
         self.rounds_without_gain = 0 if gain > _TIE else self.rounds_without_gain + 1
@@ -137,6 +139,9 @@ def searched(
         banks = [[Search(key, data, sizes) for key in keys] for data in jax.device_put(surrogates)]
         for searches in banks:
             _compete(searches, most_rounds, announce, "Searching for the best mode")
+            for search in searches * _FRESH_STARTS * _is_small(searches[0].data):
+                if search.rounds < most_rounds:
+                    search.advance(afresh=True)
     optima = in_current_precision(jax.device_get([[x.best for x in each] for each in banks]))
     by_chain = zip(keys, zip(*optima, strict=True), strict=True)
     return [_start(key, problem, surrogates, each) for key, each in by_chain], banks
