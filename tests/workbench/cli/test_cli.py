@@ -232,7 +232,8 @@ def test_predict_writes_its_top_labels_as_text_in_a_table(command, toy_run, toys
     assert table["probability_2"].to_numpy() == pytest.approx(expected[:, -2], rel=1e-4)
 
 
-def test_a_log_gets_only_the_ends_of_a_progress_bar(capsys):
+def test_a_log_gets_only_the_ends_of_a_progress_bar(capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)  # The notebooks' tests import it.
     with progress_bar("Working", 3, "step") as bar:
         for _ in range(3):
             bar.start_t -= 1  # As if each step took a second.

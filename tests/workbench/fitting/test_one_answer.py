@@ -124,11 +124,14 @@ def test_ordered_parts_are_in_their_order():
 
 @pytest.mark.rotating
 @pytest.mark.filterwarnings("ignore:.*prior may dominate")
-def test_football_gives_one_answer_under_two_seeds(real_data):
-    """With 20 parts. With 10, two modes lie a few nats apart, and the seed decides between them."""
+@pytest.mark.parametrize("num_parts", [10, 20])
+def test_football_gives_one_answer_under_two_seeds(real_data, num_parts):
+    """The paper's model. With 20 parts, it needs a broader prior than the default."""
     frame = pd.read_csv(real_data / "football" / "train.csv", usecols=range(5))
     corpus = Corpus.from_frame(frame, image="group", word="type", label="category")
-    trees = [fit(corpus, 20, random_state=seed).posterior_ for seed in (0, 1)]
+    broad = {"part_cov_scale": np.diag(0.02 * corpus.axis_spreads**2), "part_mean_strength": 0.001}
+    settings = {"model": "shared_parts", "priors": broad if num_parts == 20 else None}
+    trees = [fit(corpus, num_parts, random_state=seed, **settings).posterior_ for seed in (0, 1)]
     assert [diagnose(tree).verdict for tree in trees] == ["converged"] * 2
     first, second = (
         tree["posterior"]["part_mean"].mean(["chain", "draw"]).values for tree in trees
