@@ -24,7 +24,8 @@ def with_fitted_likeness(data: Surrogate, sizes: Sizes) -> Surrogate:
     if data.likeness is None:
         return data
     with precision(True):
-        return data._replace(likeness=np.float64(_likeness(data, _pilot(data, sizes))))
+        factor = np.float64(_factor_of_likeness(data, _pilot(data, sizes)))
+    return data._replace(likeness=factor * data.likeness)
 
 
 def with_fitted_position_prior(data: Surrogate, sizes: Sizes) -> Surrogate:
@@ -45,11 +46,11 @@ def _pilot(data: Surrogate, sizes: Sizes) -> em.Fit:
 
 
 @run_rarely
-def _likeness(data: Surrogate, fit: em.Fit) -> Array:
+def _factor_of_likeness(data: Surrogate, fit: em.Fit) -> Array:
     uses, factors = em.sums_of(data, fit).uses, jnp.asarray(_FACTORS_OF_LIKENESS)
     alpha = em.weights_prior(data, uses, fit.active)
     evidences = jax.lax.map(lambda x: dirichlet_log_evidence(x * alpha, uses, axis=1), factors)
-    return factors[evidences.argmax()] * data.likeness
+    return factors[evidences.argmax()]
 
 
 @run_rarely
