@@ -75,13 +75,13 @@ def default_rounds(problem: Problem) -> int:
 
 
 def fitted_surrogates(problem: Problem) -> list[Surrogate]:
-    """Build the surrogates, estimating a small corpus's concentration if the model learns it."""
+    """Build the surrogates. For a small corpus, estimate how alike the images' weights are."""
     sizes = _prior_within(problem.num_parts)
     return [with_fitted_likeness(x, sizes) if _is_small(x) else x for x in surrogates_of(problem)]
 
 
 def _is_small(data: Surrogate) -> bool:
-    """Whether parts have no price. If they have, vague priors help to keep them few and stable."""
+    """Whether there are so few features that parts have no price, and extra rounds are cheap."""
     return bool(np.sum(data.used) <= _FREE_FEATURES)
 
 
@@ -113,7 +113,8 @@ class Search:
                 found = next_candidate(self.key, POLISH, self.data, self.sizes, found)
             score, gain = float(found.score), float(found.score) - float(start.score)
             self.current = found if gain > 0 else start
-            if score > self.score + afresh * _TIE:
+            # A new start that only ties is recorded as a rival, and does not replace the best.
+            if score > self.score + (_TIE if afresh else 0):
                 self.best, self.score, self.num_parts = found, score, int(found.fit.active.sum())
         self.rounds += 1
         self.rounds_without_gain = 0 if gain > _TIE else self.rounds_without_gain + 1
@@ -139,8 +140,8 @@ def searched(
         banks = [[Search(key, data, sizes) for key in keys] for data in jax.device_put(surrogates)]
         for searches in banks:
             _compete(searches, most_rounds, announce, "Searching for the best mode")
-            for search in searches * _FRESH_STARTS * _is_small(searches[0].data):
-                if search.rounds < most_rounds:
+            for search in (x for x in searches if _is_small(x.data)):
+                for _ in range(min(_FRESH_STARTS, most_rounds - search.rounds)):
                     search.advance(afresh=True)
     optima = in_current_precision(jax.device_get([[x.best for x in each] for each in banks]))
     by_chain = zip(keys, zip(*optima, strict=True), strict=True)
